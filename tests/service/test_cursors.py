@@ -1,5 +1,6 @@
 import base64
 import json
+import sys
 import zlib
 from functools import partial
 from pathlib import Path
@@ -8,38 +9,29 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from streammix import Mix, Shards
 from streammix.errors import StateError
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import State, load_state
 from streammix.service.admission import Admission
-from streammix.service.identity import identity_of
 from streammix.service.outlet import Outlet
-from streammix.service.protocol import CursorWriter, Start, read_cursor
+from streammix.service.protocol import CursorWriter, Start
 from streammix.sources.crew import Crew
+from tests.service import stored_mixes
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
 from tests.support.runs import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
-STORED = Path(__file__).with_name("cursor-1.json")
+STORED = json.loads(Path(__file__).with_name("cursor-1.json").read_text())
 
 
-def digits():
-    root = Path(__file__).parents[2] / "shards"
-    sources = {"written": Shards(root / "handwritten", index=False), "printed": Shards(root / "printed")}
-    return Mix(sources, {"written": 4, "printed": 2}, steps_per_epoch=100, buffer="1MB")
-
-
-def test_a_stored_cursor_still_goes_on():
-    stored = json.loads(STORED.read_text())
-    start = read_cursor(stored["cursor"].encode())
-    assert (start.lane, start.state.lanes, start.state.batch) == (1, 2, 61)
-    mix = digits()
-    with serving(mix) as url:
-        # A mix's identity may change between releases; a state outlives it.
-        tar = ask(url, "/v1/stream?batches=1", CursorWriter(Start(identity_of(mix), start.state)).first)[1]
-    assert [name for name, _ in members(tar)] == stored["next_members"]
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_cursor_goes_on_when_it_is_sent_unchanged(name):
+    if name == "users_stages" and sys.version_info[:2] != (3, 11):
+        pytest.skip("the id of a user's function rests on the interpreter's bytecode")
+    with serving(getattr(stored_mixes, name)()) as url:
+        tar = ask(url, "/v1/stream?batches=1", STORED[name]["cursor"].encode())[1]
+    assert [member for member, _ in members(tar)] == STORED[name]["next_members"]
 
 
 def packed(plain):

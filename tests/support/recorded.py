@@ -1,0 +1,114 @@
+"""The mixes behind the stored states of format 1, and the walks through ranks and workers that led to those.
+
+`python -m tests.support.recorded` writes the record. It is run once, with the release whose format it shows.
+"""
+
+import json
+import random
+import warnings
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from streammix import IndexedShards, Mix, Schedule, Shards, Stream
+from tests.support.runs import run_ranks
+
+FOLDER = Path(__file__).parents[1] / "stored" / "state-1"
+RECORD = FOLDER / "walks.json"
+PLAIN, COMPRESSED = FOLDER / "plain", FOLDER / "compressed"
+STEPS = 6  # that are compared after each state
+
+
+def draw(sample):
+    draws = random.randrange(1000), int(np.random.randint(1000)), int(torch.randint(1000, ()))
+    return sample | {"draws": [*sample.get("draws", ()), *draws]}
+
+
+def coin(sample):
+    return random.random() < 0.6
+
+
+def tokenise(sample):
+    return sample | {"ids": [random.randrange(99) for _ in sample["txt"][::40]]}
+
+
+def fail_on_some(sample):
+    return sample | {"ratio": 1 // (int(sample["__key__"][-2:]) % 5)}
+
+
+def collate_with_a_draw(samples):
+    return [*samples, draw({})]
+
+
+class Noisy:
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        return draw({"__key__": index})
+
+
+def numbers():
+    return (draw({"__key__": number, "txt": "x" * 30 * number}) for number in range(17))
+
+
+def both(stage, folder=PLAIN, **options):
+    return {
+        name: stage(Shards(folder, index=index, **options)) for name, index in (("counted", True), ("uncounted", False))
+    }
+
+
+def packed(source):
+    return source.map(draw).select(coin).map(tokenise).pack_tokens(7, field="ids", separator=1).select(coin).map(draw)
+
+
+def mixes():
+    """For each case, a function of `rank` and `world_size`."""
+    mix = partial(Mix, steps_per_epoch=5, buffer="200kB", collate_fn=list)
+    raw = both(lambda source: source)
+    others = {"dataset": Noisy(), "indexed": IndexedShards(PLAIN).map(draw), "stream": Stream(numbers, split=True)}
+    held_out = {"filtered": Shards(PLAIN).select(coin).map(draw), "small": Noisy()}
+    return {
+        "raw": partial(mix, raw, [5, 4]),
+        "in stored order": partial(mix, both(lambda source: source, shuffle=False), [5, 4]),
+        "compressed": partial(mix, both(lambda source: source, COMPRESSED), [3, 2]),
+        "drawing": partial(mix, both(lambda s: s.map(draw).decode().map(draw)), [4, 3], collate_fn=collate_with_a_draw),
+        "filtered": partial(mix, both(lambda source: source.map(draw).select(coin).map(draw)), [4, 3]),
+        "skipping": partial(mix, both(lambda source: source.map(fail_on_some).map(draw), on_error="skip"), [4, 3]),
+        "packed": partial(mix, both(packed) | {"stream": packed(Stream(numbers, split=True))}, [3, 2, 2]),
+        "other sources": partial(mix, others, [3, 2, 2]),
+        "weighted": partial(mix, raw | {"rare": Noisy()}, weights=[3, 2.2, 0.1], batch_size=7),
+        "scheduled": partial(mix, raw, Schedule({0: [5, 1], 4: [0, 6], 9: [2, 2], 12: [1, 7]})),
+        "pinned": partial(mix, both(lambda source: source.map(draw)), Schedule({0: [3, 2], 11: [1, 4]}), lanes=6),
+        "once": partial(mix, held_out, [6, 9], until="once", steps_per_epoch=None),
+    }
+
+
+def outline(batch):
+    """The keys, and a checksum of all else but the shards' place."""
+    values = [{name: value for name, value in sample.items() if name != "__url__"} for sample in batch]
+    text = json.dumps(values, default=lambda value: value.hex() if isinstance(value, bytes) else value.tolist())
+    return " ".join(str(sample.get("__key__"))[-8:] for sample in batch[:2]) + f" {zlib.crc32(text.encode()):08x}"
+
+
+def following(make, world_size, states):
+    return [outline(batch) for batch in run_ranks(make, world_size, STEPS, state=states)[0]]
+
+
+def record(name, make):
+    """The states after 2 ranks, and after two changes of ranks. Each goes on as it was, and on other ranks."""
+    stops, states = [], None
+    for world_size in (2,) if name == "once" else (2, 3, 1):
+        states = run_ranks(make, world_size, 3, state=states)[1]
+        if world_size != 3:
+            sizes = [world_size] if name == "once" else [world_size, 3]
+            stops.append({"states": states, "following": {size: following(make, size, states) for size in sizes}})
+    return stops
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    RECORD.write_text(json.dumps({name: record(name, make) for name, make in mixes().items()}, separators=(",", ":")))
