@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streammix.errors import StreamMixError
     from streammix.loader import Loader
-    from streammix.mapstyle import FixedCountSampler, TupleIndexDataset
+    from streammix.mapstyle.sampler import FixedCountSampler, TupleIndexDataset
     from streammix.mix import Mix
     from streammix.plan.recipe import Schedule
     from streammix.service.client import RemoteMix
@@ -36,7 +36,7 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Cache": "settings",
-    "FixedCountSampler": "mapstyle",
+    "FixedCountSampler": "mapstyle.sampler",
     "IndexedShards": "sources.indexed",
     "Limits": "settings",
     "Loader": "loader",
@@ -46,7 +46,7 @@ _HOMES = {
     "Shards": "sources.shards",
     "Stream": "sources.stream",
     "StreamMixError": "errors",
-    "TupleIndexDataset": "mapstyle",
+    "TupleIndexDataset": "mapstyle.sampler",
 }
 
 

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from streammix.batches.handover import Handover, unmap_batches
-from streammix.batches.stream import BatchStream, Parcel
 from streammix.errors import ConfigError, StreamMixError
 from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Cursor
 from streammix.plan.state import State, load_state, seal
+from streammix.run.handover import Handover, unmap_batches
+from streammix.run.stream import BatchStream, Parcel
 from streammix.settings import whole_number
 from streammix.sources.feed import Tally
 from streammix.sources.ranks import has_process_group

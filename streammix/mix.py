@@ -7,17 +7,17 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.batches.collate import CollateFn, Collator
-from streammix.batches.lane import Lane, LocalLane
-from streammix.batches.stream import BatchStream
 from streammix.errors import ConfigError, SampleError
 from streammix.mixfile import StageFns, read_mix_file
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, counted_sources
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.plan.state import State
+from streammix.readers.crew import Crew
+from streammix.run.collate import CollateFn, Collator
+from streammix.run.lane import Lane, LocalLane
+from streammix.run.stream import BatchStream
 from streammix.settings import byte_size, whole_number
-from streammix.sources.crew import Crew
 from streammix.sources.dataset import DatasetSource
 from streammix.sources.ranks import Ranks
 from streammix.sources.shards import Shards

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from streammix import Loader, Mix, Shards
-from streammix.batches.stream import Parcel
 from streammix.errors import ConfigError, SampleError
 from streammix.loader import _Delivery
+from streammix.run.stream import Parcel
 from tests.support.runs import keys_of, take
 from tests.support.shards import write_source
 

@@ -42,9 +42,9 @@ CASES = {
 def publish_index(folder: str) -> None:
     from msgspec.structs import replace
 
+    from streammix.catalog.counting import BESIDE_SHARDS
+    from streammix.catalog.tables import IndexFolder, scan
     from streammix.storage.store import Access, Store
-    from streammix.tar.counting import BESIDE_SHARDS
-    from streammix.tar.tables import IndexFolder, scan
 
     scanned = {}
     with Store(Access()) as store:

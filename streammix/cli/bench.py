@@ -11,8 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streammix.cli.arguments import ALONE, AsJson, MixWords, StorageOptions, open_mix, read_mix, storage_options_of
-from streammix.cli.output import Report, figure, finish, many, say, table
+from streammix.cli.common.arguments import (
+    ALONE,
+    AsJson,
+    MixWords,
+    StorageOptions,
+    open_mix,
+    read_mix,
+    storage_options_of,
+)
+from streammix.cli.common.output import Report, figure, finish, many, say, table
 from streammix.errors import ConfigError, StreamMixError
 
 if TYPE_CHECKING:
@@ -44,7 +52,7 @@ def bench(
     options = storage_options_of(storage_option)
     names = list(read_mix(words, options).sources)
 
-    from streammix.sources.decoding import Decode
+    from streammix.pipeline.decoding import Decode
 
     try:
         Decode([] if decode == "none" else [decode], None, False, 1)
@@ -92,7 +100,7 @@ def _resized(side: int, field: str, data: bytes) -> Any:
     import numpy as np
     from PIL import ImageOps
 
-    from streammix.cli.fields import is_image, open_image
+    from streammix.cli.common.fields import is_image, open_image
 
     return np.array(ImageOps.fit(open_image(data).convert("RGB"), (side, side))) if is_image(field) else None
 
@@ -107,7 +115,7 @@ def _count(samples: list[Any]) -> tuple[int, int, None]:
 
 def _collate(samples: list[Any]) -> tuple[int, int, list[Any]]:
     """Samples with other fields are collated apart: making them alike is the trainer's business."""
-    from streammix.batches.collate import collate
+    from streammix.run.collate import collate
 
     alike = defaultdict(list)
     for sample in samples:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
-from streammix.cli.output import Report, finish, many, say, size, table
+from streammix.cli.common.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
+from streammix.cli.common.output import Report, finish, many, say, size, table
 
 _FIELDS_SHOWN = 20
 _EXAMPLES_SHOWN = 5
@@ -21,7 +21,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Read every shard, and report each problem with its fix."""
-    from streammix.cli.inspection import inspect_source
+    from streammix.cli.checking.inspection import inspect_source
 
     sources = read_sources(words, storage_options_of(storage_option))
     wanted = {} if fields is None else {"fields": fields}

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from streammix.cli.arguments import (
+from streammix.cli.common.arguments import (
     AsJson,
     StorageOptions,
     UrlWords,
@@ -13,7 +13,7 @@ from streammix.cli.arguments import (
     read_sources,
     storage_options_of,
 )
-from streammix.cli.output import Report, finish, many, say
+from streammix.cli.common.output import Report, finish, many, say
 from streammix.errors import ConfigError
 from streammix.storage.files import is_http, redact
 
@@ -44,9 +44,9 @@ def index(
 
 
 def _publish(source: dict[str, Any], location: str | None, rank: int, world_size: int) -> Report:
+    from streammix.catalog.counting import Census
     from streammix.storage.listing import list_files, relative_names
     from streammix.storage.store import Store
-    from streammix.tar.counting import Census
 
     with Store(access_of(source)) as store:
         files = list_files(source["urls"], store)

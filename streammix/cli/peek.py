@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from streammix.cli.arguments import ALONE, AsJson, MixWords, StorageOptions, open_mix, storage_options_of
-from streammix.cli.output import Report, finish, listing, many, say, size, status, table
+from streammix.cli.common.arguments import ALONE, AsJson, MixWords, StorageOptions, open_mix, storage_options_of
+from streammix.cli.common.output import Report, finish, listing, many, say, size, status, table
 
 _KEYS_SHOWN = 3
 _LONGEST_PREVIEW = 60
@@ -24,7 +24,7 @@ def peek(
     as_json: AsJson = False,
 ) -> None:
     """Show the first batches' composition, keys and fields."""
-    from streammix.cli import contact_sheet
+    from streammix.cli.peeking import contact_sheet
     from streammix.plan.blueprint import Topology
 
     if image:
@@ -58,7 +58,7 @@ def _describe(step: int, batch: dict[str, list[dict[str, Any]]]) -> Report:
 
 
 def _count_fields(fields: dict[str, Report], samples: list[dict[str, Any]]) -> None:
-    from streammix.cli.fields import payloads, preview
+    from streammix.cli.common.fields import payloads, preview
 
     for sample in samples:
         for field, data in payloads(sample).items():

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, MixWords, StorageOptions, read_mix, storage_options_of
-from streammix.cli.output import Report, figure, finish, many, say, size, table
+from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, read_mix, storage_options_of
+from streammix.cli.common.output import Report, figure, finish, many, say, size, table
 from streammix.errors import ConfigError
 
 
@@ -22,7 +22,7 @@ def plan(
 
     A large source without an index is sampled, not scanned. Figures that rest on that are marked with ~.
     """
-    from streammix.cli.forecast import forecast
+    from streammix.cli.planning.forecast import forecast
 
     if not 0 < steps_per_second < 1e9:
         raise ConfigError(f"--steps-per-second must be a number above 0, but is {steps_per_second}.")

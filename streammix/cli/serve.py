@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streammix.cli.arguments import StorageOptions, open_mix, storage_options_of
+from streammix.cli.common.arguments import StorageOptions, open_mix, storage_options_of
 from streammix.errors import ConfigError, StreamMixError
 from streammix.settings import byte_size
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, StorageOptions, storage_options_of
-from streammix.cli.output import Report, finish, listing, many, say, size
+from streammix.cli.common.arguments import AsJson, StorageOptions, storage_options_of
+from streammix.cli.common.output import Report, finish, listing, many, say, size
 from streammix.errors import ConfigError
 from streammix.settings import byte_size
 
@@ -47,8 +47,8 @@ def shard(
     as_json: AsJson = False,
 ) -> None:
     """Write indexed shards from files, JSON Lines or unsorted tars."""
-    from streammix.cli import importing
-    from streammix.cli.writing import Destination
+    from streammix.cli.sharding import importing
+    from streammix.cli.sharding.writing import Destination
     from streammix.storage.store import Access, Store
 
     most_bytes = byte_size("--shard-size", shard_size)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streammix.errors import ConfigError, StateError
+from streammix.formats.tar.headers import RECORD
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import Facts, layout_for, window_for
 from streammix.plan.quota import ONE, Quota, spans_from
 from streammix.plan.state import SourceState, State, check_state
 from streammix.service.protocol import Start, read_cursor
-from streammix.tar.headers import RECORD
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
 _LONGEST_REPLAY = 100_000  # samples, and batches

@@ -9,8 +9,8 @@ from types import CodeType, FunctionType
 import msgspec
 
 from streammix.mix import Mix
-from streammix.sources.decoding import Decode
-from streammix.sources.packing import Packing
+from streammix.pipeline.decoding import Decode
+from streammix.pipeline.packing import Packing
 from streammix.sources.stages import Fields
 
 _DEPTH = 8

@@ -2,11 +2,11 @@
 
 from concurrent.futures import CancelledError
 
-from streammix.batches.lane import Lane
 from streammix.mix import Mix
+from streammix.readers.crew import Crew
+from streammix.run.lane import Lane
 from streammix.service.protocol import CursorWriter, Position, Start
 from streammix.service.wire import Pieces, write_batch
-from streammix.sources.crew import Crew
 
 
 class Outlet:

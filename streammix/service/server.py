@@ -19,6 +19,7 @@ from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.mix import Mix
 from streammix.plan.blueprint import Topology
 from streammix.plan.quota import ONE
+from streammix.readers.crew import Crew
 from streammix.service import wire
 from streammix.service.access import check_host, is_authorized, names_loopback
 from streammix.service.admission import Admission, Admitted, OtherMixError
@@ -27,7 +28,6 @@ from streammix.service.identity import identity_of
 from streammix.service.metrics import Metrics
 from streammix.service.outlet import Outlet
 from streammix.service.protocol import FORMAT, LARGEST_CURSOR, Description, Failure
-from streammix.sources.crew import Crew
 from streammix.storage.arena import keep_freed_batches
 from streammix.storage.files import printable
 

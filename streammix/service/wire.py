@@ -14,13 +14,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from streammix.batches.lane import Drawn
 from streammix.errors import SampleError
+from streammix.formats.tar.headers import RECORD, padded, parse_header
+from streammix.run.lane import Drawn
 from streammix.service.protocol import Failure, position_of
 from streammix.service.values import CODECS, codec_for
 from streammix.sources.feed import Tally
 from streammix.storage.files import printable
-from streammix.tar.headers import RECORD, padded, parse_header
 
 Pieces = list[bytes]  # sent as they lie, and never joined
 Form = Literal["dict", "tuple", "value"]

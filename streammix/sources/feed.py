@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from streammix import randomness
 from streammix.errors import SampleError
+from streammix.pipeline.packing import Document, Packer
 from streammix.plan.deal import Cursor, Itinerary, Piece, Place
 from streammix.plan.order import derive
 from streammix.plan.quota import Span
-from streammix.sources import randomness
-from streammix.sources.packing import Document, Packer
 from streammix.sources.source import Seat, Source
 from streammix.sources.stages import Stages
 

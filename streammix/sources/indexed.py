@@ -8,17 +8,17 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
+from streammix.catalog.lookup import Lookup, needs_cache
+from streammix.catalog.shardset import IndexOption, ShardSet, refusal
 from streammix.errors import ConfigError, SampleError
+from streammix.formats.tar.headers import RECORD
+from streammix.formats.tar.samples import Sample
+from streammix.formats.tar.sequential import TarBytes
 from streammix.settings import Cache, Limits
 from streammix.sources.stages import Fields, Stage, Staged, Stages
 from streammix.storage.files import printable
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access, Store
-from streammix.tar.headers import RECORD
-from streammix.tar.lookup import Lookup, needs_cache
-from streammix.tar.samples import Sample
-from streammix.tar.sequential import TarBytes
-from streammix.tar.shardset import IndexOption, ShardSet, refusal
 
 log = logging.getLogger("streammix")
 

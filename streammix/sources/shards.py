@@ -9,26 +9,26 @@ from typing import Any, Literal, Self
 
 from torch.utils.data import IterableDataset
 
+from streammix import randomness
+from streammix.catalog.shardset import IndexOption, ShardSet, refusal
 from streammix.errors import ConfigError
 from streammix.plan.deal import Deal
 from streammix.plan.layout import COUNTED_FREELY, DEFAULT_BUFFER, Facts, layout_for, window_for
 from streammix.plan.order import derive
 from streammix.plan.quota import Span
 from streammix.plan.state import SourceState
+from streammix.readers.counted import CountedReader
+from streammix.readers.crew import Crew
+from streammix.readers.stock import Listed, Stock
+from streammix.readers.uncounted import UncountedReader
+from streammix.readers.windows import Load
 from streammix.settings import Cache, Limits, byte_size, whole_number
-from streammix.sources import randomness
-from streammix.sources.counted import CountedReader
-from streammix.sources.crew import Crew
 from streammix.sources.feed import Feed, Tally, Window
 from streammix.sources.ranks import Ranks, SharedEpoch
 from streammix.sources.source import Seat, Source
 from streammix.sources.stages import Fields, Stage, Stages
-from streammix.sources.stock import Listed, Stock
-from streammix.sources.uncounted import UncountedReader
-from streammix.sources.windows import Load
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access, Store
-from streammix.tar.shardset import IndexOption, ShardSet, refusal
 
 _TAKEN_AT_ONCE = 32
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from streammix.errors import ConfigError, StreamMixError
+from streammix.pipeline.packing import Packing
 from streammix.plan.layout import Facts
 from streammix.plan.state import SourceState
+from streammix.readers.crew import Crew
 from streammix.settings import whole_number
-from streammix.sources.crew import Crew
-from streammix.sources.packing import Packing
 from streammix.sources.stages import Stage, Staged, checked_function
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 
 from streammix.errors import ConfigError, SampleError, StreamMixError
+from streammix.pipeline.decoding import Decode, Handler
 from streammix.settings import Limits
-from streammix.sources.decoding import Decode, Handler
 from streammix.storage.files import printable
 
 

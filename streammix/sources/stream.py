@@ -10,13 +10,13 @@ from typing import Any
 
 import cloudpickle
 
+from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError
 from streammix.plan.layout import Facts
 from streammix.plan.order import derive
-from streammix.sources import randomness
+from streammix.readers.foreign import as_worker, has_shuffle_buffer, identity, is_stateful, restarted
 from streammix.sources.dataset import own_copy
 from streammix.sources.feed import Feed, Window
-from streammix.sources.foreign import as_worker, has_shuffle_buffer, identity, is_stateful, restarted
 from streammix.sources.source import Seat, Source
 from streammix.storage.faults import describe
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from streammix.batches import collate
-from streammix.sources.decoding import Decode
+from streammix.pipeline.decoding import Decode
+from streammix.run import collate
 from streammix.storage import backends
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_source

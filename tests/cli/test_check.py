@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from streammix.cli import inspection
+from streammix.cli.checking import inspection
 from tests.support.bucket import Bucket
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_source

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Mix, Shards
-from streammix.tar import counting
+from streammix.catalog import counting
 from tests.support.shards import write_source
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Loader, Mix
-from streammix.cli import forecast, survey
+from streammix.cli.planning import forecast, survey
 from streammix.mixfile import read_mix_file
 from streammix.plan import layout
 from tests.support.bucket import Bucket

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from streammix import Shards
-from streammix.cli.fields import payloads
-from streammix.tar import counting
+from streammix.catalog import counting
+from streammix.cli.common.fields import payloads
 from tests.support.shards import tar_bytes
 
 

@@ -12,6 +12,8 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from streammix.catalog.index import Index, Pages
+from streammix.catalog.tables import IndexFolder, encode_manifest, scan
 from streammix.errors import StreamMixError
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.deal import Cursor, Itinerary, Place
@@ -19,8 +21,6 @@ from streammix.plan.layout import Facts
 from streammix.plan.recipe import Recipe, Schedule
 from streammix.plan.state import load_state, seal
 from streammix.settings import Limits
-from streammix.tar.index import Index, Pages
-from streammix.tar.tables import IndexFolder, encode_manifest, scan
 from tests.support.memory import (
     URL,
     MemoryStore,

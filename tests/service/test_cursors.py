@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from streammix.errors import StateError
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import State, load_state
+from streammix.readers.crew import Crew
 from streammix.service.admission import Admission
 from streammix.service.outlet import Outlet
 from streammix.service.protocol import CursorWriter, Start
-from streammix.sources.crew import Crew
 from tests.service import stored_mixes
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
 from tests.support.runs import run_ranks

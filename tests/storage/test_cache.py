@@ -32,7 +32,7 @@ KILLED = """
 import os, pathlib, signal, sys
 from streammix.settings import Cache
 from streammix.storage.store import Access, Store
-from streammix.tar.shardset import ShardSet
+from streammix.catalog.shardset import ShardSet
 write = pathlib.Path.write_bytes
 def half(path, data):
     if len(data) < 20:

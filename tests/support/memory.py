@@ -5,18 +5,18 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from streammix.catalog.index import Index, parse_spans
+from streammix.catalog.tables import IndexFolder, scan
 from streammix.errors import ShardError
+from streammix.formats.tar.blocks import can_enter, fetch_block, parse_block, read_block
+from streammix.formats.tar.rows import Rows, in_groups, with_rows
+from streammix.formats.tar.sequential import TarBytes, read_shard
+from streammix.readers.stock import count_of, stock_of
 from streammix.settings import Limits
-from streammix.sources.stock import count_of, stock_of
 from streammix.storage.arena import Arena
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File
 from streammix.storage.store import Access, Store
-from streammix.tar.blocks import can_enter, fetch_block, parse_block, read_block
-from streammix.tar.index import Index, parse_spans
-from streammix.tar.rows import Rows, in_groups, with_rows
-from streammix.tar.sequential import TarBytes, read_shard
-from streammix.tar.tables import IndexFolder, scan
 
 URL = "/shard.tar"
 

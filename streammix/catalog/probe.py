@@ -1,0 +1,76 @@
+"""Look into a few shards at start-up, to size the blocks and to catch what a block cannot show."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from streammix.formats.tar.blocks import can_enter, read_block
+from streammix.formats.tar.headers import RECORD, first_member
+from streammix.formats.tar.samples import Sample
+from streammix.formats.tar.sequential import TarBytes, read_shard
+from streammix.storage.files import File
+from streammix.storage.store import Store, concurrently
+
+_CHUNK = 32 << 10
+_ENOUGH_SAMPLES = 4
+_ENOUGH_BYTES = 2 << 20
+
+
+class Probe(NamedTuple):
+    typical: int  # bytes of tar for each sample
+    whole: bool  # the shards should be read front to back, not cut into blocks
+    digest: str  # of the samples seen
+    problems: list[str]
+
+
+class _Head(NamedTuple):
+    samples: list[Sample]
+    size: int
+    plain: bool
+    problems: list[str]
+
+
+def probe(store: Store, files: Sequence[File]) -> Probe:
+    chosen = [files[place] for place in sorted({0, len(files) // 2, len(files) - 1})]
+    heads = concurrently(lambda file: _head(store, file), chosen)
+    samples = [sample for head in heads for sample in head.samples]
+    typical = max(2 * RECORD, sum(head.size for head in heads) // len(samples)) if samples else 8 * RECORD
+    # Payloads start on a record, so a tar within one shows as it would to a reader that entered there.
+    nested = any(first_member(value) for sample in samples for value in sample.values() if type(value) is bytes)
+    whole = nested or not any(head.plain for head in heads)
+    for file, head in zip(chosen, heads, strict=True):
+        if _looks_unsorted(store, file, head, typical, head.plain and not whole):
+            for _ in read_shard(store, file):  # raises if it is
+                pass
+            break
+    digest = hashlib.blake2b(digest_size=8)
+    for sample in samples:
+        for field, value in sample.items():
+            digest.update(b"" if field == "__url__" else value if type(value) is bytes else ascii(value).encode())
+    return Probe(typical, whole, digest.hexdigest(), [text for head in heads for text in head.problems])
+
+
+def _head(store: Store, file: File) -> _Head:
+    samples: list[Sample] = []
+    size, problems = 0, []
+    source = TarBytes(store, file, _CHUNK)
+    for found in read_shard(store, file, _CHUNK, source=source):
+        samples += found.samples()
+        problems += found.problems()
+        size = found.ends[-1] if found.samples() else size
+        if len(samples) >= _ENOUGH_SAMPLES or (source.position >= _ENOUGH_BYTES and (samples or problems)):
+            break
+    return _Head(samples, size, can_enter(store, file), problems)
+
+
+def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, enter: bool) -> bool:
+    """Unsorted members read as samples of one field, and some of these share no field with others."""
+    shapes = {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in head.samples}
+    if not any(len(shape) == 1 for shape in shapes):
+        return False
+    if enter:
+        start = max(0, file.size - _CHUNK - _ENOUGH_SAMPLES * typical) // RECORD * RECORD
+        tail = read_block(store, file, start, file.size, typical).samples()
+        shapes |= {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in tail}
+    return any(first.isdisjoint(second) for first, second in combinations(shapes, 2))

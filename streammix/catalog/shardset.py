@@ -1,0 +1,76 @@
+"""A source's listed shards, and what has been learnt about them so far."""
+
+import hashlib
+import os
+from functools import cached_property
+
+import numpy as np
+
+from streammix.catalog.counting import Census
+from streammix.catalog.index import Index
+from streammix.catalog.probe import Probe, probe
+from streammix.errors import ConfigError, ShardError
+from streammix.formats.tar.headers import RECORD, padded
+from streammix.storage.files import printable, redact
+from streammix.storage.listing import Urls, list_files, relative_names
+from streammix.storage.store import Access, Store
+
+IndexOption = bool | str | os.PathLike[str] | None
+
+
+def refusal(problem: str) -> ShardError:
+    return ShardError(f'{problem}, or pass on_error="skip".')
+
+
+class ShardSet:
+    """Lists the shards at once. The probe and the index are made when first asked for, and kept."""
+
+    def __init__(self, urls: Urls, access: Access, index: IndexOption = None) -> None:
+        if not isinstance(index, bool | str | os.PathLike | None):
+            raise ConfigError(f"index must be True, False or the index's location, but is {index!r}.")
+        self.access = access
+        self.index_option = index
+        self._location = None if isinstance(index, bool) else index
+        with Store(access) as store:
+            self.files = list_files(urls, store)
+        # The shards laid end to end. An empty file takes room too, so that some block comes across it.
+        self.starts = np.cumsum([0, *(max(RECORD, padded(file.size)) for file in self.files)])
+        self.size = int(self.starts[-1])
+        self._probe: Probe | None = None
+        self._index: Index | None = None
+        self.enterable: dict[int, bool] = {}  # by shard, as readers find out
+
+    def __repr__(self) -> str:
+        return f"{len(self.files):,} shard(s) in {printable(redact(relative_names(self.files)[0]))}"
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the names and sizes, so it stays the same when the shards move."""
+        listing = list(zip(relative_names(self.files)[1], [file.size for file in self.files], strict=True))
+        return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
+
+    def probe(self) -> Probe:
+        if self._probe is None:
+            with Store(self.access) as store:
+                self._probe = probe(store, self.files)
+        return self._probe
+
+    def index(self) -> Index:
+        if self._index is None:
+            with Store(self.access) as store:
+                census = Census(store, self.files, self._location)
+                if self._location is not None and not census.is_published:
+                    census.publish()
+                self._index = census.index()
+        return self._index
+
+    def bytes_to_scan(self) -> int:
+        if self._index:
+            return 0
+        with Store(self.access) as store:
+            return Census(store, self.files, self._location).bytes_to_scan
+
+    def indexed_problems(self) -> list[str]:
+        """One text for each problem that the scan met. The index keeps only the words of a shard's first."""
+        pairs = zip(self.files, self.index().entries, strict=True)
+        return [printable(file.shown + entry.problem) for file, entry in pairs for _ in range(min(entry.damaged, 1000))]

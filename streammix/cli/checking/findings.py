@@ -1,0 +1,96 @@
+"""What `check` can find, with each kind's fix. An error stops training, a warning may, and a note is harmless."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from streammix.cli.common.output import Report
+from streammix.storage.files import printable
+
+_EXAMPLES_KEPT = 100
+_SKIP = 'on_error="skip" leaves them out'
+
+
+class _Kind(NamedTuple):
+    level: str
+    title: str
+    fix: str
+
+
+KINDS = {
+    "unreadable": _Kind("error", "shards that cannot be read to their end", "Do as each line says, and check again."),
+    "damage": _Kind("error", "damaged shards or members", f"Do as each line says. Until then, {_SKIP}."),
+    "missing-field": _Kind("error", "samples without a required field", f"Add the field. Until then, {_SKIP}."),
+    "undecodable": _Kind("error", "fields that cannot be decoded", f"Replace those samples. Until then, {_SKIP}."),
+    "no-samples": _Kind(
+        "error",
+        "no sample in any shard",
+        "A sample is a run of members named like KEY.jpg and KEY.cls. `streammix shard` writes them so.",
+    ),
+    "bad-index": _Kind(
+        "error", "an index that does not fit the shards", "Delete the index, and run `streammix index` again."
+    ),
+    "stale-index": _Kind("warning", "shards that changed since they were indexed", "Run `streammix index` again."),
+    "dotted-name": _Kind(
+        "warning",
+        "names with a dot that probably belongs to the key",
+        "A key ends at the first dot. If that is not meant, write the shards again with `streammix shard --dots key`.",
+    ),
+    "uneven-fields": _Kind(
+        "warning",
+        "fields that only some samples have",
+        'The default collate refuses such a batch. Make the samples alike with to_tuple("jpg;png", ...) or map, or '
+        'drop the odd ones with fields= and on_error="skip".',
+    ),
+    "nested-tar": _Kind(
+        "warning",
+        "members that hold a tar, or bytes like a tar header",
+        "Such a shard cannot be entered in the middle without an index. Run `streammix index`, and pass index=True.",
+    ),
+    "pickle": _Kind(
+        "warning",
+        "shards with pickled fields, which stay bytes",
+        "Unpickling runs whatever code they hold. If you trust the shards, pass allow_pickle=True to decode.",
+    ),
+    "large-sample": _Kind(
+        "warning",
+        "samples larger than half the default buffer",
+        "They are read whole. Allow for a few of them in each worker's memory, beyond buffer.",
+    ),
+    "empty-shard": _Kind("warning", "shards without a sample", "They are passed over. See that this is meant."),
+    "sequential": _Kind(
+        "note",
+        "shards that can only be read front to back",
+        "None is needed. Plain tars, as `streammix shard` writes them, shuffle better and resume faster.",
+    ),
+    "joined": _Kind("note", "tars joined end to end", "None is needed here, but other readers stop after the first."),
+    "ignored-member": _Kind(
+        "note",
+        "members that belong to no sample: hidden files, or names without an extension",
+        "None is needed, unless they are data. Then name them KEY.EXTENSION.",
+    ),
+}
+
+
+class Findings:
+    """Counts every finding, and keeps the words of the first few of each kind."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, kind: str, text: str) -> None:
+        self.counts[kind] += 1
+        if self.counts[kind] <= _EXAMPLES_KEPT:
+            self._examples[kind].append(printable(text))
+
+    def merge(self, other: "Findings") -> None:
+        self.counts += other.counts
+        for kind, examples in other._examples.items():
+            self._examples[kind] += examples[: _EXAMPLES_KEPT - len(self._examples[kind])]
+
+    def report(self) -> list[Report]:
+        return [
+            {"kind": kind, **about._asdict(), "count": self.counts[kind], "examples": self._examples[kind]}
+            for kind, about in KINDS.items()
+            if self.counts[kind]
+        ]

@@ -1,0 +1,153 @@
+"""A run's repeats, memory and traffic, worked out from the very plan that the mix would follow."""
+
+from typing import NamedTuple
+
+from streammix.catalog.index import _PAGE, _PAGES_KEPT
+from streammix.cli.common.output import Report, figure, size
+from streammix.cli.planning.survey import Survey, survey
+from streammix.formats.tar.headers import RECORD
+from streammix.mixfile import MixFile
+from streammix.plan.blueprint import Blueprint, Topology
+from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, chunk_for
+from streammix.plan.quota import ONE, Quota
+from streammix.plan.state import SourceState
+from streammix.settings import byte_size
+
+_HEAVY_PASSES = 4
+_GZIP_READS = 512 << 10  # the least that its decompressor asks for
+_BATCHES_IN_FLIGHT = 3  # for each worker: the DataLoader's two, and the one being made
+
+
+class _Traffic(NamedTuple):
+    bytes: float
+    requests: float
+
+
+def forecast(mix_file: MixFile, ranks: int, workers: int, steps: int | None, steps_per_second: float) -> Report:
+    options, surveys = mix_file.options, survey(mix_file)
+    blueprint = Blueprint(
+        sources={name: one.facts for name, one in surveys.items()},
+        recipe=mix_file.recipe(),
+        seed=options.get("seed", 0),
+        buffer=byte_size("buffer", options.get("buffer", DEFAULT_BUFFER)),
+        lanes=options.get("lanes"),
+        steps_per_epoch=options.get("steps_per_epoch"),
+        until=options.get("until", "longest"),
+    )
+    topology = Topology(0, ranks, max(1, workers))
+    state, epoch = blueprint.start(topology), blueprint.epoch_length(topology)
+    steps = steps or epoch
+    sources = {
+        name: _source(one, state.sources[name], steps * ranks, ranks * topology.workers, steps_per_second / steps)
+        for name, one in surveys.items()
+    }
+    lane_memory = sum(source["lane_memory"] for source in sources.values())
+    batch_bytes = sum(blueprint.recipe.largest_share(name) * one.facts.typical for name, one in surveys.items())
+    totals = ("fetched_bytes", "requests", "bytes_per_second", "requests_per_second")
+    return {
+        "ranks": ranks,
+        "workers": workers,
+        "lanes": state.lanes,
+        "batch_size": sum(blueprint.recipe.shares[0]) // ONE,
+        "epoch_steps": epoch,
+        "epoch_estimated": not blueprint.steps_per_epoch and any(one.estimated for one in surveys.values()),
+        "steps": steps,
+        "epochs": steps / epoch,
+        "steps_per_second": steps_per_second,
+        "lane_memory": lane_memory,
+        "rank_memory": lane_memory * state.lanes // ranks + round(batch_bytes * _BATCHES_IN_FLIGHT * topology.workers),
+        **{total: sum(source[total] for source in sources.values()) for total in totals},
+        "sources": sources,
+        "warnings": _warnings(mix_file, surveys, sources, state.lanes),
+    }
+
+
+def _source(known: Survey, state: SourceState, batches: int, workers: int, runs_per_second: float) -> Report:
+    facts, deal = known.facts, state.deal
+    served, lanes = Quota(deal.spans, deal.lanes).total(batches), deal.lanes
+    extent = facts.samples * facts.typical if facts.whole else facts.size  # after decompression
+    passes = served / facts.samples
+    # A window ends with its lane's share of a pass. A lane stands, on average, half-way through one and holds the next.
+    window = min(deal.budget / extent, max(1 / lanes, 1 / facts.samples))
+    ahead = 1.5 * window * lanes * bool(served)
+    a_pass = _pass_traffic(facts, state)
+    fetched, steady, memory = passes + ahead, passes, 2 * window * extent
+    if facts.kind == "counted" and extent <= deal.budget:
+        # Each lane keeps what it has fetched of a source that fits its buffer.
+        fetched, steady = min(fetched, lanes * (1 - (1 - 1 / lanes) ** fetched)), 0
+        memory = max(memory, fetched / lanes * extent) if lanes > 1 else extent
+    requests, steady_requests = fetched * a_pass.requests, steady * a_pass.requests
+    if facts.kind == "counted" and known.remote_index and not facts.whole:
+        # Each block needs a page of offsets, of which a lane keeps the most recent.
+        pages = facts.samples // _PAGE + facts.shards
+        missed = max(0, 1 - _PAGES_KEPT / pages)
+        requests += min(requests, lanes * min(pages, _PAGES_KEPT) + requests * missed)
+        steady_requests *= 1 + missed
+    if facts.kind == "uncounted" and not facts.whole:
+        # A worker asks once of each shard that it meets whether it can be entered.
+        requests += workers * facts.shards * (1 - (1 - 1 / facts.shards) ** (requests / workers))
+    return {
+        "kind": facts.kind,
+        "sequential": facts.whole,
+        "estimated": known.estimated,
+        "shards": facts.shards,
+        "bytes": facts.size,
+        "samples": facts.samples,
+        "served": served,
+        "passes": passes,
+        "lane_memory": round(memory),
+        "fetched_bytes": round(fetched * a_pass.bytes),
+        "requests": round(requests),
+        "bytes_per_second": steady * a_pass.bytes * runs_per_second,
+        "requests_per_second": steady_requests * runs_per_second,
+    }
+
+
+def _pass_traffic(facts: Facts, state: SourceState) -> _Traffic:
+    """What all lanes together fetch in one pass."""
+    layout, deal = state.layout, state.deal
+    if facts.whole:
+        # Counted lanes read a shard up to the end of their part; uncounted ones that share a shard read all of it.
+        sharing = deal.lanes / facts.shards
+        times = 1 + (deal.lanes - 1) / (2 * facts.shards) if facts.kind == "counted" else max(1, sharing)
+        chunk = max(_GZIP_READS, chunk_for(deal.budget))
+        return _Traffic(times * facts.size, times * (facts.size / chunk + facts.shards / 2))
+    if facts.kind == "counted":
+        return _Traffic(facts.size, facts.samples / layout.block + facts.shards - 1)
+    times = max(1, deal.lanes / layout.units)
+    beyond = 2 * facts.typical + 4 * RECORD  # read past a block's end, to finish its last sample
+    return _Traffic(times * (facts.size + layout.units * beyond), times * (layout.units + facts.shards - 1))
+
+
+def _warnings(mix_file: MixFile, surveys: dict[str, Survey], sources: dict[str, Report], lanes: int) -> list[str]:
+    warnings = []
+    for name, source in sources.items():
+        if source["passes"] > _HEAVY_PASSES:
+            warnings.append(
+                f"Each sample of {name} is served about {figure(source['passes'])} times. If that is not meant, lower "
+                "its share, add data or train for fewer steps."
+            )
+        if not source["served"]:
+            warnings.append(f"{name} serves no sample in these steps.")
+        if source["sequential"] and source["shards"] < lanes:
+            warnings.append(
+                f"{name} has {source['shards']:,} shard(s) that are read front to back, for {lanes:,} lanes, so their "
+                "bytes are fetched several times. `streammix shard` writes them again as plain tars."
+            )
+    if "steps_per_epoch" not in mix_file.options:
+        options = {name: source.get("index") for name, source in mix_file.sources.items()}
+        unasked = sum(one.to_scan for name, one in surveys.items() if not options[name])
+        if never := [name for name, index in options.items() if index is False]:
+            warnings.append(f"The mix will refuse to start: {never[0]} has index = false. Set steps_per_epoch.")
+        elif unasked > LARGEST_SCAN:
+            warnings.append(
+                f"The mix will refuse to start: the epoch's length needs a scan of {size(unasked)}. Set "
+                "steps_per_epoch, or run `streammix index`."
+            )
+            return warnings
+    if to_scan := sum(one.to_scan for one in surveys.values() if one.facts.kind == "counted"):
+        warnings.append(
+            f"Before its first batch, each machine will scan {size(to_scan)} to count samples. `streammix index` does "
+            "that once for all."
+        )
+    return warnings

@@ -1,0 +1,105 @@
+"""Learn what planning needs of each source, exactly where that is cheap, and from a few places where it is not."""
+
+from typing import NamedTuple
+
+from streammix.catalog.counting import Census
+from streammix.catalog.shardset import ShardSet, refusal
+from streammix.cli.common.arguments import access_of, index_location
+from streammix.errors import SampleError
+from streammix.formats.tar.blocks import can_enter, read_block
+from streammix.formats.tar.headers import RECORD, padded
+from streammix.formats.tar.sequential import read_shard
+from streammix.mixfile import MixFile, placed
+from streammix.plan.layout import COUNTED_FREELY, Facts, counted_sources
+from streammix.storage.files import File, is_local
+from streammix.storage.store import Store, concurrently
+
+_PLACES = 16
+_PLACE_BYTES = 1 << 20
+_MOST_BYTES = 64 << 20
+_COMPRESSED_CHUNK = 64 << 10
+
+
+class Survey(NamedTuple):
+    facts: Facts  # as the mix will see them, but always with `samples`
+    estimated: bool
+    to_scan: int  # the bytes that counting would read
+    remote_index: bool
+
+
+def survey(mix_file: MixFile) -> dict[str, Survey]:
+    shards = {}
+    for name, source in mix_file.sources.items():
+        with placed(name):
+            shards[name] = ShardSet(source["urls"], access_of(source), source.get("index"))
+    sizes = {name: (one.size, one.index_option) for name, one in shards.items()}
+    counted = counted_sources(sizes, needs_length="steps_per_epoch" not in mix_file.options)
+    surveys, room = {}, COUNTED_FREELY
+    for name in sorted(shards, key=lambda name: shards[name].size):
+        source = mix_file.sources[name]
+        with placed(name), Store(shards[name].access) as store:
+            census = Census(store, shards[name].files, index_location(source))
+            to_scan = census.bytes_to_scan
+            exact = to_scan <= room
+            room -= to_scan * exact
+            facts = _facts(shards[name], census if exact else None, name in counted, source.get("on_error") == "skip")
+        remote_index = census.is_published and not is_local(census.published.url)
+        surveys[name] = Survey(facts, not exact, 0 if exact else to_scan, remote_index)
+    return {name: surveys[name] for name in shards}
+
+
+def _facts(shards: ShardSet, census: Census | None, counted: bool, skips: bool) -> Facts:
+    index = census.index() if census else None
+    if index and counted:
+        problems = [entry.name + entry.problem for entry in index.entries if entry.damaged]
+        typical = -(-index.extent // max(1, index.samples))
+        whole = any(map(index.sequential, range(len(shards.files))))
+    else:
+        typical, whole, _, problems = shards.probe()
+    if problems and not skips:
+        raise refusal(problems[0])
+    samples = index.samples if index else _estimate(shards)
+    if not samples:
+        raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
+    if counted and not index and not whole:
+        typical = -(-shards.size // samples)
+    return Facts(
+        kind="counted" if counted else "uncounted",
+        fingerprint="",
+        samples=samples,
+        shards=len(shards.files),
+        size=shards.size,
+        typical=typical,
+        whole=whole,
+    )
+
+
+def _estimate(shards: ShardSet) -> int:
+    """The samples in the source, from their density at evenly spaced places."""
+    typical, whole, _, _ = shards.probe()
+    span = max(_PLACE_BYTES, padded(4 * typical))
+    places = max(1, min(_PLACES, _MOST_BYTES // span))
+
+    def density(place: int) -> float:
+        at = shards.size * (2 * place + 1) // (2 * places)
+        shard = int(shards.starts.searchsorted(at, "right")) - 1
+        file = shards.files[shard]
+        with Store(shards.access) as store:
+            if whole or not can_enter(store, file):
+                return _density_of_head(store, file, span)
+            start = max(0, min(at - int(shards.starts[shard]), file.size - span)) // RECORD * RECORD
+            found = read_block(store, file, start, start + span, typical)
+        return len(found.samples()) / min(span, file.size - start)
+
+    return round(shards.size * sum(concurrently(density, range(places))) / places)
+
+
+def _density_of_head(store: Store, file: File, span: int) -> float:
+    """Samples for each stored byte, which allows for compression."""
+    samples, start, used = 0, store.fetched, 0
+    for found in read_shard(store, file, _COMPRESSED_CHUNK):
+        # A decompressor reads far ahead. Only when it asks for more has it used up what it had.
+        if span <= used < store.fetched - start:
+            break
+        samples, used = samples + len(found.samples()), store.fetched - start
+    return samples / max(1, used)

@@ -1,0 +1,1 @@
+"""Shard formats: how the bytes of a file become samples."""

@@ -1,0 +1,105 @@
+"""Read the samples that belong to a byte range of a plain tar, with no index.
+
+For a boundary, take the first member header at or after it. The first sample that ends after that member is the last
+one of the earlier block. The later block's reader skips the member, whose long name it may have missed, and drops the
+first sample that it sees. Both judge by the same bytes, so the blocks of a shard partition its samples.
+"""
+
+from bisect import bisect_right
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+
+from streammix.errors import ShardError
+from streammix.formats.tar.headers import RECORD, Buffer, first_member, padded, parse_header, with_magic
+from streammix.formats.tar.rows import Fetched
+from streammix.formats.tar.samples import Found, SampleParser
+from streammix.formats.tar.sequential import read_shard
+from streammix.storage.arena import Room
+from streammix.storage.files import File, printable
+from streammix.storage.store import Store
+
+
+def can_enter(store: Store, file: File) -> bool:
+    """Whether the shard can be read from the middle. Its name does not tell."""
+    header = parse_header(store.read(file, 0, RECORD)) if file.ranges else None
+    return bool(header and header.ustar)
+
+
+def read_block(store: Store, file: File, start: int, stop: int, typical: int) -> Found:
+    """The samples of the block from `start` to `stop`, both multiples of 512.
+
+    Args:
+        typical: a sample's usual size, which tells how far past `stop` to read at once.
+    """
+    chunk = store.read(file, start, _reach(start, stop, typical))
+    return _parse(store, file, chunk, start, stop, typical, nullcontext())
+
+
+def fetch_block(
+    store: Store,
+    file: File,
+    start: int,
+    stop: int,
+    typical: int,
+    turn: AbstractContextManager[object],
+    room: Room | None,
+) -> Found | Fetched:
+    """Like `read_block`, but leaves the block in the room, unparsed, where it can. `turn` is held while parsing."""
+    chunk = store.view(file, start, _reach(start, stop, typical), room)
+    if room and isinstance(chunk, memoryview):
+        offset = room.offset_of(chunk)
+        return Fetched(file, start, stop, chunk, offset, with_magic(chunk) + offset // RECORD)
+    return _parse(store, file, bytes(chunk), start, stop, typical, turn)
+
+
+def parse_block(store: Store, typical: int, turn: AbstractContextManager[object], block: Fetched) -> Found:
+    return _parse(store, block.file, bytes(block.chunk), block.start, block.stop, typical, turn)
+
+
+def _reach(start: int, stop: int, typical: int) -> int:
+    """The block's last sample ends within two of `stop`. A large block can afford to allow for uneven ones."""
+    return stop + 2 * padded(typical) + 4 * RECORD + min(16 << 10, padded((stop - start) // 200))
+
+
+def _entry(chunk: Buffer, start: int, stop: int) -> int | None:
+    """Where the block's walk begins, or None if the block holds no header."""
+    if not start:
+        return 0
+    member = first_member(chunk)
+    return start + member[1] if member and start + member[0] < stop else None
+
+
+def _parse(
+    store: Store, file: File, chunk: bytes, start: int, stop: int, typical: int, turn: AbstractContextManager[object]
+) -> Found:
+    position, step, entry = start, padded(typical) + 4 * RECORD, _entry(chunk, start, stop)
+    if entry is None:
+        return Found([], [], [])
+    head = cache(lambda: next(read_shard(store, file, 4 * (typical + RECORD))).samples())
+    parser = SampleParser(file.shown, store.limits, offset=entry, entered=bool(start), elsewhere=head)
+    walker, ends = parser.walker, parser.found.ends
+    limit = None  # the end of the first member at or after `stop`
+    while True:
+        with turn:
+            if limit is None and (member := first_member(chunk, max(0, stop - position))):
+                walker.landmark, limit = position + member[0], position + member[1]
+            if position + len(chunk) >= entry:
+                parser.feed(chunk, max(0, entry - position))
+        position = max(position + len(chunk), entry)
+        if position >= file.size:
+            if entry <= file.size:
+                parser.finish()
+            break
+        if limit is not None and parser.finished > bisect_right(ends, limit):
+            break
+        chunk = store.read(file, position, position + padded(walker.wanted) + step)
+        step = min(2 * step, 4 << 20)
+    if limit is not None and not walker.landed:
+        raise ShardError(
+            f"{printable(file.shown)} holds a tar, or bytes like a tar header, inside a member at byte "
+            f"{walker.landmark:,}, so it cannot be entered in the middle. Pass index=True, or run `streammix index`."
+        )
+    owned = slice(bool(start), None if limit is None else bisect_right(ends, limit) + 1)
+    with turn:
+        found = parser.take(last=True)
+    return Found(found.entries[owned], found.starts[owned], found.ends[owned])

@@ -1,0 +1,211 @@
+"""Follow a tar's chain of headers through bytes that arrive in chunks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streammix.errors import ShardError
+from streammix.formats.tar.headers import (
+    EXTENDED,
+    RECORD,
+    Buffer,
+    Header,
+    OrdinaryHeaders,
+    Run,
+    decode_name,
+    hop,
+    is_dense,
+    padded,
+    parse_header,
+    parse_pax,
+    with_magic,
+)
+from streammix.settings import Limits
+from streammix.storage.files import printable
+
+_ZEROS = bytes(RECORD)
+_REGULAR = b"07\0"
+_UNREADABLE = {
+    b"1": "is a hard link, which holds no data. Write the shard again with `tar --hard-dereference`",
+    b"2": "is a symbolic link, which holds no data. Write the shard again with `tar --dereference`",
+    b"S": "is a sparse member. Write the shard again without `--sparse`",
+}
+
+
+class Files(NamedTuple):
+    data: Buffer
+    base: int  # the shard offset of data[0]
+    start: int  # the shard offset of the first file's first header
+    run: Run
+
+
+class Unreadable(NamedTuple):
+    name: bytes
+    start: int
+    end: int
+    why: str
+
+
+class Upcoming(NamedTuple):
+    """The next file's header has arrived, but not all of its payload."""
+
+    name: bytes
+
+
+class Damage(NamedTuple):
+    offset: int
+    what: str
+
+
+class Boundary:
+    """An end marker lies between the last member and the next, as `cat a.tar b.tar` gives."""
+
+
+Event = Files | Unreadable | Upcoming | Damage | Boundary
+
+
+class Walker:
+    """Turns a shard's bytes, from the start of some member on, into events. After damage it finds the next header."""
+
+    def __init__(self, shown: str, offset: int, limits: Limits) -> None:
+        self.wanted = RECORD  # more bytes before anything new can be said
+        self.landmark = -1  # a header's offset, set from outside...
+        self.landed = False  # ...and whether the chain led to it
+        self.upcoming: bytes | None = None  # the name of the member whose payload is awaited
+        self._shown = shown
+        self._limits = limits
+        self._base = offset
+        self._held: list[Buffer] = []
+        self._member_start = offset
+        self._extended: dict[bytes, bytes] = {}
+        self._zeros = 0  # records of them since the last member
+        self._lost = False
+
+    def feed(self, chunk: Buffer, skip: int = 0) -> Iterator[Event]:
+        """`skip` bytes of the first chunk lie before the walk's start."""
+        self._held.append(chunk)
+        self._base -= skip
+        self.wanted -= len(chunk) - skip
+        if self.wanted > 0 and not skip:
+            return
+        data, at = chunk if len(self._held) == 1 else b"".join(self._held), skip
+        self._held, self.upcoming, self.wanted = [], None, 0
+        ordinary, largest = None, self._limits.member_bytes
+        while not self.wanted:
+            if not (self._extended or self._zeros or self._lost):
+                run = None if ordinary else hop(data, at, largest)
+                if run and is_dense(run):
+                    ordinary = OrdinaryHeaders(data, with_magic(data))
+                if run := (ordinary and ordinary.run_from(at, largest)) or run:
+                    self.landed = self.landed or self.landmark + RECORD - self._base in reversed(run.starts)
+                    yield Files(data, self._base, self._member_start, run)
+                    at = run.ends[-1]
+                    self._member_start = self._base + at
+            events: list[Event] = []
+            at = self._step(data, at, events)
+            yield from events
+        self._base += at
+        self._held = [data[at:]] if at < len(data) else []
+
+    def finish(self) -> Damage | None:
+        """What is wrong with the shard ending here, if anything."""
+        rest = b"".join(self._held)
+        size = self._base + len(rest)
+        if self._lost or (self._zeros and not any(rest)):
+            return None
+        if self.upcoming is not None:
+            return Damage(size, f"ends inside member {printable(decode_name(self.upcoming))} at byte {size:,}")
+        if not self._base and not parse_header(rest):
+            return Damage(0, _not_a_tar(rest))
+        where = "inside a header" if rest or self._member_start < size else "without tar's end marker"
+        return Damage(size, f"ends {where} at byte {size:,}")
+
+    def _step(self, data: Buffer, at: int, events: list[Event]) -> int:
+        """Take the record at `at` in any dialect. Returns the next position, or sets `wanted`."""
+        record, offset = bytes(data[at : at + RECORD]), self._base + at
+        if len(record) < RECORD:
+            self.wanted = RECORD - len(record)
+            return at
+        if record == _ZEROS and self._member_start == offset - self._zeros * RECORD:
+            words = np.frombuffer(data, np.uint64, min(2048, (len(data) - at) // RECORD) * 64, at)
+            filled = words.nonzero()[0]
+            count = int(filled[0] if len(filled) else len(words)) // 64
+            self._zeros += count
+            return at + count * RECORD
+        header = parse_header(record)
+        if header is None:
+            what = f"has a damaged header at byte {offset:,}" if offset else _not_a_tar(record)
+            return self._lose(Damage(offset, what), at + RECORD, events)
+        if self._zeros == 1:
+            self._lose(Damage(offset - RECORD, f"has a zeroed header at byte {offset - RECORD:,}"), at, events)
+        if self._lost and header.kind not in EXTENDED and (len(header.name) >= 100 or b"?" in header.name):
+            self._extended = {b"path": b""}  # a stand-in for a name that the damage took, so it belongs to no sample
+        if self._zeros or self._lost:
+            events += [] if self._lost else [Boundary()]
+            self._zeros, self._lost, self._member_start = 0, False, offset
+        self.landed = self.landed or offset == self.landmark
+        return (self._extend if header.kind in EXTENDED else self._member)(header, data, at, events)
+
+    def _lose(self, damage: Damage, to: int, events: list[Event]) -> int:
+        if not self._lost:
+            events.append(damage)
+        self._lost, self._zeros, self._extended, self._member_start = True, 0, {}, self._base + to
+        return to
+
+    def _extend(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
+        offset, end = self._base + at, at + RECORD + padded(header.size)
+        self._refuse_over("header_bytes", header.size, "an extended header", offset)
+        if end > len(data):
+            self.wanted = end - len(data)
+            return at
+        payload = bytes(data[at + RECORD : at + RECORD + header.size])
+        if header.kind == b"L":
+            self._extended[b"path"] = payload
+        elif header.kind != b"K":
+            records = parse_pax(payload)
+            if records is None or not (size := records.get(b"size", b"0")).isdigit() or len(size) > 30:
+                return self._lose(Damage(offset, f"has a damaged pax header at byte {offset:,}"), end, events)
+            self._extended.update({key: records[key] for key in (b"path", b"size") if key in records})
+            if any(key.startswith(b"GNU.sparse.") for key in records):
+                self._extended[b"sparse"] = records.get(b"GNU.sparse.name", b"")
+        return end
+
+    def _member(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
+        extended = self._extended
+        name = (extended.get(b"sparse") or extended.get(b"path", header.name)).partition(b"\0")[0]
+        kind = b"S" if b"sparse" in extended else header.kind
+        size = int(extended.get(b"size", header.size)) if kind in _REGULAR else header.size
+        if size > self._limits.member_bytes:
+            self._refuse_over("member_bytes", size, f"member {printable(decode_name(name))}", self._base + at)
+        end = at + RECORD + padded(size)
+        if end > len(data):
+            self.wanted, self.upcoming = end - len(data), name
+            events += [Upcoming(name)] if kind in _REGULAR else []
+            return at
+        if kind in _REGULAR:
+            run = Run(name + b"\0", [at + RECORD], [at + RECORD + size], [end])
+            events.append(Files(data, self._base, self._member_start, run))
+        elif kind in _UNREADABLE:
+            events.append(Unreadable(name, self._member_start, self._base + end, _UNREADABLE[kind]))
+        self._extended, self._member_start = {}, self._base + end
+        return end
+
+    def _refuse_over(self, limit: str, size: int, what: str, offset: int) -> None:
+        if size > (most := getattr(self._limits, limit)):
+            raise ShardError(
+                f"{self._shown} has {what} of {size:,} bytes at byte {offset:,}, over the limit of {most:,}. "
+                f"If that is right, raise Limits({limit}=...)."
+            )
+
+
+def _not_a_tar(head: bytes) -> str:
+    if not head:
+        return "is an empty file (0 bytes), not a tar"
+    if head.startswith(b"version https://git-lfs"):
+        return "looks like a Git LFS pointer, not a tar (`git lfs pull` fetches the real file)"
+    looks = {b"<?xml": "an XML error page", b"<": "an HTML page", b"{": "JSON", b"PK": "a zip file", b"PAR1": "Parquet"}
+    for start, kind in looks.items():
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start):
+            return f"looks like {kind}, not a tar"
+    return "is not a tar, or has a damaged header at byte 0"

@@ -1,0 +1,1 @@
+"""Fixed counts for random-access data, through torch's `batch_sampler`."""

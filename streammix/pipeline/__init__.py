@@ -1,0 +1,1 @@
+"""Stages as frozen data, and the operators that run them."""

@@ -1,0 +1,1 @@
+"""Raw samples with their positions, from shards, datasets and streams."""

@@ -1,0 +1,81 @@
+"""A load's samples in serving order, from which a feed takes a few at a time."""
+
+from itertools import chain
+from typing import Protocol
+
+import numpy as np
+
+from streammix.formats.tar.rows import Rows
+from streammix.formats.tar.samples import Sample, with_bytes
+from streammix.plan.order import Numbers
+from streammix.storage.arena import Room
+
+
+class Stock(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, most: int) -> list[Sample]: ...
+
+
+class Listed:
+    """Samples that are made already. Taking them lets go of them."""
+
+    def __init__(self, samples: list[Sample], has_views: bool = False) -> None:
+        self._samples = samples[::-1]
+        self._has_views = has_views
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def take(self, most: int) -> list[Sample]:
+        taken = self._samples[: -most - 1 : -1]
+        del self._samples[-most:]
+        return with_bytes(taken) if self._has_views else taken
+
+
+class Tabled:
+    """Samples that are made from a room's bytes as they are taken. All the rows must have the same fields."""
+
+    def __init__(self, parts: list[list[Sample] | Rows], chosen: Numbers, room: Room, fields: list[str]) -> None:
+        self._room, self._fields = room, fields
+        self._origins: list[str | list[Sample]] = [part.url if isinstance(part, Rows) else part for part in parts]
+        self._keys = list(chain.from_iterable(p.keys if isinstance(p, Rows) else [""] * len(p) for p in parts))
+        sizes = [count_of(part) for part in parts]
+        self._firsts = np.cumsum([0, *sizes]).tolist()
+        ranges = [p.ranges if isinstance(p, Rows) else np.zeros((len(p), 2 * len(fields)), np.int64) for p in parts]
+        owners = np.repeat(np.arange(len(parts)), sizes)
+        self._table = np.column_stack([chosen, owners[chosen], np.concatenate(ranges)[chosen]])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def take(self, most: int) -> list[Sample]:
+        places, owners, *ranges = self._table[:most].T.tolist()
+        self._table, memory, keys = self._table[most:], self._room.memory, self._keys
+        origins = [self._origins[owner] for owner in owners]
+        samples: list[Sample] = [{"__key__": keys[at], "__url__": url} for at, url in zip(places, origins, strict=True)]
+        for field, starts, stops in zip(self._fields, ranges[::2], ranges[1::2], strict=True):
+            for sample, start, stop in zip(samples, starts, stops, strict=True):
+                sample[field] = memory[start:stop]
+        for number, origin in enumerate(origins):
+            if not isinstance(origin, str):  # a made sample; a copy, since stages may add much to it
+                samples[number] = dict(origin[places[number] - self._firsts[owners[number]]])
+        return samples
+
+
+def count_of(part: list[Sample] | Rows) -> int:
+    return len(part.keys if isinstance(part, Rows) else part)
+
+
+def stock_of(parts: list[list[Sample] | Rows], chosen: Numbers, room: Room | None) -> Stock:
+    """The `chosen` of the parts' samples, numbered end to end."""
+    fields = next((part.fields for part in parts if isinstance(part, Rows)), None)
+    if fields is None or room is None:
+        samples = list(chain.from_iterable(part for part in parts if isinstance(part, list)))
+        return Listed([samples[place] for place in chosen.tolist()])
+
+    def made(rows: Rows) -> list[Sample]:
+        return Tabled([rows], np.arange(len(rows.keys)), room, rows.fields).take(len(rows.keys))
+
+    alike = [made(part) if isinstance(part, Rows) and part.fields != fields else part for part in parts]
+    return Tabled(alike, chosen, room, fields)

@@ -1,0 +1,52 @@
+"""What counted and uncounted windows share. A window is served as *loads*, each of which fits the budget."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streammix.catalog.shardset import ShardSet
+from streammix.plan.deal import Piece
+from streammix.plan.layout import OPEN_SHARDS
+from streammix.plan.order import Numbers, derive, shuffled
+from streammix.readers.stock import Stock
+from streammix.sources.source import Seat
+from streammix.storage.arena import Arena, Room
+from streammix.storage.files import is_local
+from streammix.storage.store import Store
+
+
+class Load(NamedTuple):
+    samples: Stock
+    problems: list[str]
+
+
+class WindowReader(ABC):
+    def __init__(self, shards: ShardSet, store: Store, seat: Seat, shuffle: bool) -> None:
+        self._shards = shards
+        self._store = store
+        self._crew = seat.crew
+        self._seed = seat.seed
+        self._layout = seat.state.layout
+        self._shuffle = shuffle
+        self._local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
+        self._arena = Arena() if self._layout.block else None
+
+    @abstractmethod
+    def loads(self, piece: Piece) -> Iterator[Load]:
+        """The piece's samples in their final order, which depends only on the seed and the window."""
+
+    def _room(self, piece: Piece) -> Room | None:
+        return self._arena.room(piece.budget * 5 // 4) if self._arena else None
+
+    def _pass_seed(self, piece: Piece) -> int:
+        return derive(self._seed, "pass", piece.pass_number)
+
+    def _chosen(self, piece: Piece, passed: int, size: int) -> Numbers:
+        """The piece's part of a load of `size` samples that follows `passed` others, in serving order."""
+        seed = derive(self._seed, "load", piece.pass_number, piece.start, piece.stop, passed)
+        return (shuffled(size, seed) if self._shuffle else np.arange(size))[piece.within(passed, size)]
+
+    def _open_at_once(self, piece: Piece) -> int:
+        return max(1, min(OPEN_SHARDS, piece.budget // (2 * self._layout.typical))) if self._shuffle else 1
