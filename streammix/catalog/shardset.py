@@ -11,6 +11,7 @@ from streammix.catalog.index import Index
 from streammix.catalog.probe import Probe, probe
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.tar.headers import RECORD, padded
+from streammix.plan.layout import Facts
 from streammix.storage.files import printable, redact
 from streammix.storage.listing import Urls, list_files, relative_names
 from streammix.storage.store import Access, Store
@@ -49,17 +50,41 @@ class ShardSet:
         listing = list(zip(relative_names(self.files)[1], [file.size for file in self.files], strict=True))
         return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
 
+    def facts(self, counted: bool, *, skips: bool, shuffle: bool) -> Facts:
+        """What planning needs. Unless the source `skips`, damage that is known already is refused here."""
+        problems = self.indexed_problems() if counted else self.probe().problems
+        if problems and not skips:
+            raise refusal(problems[0])
+        if not counted:
+            (typical, whole, content, _), samples = self.probe(), 0
+        elif (index := self.index()).samples:
+            content, samples, typical = index.digest, index.samples, -(-index.extent // index.samples)
+            whole = any(map(index.sequential, range(len(self.files))))
+        else:  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
+            return self.facts(False, skips=skips, shuffle=shuffle)
+        return Facts(
+            kind="counted" if counted else "uncounted",
+            fingerprint=f"{len(self.files):,} shard(s) of {self.size:,} bytes, names and sizes {self.digest}, "
+            f"contents {content}, shuffle={shuffle}",
+            samples=samples,
+            shards=len(self.files),
+            size=self.size,
+            typical=typical,
+            whole=whole,
+        )
+
     def probe(self) -> Probe:
         if self._probe is None:
             with Store(self.access) as store:
                 self._probe = probe(store, self.files)
         return self._probe
 
-    def index(self) -> Index:
+    def index(self, publish: bool = True) -> Index:
+        """With `publish`, an index that is missing from the place that `index=` names is built there."""
         if self._index is None:
             with Store(self.access) as store:
                 census = Census(store, self.files, self._location)
-                if self._location is not None and not census.is_published:
+                if publish and self._location is not None and not census.is_published:
                     census.publish()
                 self._index = census.index()
         return self._index

@@ -8,10 +8,10 @@ import numpy as np
 
 from streammix.catalog.shardset import ShardSet
 from streammix.plan.deal import Piece
-from streammix.plan.layout import OPEN_SHARDS
+from streammix.plan.layout import OPEN_SHARDS, Layout
 from streammix.plan.order import Numbers, derive, shuffled
+from streammix.readers.crew import Crew
 from streammix.readers.stock import Stock
-from streammix.sources.source import Seat
 from streammix.storage.arena import Arena, Room
 from streammix.storage.files import is_local
 from streammix.storage.store import Store
@@ -23,12 +23,12 @@ class Load(NamedTuple):
 
 
 class WindowReader(ABC):
-    def __init__(self, shards: ShardSet, store: Store, seat: Seat, shuffle: bool) -> None:
+    def __init__(self, shards: ShardSet, store: Store, crew: Crew, seed: int, layout: Layout, shuffle: bool) -> None:
         self._shards = shards
         self._store = store
-        self._crew = seat.crew
-        self._seed = seat.seed
-        self._layout = seat.state.layout
+        self._crew = crew
+        self._seed = seed
+        self._layout = layout
         self._shuffle = shuffle
         self._local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
         self._arena = Arena() if self._layout.block else None

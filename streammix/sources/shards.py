@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from itertools import count
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from streammix import randomness
@@ -17,10 +18,9 @@ from streammix.plan.layout import COUNTED_FREELY, DEFAULT_BUFFER, Facts, layout_
 from streammix.plan.order import derive
 from streammix.plan.quota import Span
 from streammix.plan.state import SourceState
-from streammix.readers.counted import CountedReader
 from streammix.readers.crew import Crew
+from streammix.readers.shards import open_windows
 from streammix.readers.stock import Listed, Stock
-from streammix.readers.uncounted import UncountedReader
 from streammix.readers.windows import Load
 from streammix.settings import Cache, Limits, byte_size, whole_number
 from streammix.sources.feed import Feed, Tally, Window
@@ -120,31 +120,8 @@ class Shards(Source, IterableDataset[Any]):
         return staged
 
     def _facts(self, counted: bool) -> Facts:
-        shards = self._shards
-        problems = shards.indexed_problems() if counted else shards.probe().problems
-        if problems and not self._skips:
-            raise refusal(problems[0])
-        if counted:
-            index = shards.index()
-            if (
-                not index.samples
-            ):  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
-                return self._facts(counted=False)
-            content, samples, typical = index.digest, index.samples, -(-index.extent // index.samples)
-            whole = any(map(index.sequential, range(len(shards.files))))
-        else:
-            (typical, whole, content, _), samples = shards.probe(), 0
-        return Facts(
-            kind="counted" if counted else "uncounted",
-            fingerprint=f"{len(shards.files):,} shard(s) of {shards.size:,} bytes, names and sizes {shards.digest}, "
-            f"contents {content}, shuffle={self._shuffle}",
-            computable=counted and self._keeps_count,
-            samples=samples,
-            shards=len(shards.files),
-            size=shards.size,
-            typical=typical,
-            whole=whole,
-        )
+        facts = self._shards.facts(counted, skips=self._skips, shuffle=self._shuffle)
+        return replace(facts, computable=facts.kind == "counted" and self._keeps_count)
 
     def _open(self, seat: Seat) -> Feed:
         return _ShardFeed(self, seat)
@@ -158,8 +135,7 @@ class _ShardFeed(Feed):
     def __init__(self, source: Shards, seat: Seat) -> None:
         super().__init__(source, seat)
         self._store = Store(source._shards.access)
-        kind = CountedReader if seat.state.layout.kind == "counted" else UncountedReader
-        reader = kind(source._shards, self._store, seat, source._shuffle)
+        reader = open_windows(source._shards, self._store, seat.crew, seat.seed, seat.state.layout, source._shuffle)
         self._loads: Iterator[tuple[Window, Load]] = (
             (window, load) for window in self._windows() for load in reader.loads(window.piece)
         )

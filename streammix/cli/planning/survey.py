@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streammix.catalog.counting import Census
-from streammix.catalog.shardset import ShardSet, refusal
+from streammix.catalog.shardset import ShardSet
 from streammix.cli.common.arguments import access_of, index_location
 from streammix.errors import SampleError
 from streammix.formats.tar.blocks import can_enter, read_block
@@ -42,36 +44,19 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
             to_scan = census.bytes_to_scan
             exact = to_scan <= room
             room -= to_scan * exact
-            facts = _facts(shards[name], census if exact else None, name in counted, source.get("on_error") == "skip")
+            facts = _facts(shards[name], exact, name in counted, source.get("on_error") == "skip")
         remote_index = census.is_published and not is_local(census.published.url)
         surveys[name] = Survey(facts, not exact, 0 if exact else to_scan, remote_index)
     return {name: surveys[name] for name in shards}
 
 
-def _facts(shards: ShardSet, census: Census | None, counted: bool, skips: bool) -> Facts:
-    index = census.index() if census else None
-    if index and counted:
-        problems = [entry.name + entry.problem for entry in index.entries if entry.damaged]
-        typical = -(-index.extent // max(1, index.samples))
-        whole = any(map(index.sequential, range(len(shards.files))))
-    else:
-        typical, whole, _, problems = shards.probe()
-    if problems and not skips:
-        raise refusal(problems[0])
-    samples = index.samples if index else _estimate(shards)
-    if not samples:
+def _facts(shards: ShardSet, exact: bool, counted: bool, skips: bool) -> Facts:
+    samples = shards.index(publish=False).samples if exact else None
+    facts = shards.facts(exact and counted, skips=skips, shuffle=True)
+    if not (samples := _estimate(shards) if samples is None else samples):
         raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
-    if counted and not index and not whole:
-        typical = -(-shards.size // samples)
-    return Facts(
-        kind="counted" if counted else "uncounted",
-        fingerprint="",
-        samples=samples,
-        shards=len(shards.files),
-        size=shards.size,
-        typical=typical,
-        whole=whole,
-    )
+    typical = -(-shards.size // samples) if counted and not exact and not facts.whole else facts.typical
+    return replace(facts, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
 
 
 def _estimate(shards: ShardSet) -> int:
