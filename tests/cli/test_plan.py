@@ -102,4 +102,4 @@ def test_a_run_that_cannot_start_is_refused(refusal):
     Path("m.toml").write_text('lanes = 4\n[sources.a]\nurls = "a"\ncount = 1')
     assert "lanes=4 cannot be shared by 3 rank(s)" in refusal("plan", "m.toml", "--ranks", 3)
     Path("a/001.tar").write_bytes(b"")
-    assert "a: 001.tar is an empty file" in refusal("plan", "m.toml")
+    assert f"a: {Path.cwd()}/a/001.tar is an empty file" in refusal("plan", "m.toml")
