@@ -63,7 +63,7 @@ class Census:
         if stale:
             log.warning(
                 "%d shard(s), such as %s, changed since the index in %s was made, and are scanned again. "
-                "`streammix index` updates it.",
+                "`streammix index` updates it, given that folder as --to.",
                 *(len(stale), stale[0], printable(redact(self.published.url))),
             )
         with progress_bar("Counting samples", self.bytes_to_scan) as advance:

@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streammix.catalog.tables import SPAN_BYTES, Entry, IndexFolder, could_be_spans, is_table_of, scan
-from streammix.errors import StorageError
+from streammix.errors import ShardError, StorageError
 from streammix.formats.tar.headers import Buffer, decode_name
 from streammix.formats.tar.samples import Sample, SampleParser
-from streammix.formats.tar.sequential import stale_index
-from streammix.storage.files import File, is_local
+from streammix.storage.files import File, is_local, printable, redact
 from streammix.storage.store import Store
 
 Spans = NDArray[np.int64]  # a row for each sample: its start and end
@@ -54,7 +53,7 @@ class Index:
         entry = self.entries[shard]
         keys = decode_name(self._table(store, shard, entry.samples * SPAN_BYTES, entry.table_size)).split("\0")[:-1]
         if len(keys) != entry.samples:
-            raise stale_index(self.files[shard], 0)
+            raise self._mismatch(shard, 0)
         return keys
 
     def spans(self, store: Store, shard: int, first: int, stop: int, pages: "Pages | None" = None) -> Spans:
@@ -68,7 +67,7 @@ class Index:
             table = self._table(store, shard, before * SPAN_BYTES, entry.table_size if whole else after * SPAN_BYTES)
             data = table[: (after - before) * SPAN_BYTES]
             if (whole and not is_table_of(table, entry)) or not could_be_spans(data, entry):
-                raise stale_index(self.files[shard], 0)
+                raise self._mismatch(shard, 0)
             return data[(low - before) * SPAN_BYTES : (high - before) * SPAN_BYTES]
 
         if pages is None or (stop - 1) // _PAGE != first // _PAGE:
@@ -78,6 +77,27 @@ class Index:
             page = pages.get((entry.table, low), lambda: read(low, low + _PAGE))
             data = page[(first - low) * SPAN_BYTES : (stop - low) * SPAN_BYTES]
         return np.frombuffer(data, "<i8").reshape(-1, 2)
+
+    def parse(
+        self, store: Store, shard: int, spans: Spans, data: Buffer, turn: AbstractContextManager[object] = nullcontext()
+    ) -> list[Sample]:
+        """The samples in `data`, which holds these adjoining spans. They must lie exactly where the index says."""
+        start = int(spans[0, 0])
+        with turn:
+            parser = SampleParser(self.files[shard].shown, store.limits, offset=start, remember=0)
+            parser.feed(data)
+            parser.close()
+            found = parser.take()
+            samples = found.samples()
+        if len(samples) != len(spans) or found.ends != spans[:, 1].tolist():
+            raise self._mismatch(shard, start)
+        return samples
+
+    def _mismatch(self, shard: int, offset: int) -> ShardError:
+        return ShardError(
+            f"{printable(self.files[shard].shown)} does not match its index near byte {offset:,}: one of them has "
+            f"changed or is damaged. Delete {printable(redact(self._homes[shard].url))}, and it is counted again."
+        )
 
     def _table(self, store: Store, shard: int, start: int, stop: int) -> bytes:
         entry = self.entries[shard]
@@ -91,7 +111,7 @@ class Index:
             # The cache was cleared, or this object was pickled to another machine.
             again, data = scan(store, self.files[shard], entry.name)
             if again.table != entry.table:
-                raise stale_index(self.files[shard], 0)
+                raise self._mismatch(shard, 0)
             self._held[entry.table] = data
         return self._held[entry.table][start:stop]
 
@@ -107,19 +127,3 @@ class Pages:
         if len(self._pages) > _PAGES_KEPT:
             self._pages.popitem(last=False)
         return page
-
-
-def parse_spans(
-    store: Store, file: File, spans: Spans, data: Buffer, turn: AbstractContextManager[object] = nullcontext()
-) -> list[Sample]:
-    """The samples in `data`, which holds these adjoining spans. They must lie exactly where the index says."""
-    start = int(spans[0, 0])
-    with turn:
-        parser = SampleParser(file.shown, store.limits, offset=start, remember=0)
-        parser.feed(data)
-        parser.close()
-        found = parser.take()
-        samples = found.samples()
-    if len(samples) != len(spans) or found.ends != spans[:, 1].tolist():
-        raise stale_index(file, start)
-    return samples

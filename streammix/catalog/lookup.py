@@ -1,6 +1,7 @@
 """Fetch a counted source's samples by position or by key."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from streammix.catalog.index import Index, Pages, parse_spans
+from streammix.catalog.index import Index, Pages
 from streammix.errors import ConfigError
 from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes
@@ -76,7 +77,7 @@ class Lookup:
             for run in runs:
                 data = self._bytes(store, run[0].shard, run[0].start, run[-1].end)
                 spans = np.array([(one.start, one.end) for one in run])
-                samples += parse_spans(store, index.files[run[0].shard], spans, data, turn)
+                samples += index.parse(store, run[0].shard, spans, data, turn)
             return samples
 
         def reader(run: list[_Wanted]) -> object:
@@ -111,7 +112,7 @@ class Lookup:
         return concurrently(work, items, _LOCAL_READS if self._local else _REMOTE_READS)
 
     def _bytes(self, store: Store, shard: int, start: int, stop: int) -> bytes:
-        file, extent = self.index.files[shard], self.index.entries[shard].extent
+        file, entry = self.index.files[shard], self.index.entries[shard]
         if not self.index.sequential(shard):
             return store.read(file, start, stop)
         cache, key = store.cache, f"{file.key}-plain"
@@ -119,15 +120,17 @@ class Lookup:
 
         def expand(low: int, high: int) -> bytes:
             """All of the shard is stored, since its next sample would cost as much again."""
-            source, kept = TarBytes(store, file, _LARGEST_RANGE), []
-            for at in range(0, extent, CHUNK):
-                chunk = source.read_range(at, min(extent, at + CHUNK))
-                cache.put(key, at // CHUNK, chunk)
-                if low <= at < high:
-                    kept.append(chunk)
-            return b"".join(kept)
+            source, starts = TarBytes(store, file, _LARGEST_RANGE), range(0, entry.extent, CHUNK)
+            with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
+                plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
+                source.verify(not entry.damaged)
+                plain.seek(0)
+                for at in starts:
+                    cache.put(key, at // CHUNK, plain.read(CHUNK))
+                plain.seek(low)
+                return plain.read(high - low)
 
-        return cache.read(key, extent, start, stop, expand)
+        return cache.read(key, entry.extent, start, stop, expand)
 
     def _check_cache(self) -> None:
         index, cache = self.index, self._access.cache

@@ -22,6 +22,7 @@ class Probe(NamedTuple):
     whole: bool  # the shards should be read front to back, not cut into blocks
     digest: str  # of the samples seen
     problems: list[str]
+    barren: bool  # it has seen every shard, and no sample
 
 
 class _Head(NamedTuple):
@@ -48,7 +49,8 @@ def probe(store: Store, files: Sequence[File]) -> Probe:
     for sample in samples:
         for field, value in sample.items():
             digest.update(b"" if field == "__url__" else value if type(value) is bytes else ascii(value).encode())
-    return Probe(typical, whole, digest.hexdigest(), [text for head in heads for text in head.problems])
+    problems = [text for head in heads for text in head.problems]
+    return Probe(typical, whole, digest.hexdigest(), problems, len(chosen) == len(files) and not any(samples))
 
 
 def _head(store: Store, file: File) -> _Head:

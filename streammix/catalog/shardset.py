@@ -54,9 +54,10 @@ class ShardSet:
         """What planning needs. Unless the source `skips`, damage that is known already is refused here."""
         problems = self.indexed_problems() if counted else self.probe().problems
         if problems and not skips:
-            raise refusal(problems[0])
+            barren = not self.index().samples if counted else self.probe().barren  # skipping would leave nothing
+            raise ShardError(f"{problems[0]}.") if barren else refusal(problems[0])
         if not counted:
-            (typical, whole, content, _), samples = self.probe(), 0
+            (typical, whole, content, *_), samples = self.probe(), 0
         elif (index := self.index()).samples:
             content, samples, typical = index.digest, index.samples, -(-index.extent // index.samples)
             whole = any(map(index.sequential, range(len(self.files))))

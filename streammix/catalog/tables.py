@@ -160,6 +160,13 @@ class IndexFolder:
     def table(self, entry: Entry) -> File:
         return File(f"{self.url}/tables/{entry.table}", entry.table_size)
 
+    def holds_table(self, store: Store, entry: Entry) -> bool:
+        try:
+            file = store.stat(self.table(entry).url)
+        except MissingError:
+            return False
+        return bool(file and file.size == entry.table_size and is_table_of(store.read(file, 0, file.size), entry))
+
     def _read(self, store: Store, name: str) -> list[Entry] | None:
         url = f"{self.url}/{name}"
         try:

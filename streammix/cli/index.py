@@ -36,6 +36,8 @@ def index(
     sources = read_sources(words, storage_options_of(storage_option))
     if rank >= world_size:
         raise ConfigError(f"The rank must be below the world size, but they are {rank} and {world_size}.")
+    if to == "":
+        raise ConfigError("--to is empty. Name the index's folder, or leave --to out.")
     if to and len(sources) > 1:
         raise ConfigError(f"--to names one index, but there are {len(sources)} sources. Index them one at a time.")
     done = {name: _publish(source, to or index_location(source), rank, world_size) for name, source in sources.items()}
@@ -70,6 +72,8 @@ def _publish(source: dict[str, Any], location: str | None, rank: int, world_size
 
 
 def _show(report: Report) -> None:
+    from streammix.catalog.counting import BESIDE_SHARDS
+
     who = f"Rank {report['rank']} scanned" if report["world_size"] > 1 else "Scanned"
     for name, source in report["sources"].items():
         work = f"{name}: {who} {source['scanned']:,} of {many(source['shards'], 'shard')}."
@@ -77,6 +81,8 @@ def _show(report: Report) -> None:
             say(f"{work} The last rank to finish completes the index.")
             continue
         say(f"{work} The index of {many(source['samples'], 'sample')} is in {source['index']}.")
+        if not source["index"].endswith(BESIDE_SHARDS):
+            say("  Shards finds it there if it is given that place as index=.")
         for problem in source["problems"][:_PROBLEMS_SHOWN]:
             say(f"  error: {problem}")
         if source["problems"]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streammix.catalog.index import Pages, Spans, parse_spans
+from streammix.catalog.index import Pages, Spans
 from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes
 from streammix.plan.deal import Piece
@@ -126,7 +126,9 @@ class CountedReader(WindowReader):
                     if shard not in self._open:
                         self._open[shard] = TarBytes(self._store, file, chunk_for(piece.budget))
                     data = self._open[shard].read_range(start, stop)
-                fetched[low:high] = parse_spans(self._store, file, spans[low:high], data, self._crew.turn)
+                    if load.numbers[high - 1] + 1 == index.firsts[shard + 1]:
+                        self._open.pop(shard).verify(not index.entries[shard].damaged)
+                fetched[low:high] = index.parse(self._store, shard, spans[low:high], data, self._crew.turn)
 
         def reader(where: tuple[int, int]) -> object:
             """The ranges of a sequential shard go to one thread, in order."""

@@ -1,10 +1,14 @@
 import gzip
+import re
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
+from streammix import Shards
 from streammix.cli.checking import inspection
+from streammix.errors import ShardError
 from tests.support.bucket import Bucket
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_source
@@ -74,6 +78,38 @@ def test_each_problem_is_reported_with_its_place_and_fix(run, report, case):
     found = findings(report("check", "0.tar", status=status))
     assert next(iter(found)) == kind
     assert words in run("check", "0.tar").out
+
+
+@pytest.mark.parametrize("fields", [["1.jpg", "2.jpg", "json"], ["0.jpg", "1.jpg"], ["7.jpg", "txt"]])
+def test_numbered_images_are_sound(run, fields):
+    names = [f"{key}.{field}" for key in ("a", "0001") for field in fields]
+    Path("0.tar").write_bytes(named(*names, *(["0001.3.jpg"] if "json" in fields else [])))
+    assert run("check", "0.tar", "--strict", "--no-decode").status == 0
+
+
+@pytest.mark.parametrize("case", ["unsorted", "dots"])
+def test_writing_the_shards_again_mends_what_it_is_said_to(run, case):
+    Path("0.tar").write_bytes(CASES[case][0])
+    assert run("shard", "0.tar", "new", *(["--dots", "key"] if case == "dots" else [])).status == 0
+    assert run("check", "new", "--strict").status == 0
+
+
+def test_a_nested_tar_is_no_problem_once_the_source_is_counted(run):
+    Path("0.tar").write_bytes(CASES["nested tar"][0])
+    Path("m.toml").write_text('[sources.a]\nurls = "0.tar"\ncount = 1\nindex = true')
+    assert run("check", "m.toml", "--strict").status == 0
+
+
+def test_a_damaged_table_is_found_and_deleting_the_named_folder_mends_it(report):
+    keys = write_source("a", [5])
+    report("index", "a")
+    [table] = Path("a/.streammix-index/tables").iterdir()
+    table.write_bytes(table.read_bytes()[::-1])
+    assert "a/.streammix-index is missing or damaged" in str(findings(report("check", "a", status=1))["bad-index"])
+    with pytest.raises(ShardError, match="does not match its index") as caught:
+        list(Shards("a"))
+    shutil.rmtree(re.search(r"Delete (\S+),", str(caught.value))[1])
+    assert sorted(sample["__key__"] for sample in Shards("a")) == keys
 
 
 def test_one_bad_shard_does_not_hide_the_next(report):

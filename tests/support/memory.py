@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from streammix.catalog.index import Index, parse_spans
+from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, scan
 from streammix.errors import ShardError
 from streammix.formats.tar.blocks import can_enter, fetch_block, parse_block, read_block
@@ -110,5 +110,5 @@ def indexed_samples(store, index, pages=None):
     source = TarBytes(store, file, 4096)
     for number in range(index.samples):
         spans = index.spans(store, 0, number, number + 1, pages)
-        samples += parse_spans(store, file, spans, source.read_range(*spans[0].tolist()))
+        samples += index.parse(store, 0, spans, source.read_range(*spans[0].tolist()))
     return samples

@@ -17,7 +17,11 @@ class _Kind(NamedTuple):
 
 
 KINDS = {
-    "unreadable": _Kind("error", "shards that cannot be read to their end", "Do as each line says, and check again."),
+    "unreadable": _Kind(
+        "error",
+        "shards that cannot be read to their end",
+        "Do as each line says, and check again. Limits are set in a mix file.",
+    ),
     "damage": _Kind("error", "damaged shards or members", f"Do as each line says. Until then, {_SKIP}."),
     "missing-field": _Kind("error", "samples without a required field", f"Add the field. Until then, {_SKIP}."),
     "undecodable": _Kind("error", "fields that cannot be decoded", f"Replace those samples. Until then, {_SKIP}."),
@@ -27,7 +31,7 @@ KINDS = {
         "A sample is a run of members named like KEY.jpg and KEY.cls. `streammix shard` writes them so.",
     ),
     "bad-index": _Kind(
-        "error", "an index that does not fit the shards", "Delete the index, and run `streammix index` again."
+        "error", "an index that does not fit the shards", "Delete the index's folder, and run `streammix index` again."
     ),
     "stale-index": _Kind("warning", "shards that changed since they were indexed", "Run `streammix index` again."),
     "dotted-name": _Kind(
@@ -44,7 +48,7 @@ KINDS = {
     "nested-tar": _Kind(
         "warning",
         "members that hold a tar, or bytes like a tar header",
-        "Such a shard cannot be entered in the middle without an index. Run `streammix index`, and pass index=True.",
+        "Such a shard cannot be entered in the middle without an index. Pass index=True, or set it in the mix file.",
     ),
     "pickle": _Kind(
         "warning",
@@ -61,6 +65,11 @@ KINDS = {
         "note",
         "shards that can only be read front to back",
         "None is needed. Plain tars, as `streammix shard` writes them, shuffle better and resume faster.",
+    ),
+    "numbered-fields": _Kind(
+        "note",
+        "numbered fields, of which some samples have more than others",
+        "None is needed in the shards. Gather them into one field with map, or batch with collate_fn=list.",
     ),
     "joined": _Kind("note", "tars joined end to end", "None is needed here, but other readers stop after the first."),
     "ignored-member": _Kind(

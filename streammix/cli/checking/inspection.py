@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from streammix.catalog.counting import Census, progress_bar
 from streammix.cli.checking.findings import Findings
 from streammix.cli.common.arguments import access_of, index_location
-from streammix.cli.common.fields import extension, payloads, why_undecodable
+from streammix.cli.common.fields import extension, is_image, payloads, why_undecodable
 from streammix.cli.common.output import Report, size
 from streammix.errors import ShardError
 from streammix.formats.tar.blocks import can_enter
@@ -22,7 +22,7 @@ from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.settings import byte_size
 from streammix.sources.stages import Fields
 from streammix.storage.faults import MissingError
-from streammix.storage.files import File
+from streammix.storage.files import File, redact
 from streammix.storage.listing import list_files, relative_names
 from streammix.storage.store import Store
 
@@ -32,6 +32,7 @@ _LARGE_SAMPLE = byte_size("buffer", DEFAULT_BUFFER) // 2
 _PICKLED = {"pkl", "pickle", "pyd", "pth"}
 # "take 2.0.mp3" and "v1.2 final.png" have the fields "0.mp3" and "2 final.png", unlike "a.left.png".
 _ACCIDENT = re.compile(r"(\d|[^.]*\s).*\.")
+_NUMBERED = re.compile(r"(\d{1,9})\.([^.\s]+)")
 _IGNORED = re.compile(r"(.*/)?(\.[^/]*|[^./]*)|__[^/]*__/.*", re.DOTALL)
 
 
@@ -96,7 +97,10 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
     expected = {name.lower() for choice in required.choices for name in choice} if required else set()
     for field, samples in total.fields.most_common():
         if samples < total.samples and field not in expected:
-            total.findings.add("uneven-fields", f"{field} is in {samples:,} of {total.samples:,} samples")
+            kind = "numbered-fields" if _NUMBERED.fullmatch(field) else "uneven-fields"
+            total.findings.add(kind, f"{field} is in {samples:,} of {total.samples:,} samples")
+    if source.get("index"):  # it is counted, as the fix asks
+        del total.findings.counts["nested-tar"]
     return {
         "shards": len(files),
         "bytes": stored,
@@ -136,10 +140,10 @@ def _inspect(
 def _inspect_sample(sample: Sample, shard: str, required: Fields | None, decode: bool, tally: _Tally) -> None:
     key, fields, add = sample["__key__"], payloads(sample), tally.findings.add
     tally.samples += 1
+    for field in _torn_names(key, fields):
+        add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
     for field, data in fields.items():
         tally.add_field(field, 1, len(data))
-        if "." in field and _ACCIDENT.match(field):
-            add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
         if len(data) >= RECORD and first_member(data):
             add("nested-tar", f"{shard}: {key}.{field}")
         if decode and (why := why_undecodable(field, data)):
@@ -153,6 +157,17 @@ def _inspect_sample(sample: Sample, shard: str, required: Fields | None, decode:
             add("missing-field", f"{shard}: {key}: {error}")
 
 
+def _torn_names(key: str, fields: Collection[str]) -> list[str]:
+    """The fields that probably begin with the end of a key. Numbered ones of a sound sample do not."""
+    doubtful = [field for field in fields if "." in field and _ACCIDENT.match(field)]
+    if doubtful and all(matches := [_NUMBERED.fullmatch(field) for field in doubtful]):
+        numbers = sorted({int(match[1]) for match in matches if match})
+        series = numbers[0] <= 1 and numbers[-1] - numbers[0] < len(numbers) and all(map(is_image, doubtful))
+        if any("." not in field for field in fields) or (series and " " not in key):
+            return []
+    return doubtful
+
+
 def _compare_with_index(
     store: Store, files: list[File], location: str | None, counts: list[int | None], findings: Findings
 ) -> None:
@@ -162,8 +177,11 @@ def _compare_with_index(
         findings.add("bad-index", str(error))
         return
     listed = (census.published.manifest(store) or {}) if census.is_published else {}
+    shown = redact(census.published.url)
     for name, entry, samples in zip(relative_names(files)[1], census.entries, counts, strict=True):
         if name in listed and (entry is None or entry.table != listed[name].table):
             findings.add("stale-index", name)
         elif name in listed and entry and samples not in (None, entry.samples):
-            findings.add("bad-index", f"{name} has {samples:,} samples, but its index lists {entry.samples:,}")
+            findings.add("bad-index", f"{name} has {samples:,} samples, but {shown} lists {entry.samples:,}")
+        elif name in listed and entry and not census.published.holds_table(store, entry):
+            findings.add("bad-index", f"the table of {name} in {shown} is missing or damaged")

@@ -61,7 +61,7 @@ def _facts(shards: ShardSet, exact: bool, counted: bool, skips: bool) -> Facts:
 
 def _estimate(shards: ShardSet) -> int:
     """The samples in the source, from their density at evenly spaced places."""
-    typical, whole, _, _ = shards.probe()
+    typical, whole, *_ = shards.probe()
     span = max(_PLACE_BYTES, padded(4 * typical))
     places = max(1, min(_PLACES, _MOST_BYTES // span))
 

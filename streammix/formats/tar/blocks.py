@@ -97,7 +97,7 @@ def _parse(
     if limit is not None and not walker.landed:
         raise ShardError(
             f"{printable(file.shown)} holds a tar, or bytes like a tar header, inside a member at byte "
-            f"{walker.landmark:,}, so it cannot be entered in the middle. Pass index=True, or run `streammix index`."
+            f"{walker.landmark:,}, so it cannot be entered in the middle. Pass index=True."
         )
     owned = slice(bool(start), None if limit is None else bisect_right(ends, limit) + 1)
     with turn:

@@ -115,7 +115,7 @@ class SampleParser:
         # The open sample may have lost its end, the next member its long name, and the next sample its start.
         self._doubted |= {count + 1, count + 2} | ({count - 1} if self._key is not None else set())
         self._key = None
-        problem = Problem(f"{self._shown} {damage.what}. Copy or write it again")
+        problem = Problem(f"{self._shown} {damage.what}. {damage.remedy}")
         self._append(problem, damage.offset, damage.offset + 1)
 
     def take(self, last: bool = False) -> Found:

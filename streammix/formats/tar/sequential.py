@@ -1,6 +1,7 @@
 """Read any shard from front to back in bounded memory, compressed or not."""
 
 import io
+import re
 import sys
 from collections.abc import Generator
 from concurrent.futures import CancelledError
@@ -17,6 +18,7 @@ from streammix.storage.files import File, printable
 from streammix.storage.store import Store
 
 _LARGEST_STEP = 8 << 20
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # of Zstandard, as pzstd writes first
 
 
 class _Ranges(io.RawIOBase):
@@ -49,7 +51,9 @@ class TarBytes:
     def _open(self) -> tuple[Any, bool]:
         stored = io.BufferedReader(_Ranges(self._store, self._file), self._chunk)
         # A header is looked for first, since a member's name may begin like a compressor's magic.
-        stream = stored if parse_header(stored.peek(RECORD)) else xopen(stored, "rb", threads=0)
+        head = stored.peek(RECORD)
+        known = "zst" if _SKIPPABLE_FRAME.match(head) else None
+        stream = stored if parse_header(head) else xopen(stored, "rb", threads=0, format=known)
         return stream, stream is not stored
 
     def read(self, size: int) -> bytes:
@@ -83,19 +87,26 @@ class TarBytes:
         return part
 
     def read_range(self, start: int, stop: int) -> bytes:
+        """Bytes that were sound when the shard was counted. They come short if it is no longer that long."""
         while self.position < start and self.read(min(1 << 20, start - self.position)):
             pass
         data = self.read(stop - start)
-        if self.position != stop:
-            raise stale_index(self._file, self.position)
+        if self.position != stop and self.damage:
+            raise self._spoilt(self.damage)
         return data
 
+    def verify(self, was_sound: bool) -> None:
+        """Read on to the end, where a compressor keeps its checksum."""
+        while self.compressed and self.read(1 << 20):
+            pass
+        if self.damage and (self.corrupt or was_sound):
+            raise self._spoilt(self.damage)
 
-def stale_index(file: File, offset: int) -> ShardError:
-    return ShardError(
-        f"{printable(file.shown)} does not match its index near byte {offset:,}: one of them has changed or is "
-        "damaged. Delete the index, and run `streammix index` again."
-    )
+    def _spoilt(self, damage: Damage) -> ShardError:
+        return ShardError(
+            f"{printable(self._file.shown)} {damage.what}. It was sound when it was counted, and samples that it has "
+            "given since may be wrong. Copy it again."
+        )
 
 
 def read_shard(

@@ -1,5 +1,6 @@
 """Follow a tar's chain of headers through bytes that arrive in chunks."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from streammix.storage.files import printable
 
 _ZEROS = bytes(RECORD)
 _REGULAR = b"07\0"
+# Text that names a shard, in quotes, on a line of its own or before a count.
+_LIST = re.compile(rb"[^\0]*[\w}*]\.(tar(\.\w+)?|tgz|parquet|jsonl(\.\w+)?)([?\"',\]\r\n\t]|:? \d|\Z)", re.IGNORECASE)
 _UNREADABLE = {
     b"1": "is a hard link, which holds no data. Write the shard again with `tar --hard-dereference`",
     b"2": "is a symbolic link, which holds no data. Write the shard again with `tar --dereference`",
@@ -56,6 +59,7 @@ class Upcoming(NamedTuple):
 class Damage(NamedTuple):
     offset: int
     what: str
+    remedy: str = "Copy or write it again"
 
 
 class Boundary:
@@ -117,7 +121,7 @@ class Walker:
         if self.upcoming is not None:
             return Damage(size, f"ends inside member {printable(decode_name(self.upcoming))} at byte {size:,}")
         if not self._base and not parse_header(rest):
-            return Damage(0, _not_a_tar(rest))
+            return _not_a_tar(rest)
         where = "inside a header" if rest or self._member_start < size else "without tar's end marker"
         return Damage(size, f"ends {where} at byte {size:,}")
 
@@ -135,8 +139,8 @@ class Walker:
             return at + count * RECORD
         header = parse_header(record)
         if header is None:
-            what = f"has a damaged header at byte {offset:,}" if offset else _not_a_tar(record)
-            return self._lose(Damage(offset, what), at + RECORD, events)
+            damage = Damage(offset, f"has a damaged header at byte {offset:,}") if offset else _not_a_tar(record)
+            return self._lose(damage, at + RECORD, events)
         if self._zeros == 1:
             self._lose(Damage(offset - RECORD, f"has a zeroed header at byte {offset - RECORD:,}"), at, events)
         if self._lost and header.kind not in EXTENDED and (len(header.name) >= 100 or b"?" in header.name):
@@ -199,13 +203,21 @@ class Walker:
             )
 
 
-def _not_a_tar(head: bytes) -> str:
+def _not_a_tar(head: bytes) -> Damage:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
-        return "is an empty file (0 bytes), not a tar"
-    if head.startswith(b"version https://git-lfs"):
-        return "looks like a Git LFS pointer, not a tar (`git lfs pull` fetches the real file)"
-    looks = {b"<?xml": "an XML error page", b"<": "an HTML page", b"{": "JSON", b"PK": "a zip file", b"PAR1": "Parquet"}
-    for start, kind in looks.items():
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start):
-            return f"looks like {kind}, not a tar"
-    return "is not a tar, or has a damaged header at byte 0"
+        return Damage(0, "is an empty file (0 bytes), not a tar")
+    if text.startswith(b"version https://git-lfs"):
+        return Damage(0, "looks like a Git LFS pointer, not a tar", "Fetch the real file with `git lfs pull`")
+    if text.startswith(b"<"):
+        return Damage(0, f"looks like {'an XML error' if text.startswith(b'<?xml') else 'an HTML'} page, not a tar")
+    if text.startswith(b"PAR1"):
+        return Damage(0, "looks like Parquet, not a tar", "Name only the tars, as in '*.tar'")
+    if text.startswith(b"PK\3\4"):
+        return Damage(0, "looks like a zip file, not a tar", "Unpack it, and write shards with `streammix shard`")
+    if b"\0" not in head and _LIST.match(text):
+        remedy = "Pass the paths or URLs in it as a list, or put them in a mix file's urls"
+        return Damage(0, "looks like a list of shards, not a tar", remedy)
+    if text.startswith((b"{", b"[")):
+        return Damage(0, "looks like JSON, not a tar", "If it should be one, copy it again")
+    return Damage(0, "is not a tar, or has a damaged header at byte 0")

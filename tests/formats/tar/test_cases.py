@@ -259,6 +259,22 @@ def test_a_file_that_is_no_tar_is_described(read, content, looks):
     assert read(on_error="skip") == samples_of(tar, tar, tar)
 
 
+@pytest.mark.parametrize(
+    "listing",
+    [
+        b"data/0.tar\r\ndata/1.tar\r\n",
+        b"\xef\xbb\xbfs3://bucket/{000..099}.tar.gz",
+        b'["https://host/0.tar?sig=1", "https://host/1.tar?sig=2"]',
+        b'{"shardlist": [{"url": "0.tar", "nsamples": 3}]}',
+        b"# training data\nshards:\n" + b"  - /data/0.tgz\n" * 99,
+    ],
+    ids=["text", "braces", "json", "wids", "yaml"],
+)
+def test_a_list_of_shards_is_told_to_be_passed_as_one(read, listing):
+    with pytest.raises(ShardError, match=r"looks like a list of shards, not a tar\. Pass the paths.* urls\.$"):
+        read(listing)
+
+
 def test_a_tar_without_samples_adds_none(read):
     tar = tar_bytes(members(3))
     assert read(tar_bytes([]), tar, tar_bytes([("README", b"r" * 9000)])) == samples_of(tar)
