@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from streammix.mapstyle.sampler import FixedCountSampler, TupleIndexDataset
     from streammix.mix import Mix
     from streammix.plan.recipe import Schedule
+    from streammix.run.collate import Collate
     from streammix.service.client import RemoteMix
     from streammix.settings import Cache, Limits
     from streammix.sources.indexed import IndexedShards
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cache",
+    "Collate",
     "FixedCountSampler",
     "IndexedShards",
     "Limits",
@@ -36,6 +38,7 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Cache": "settings",
+    "Collate": "run.collate",
     "FixedCountSampler": "mapstyle.sampler",
     "IndexedShards": "sources.indexed",
     "Limits": "settings",

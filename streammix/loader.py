@@ -20,10 +20,10 @@ from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Cursor
 from streammix.plan.state import State, load_state, seal
 from streammix.run.handover import Handover, unmap_batches
+from streammix.run.ranks import has_process_group
 from streammix.run.stream import BatchStream, Parcel
 from streammix.settings import whole_number
 from streammix.sources.feed import Tally
-from streammix.sources.ranks import has_process_group
 from streammix.storage.arena import keep_freed_batches
 
 _REFUSED = {
@@ -224,10 +224,11 @@ class Loader:
             parcel = next(self._live)
             if isinstance(parcel, _Failure):
                 raise parcel.error from _WorkerTraceback(parcel.trace)
+            self._mix._layouts.check(parcel.value.layouts)
         except BaseException:
             self.close()  # the position still stands after the last good batch
             raise
-        batch, lane, cursors, self._tallies[parcel.value.lane] = parcel.value
+        batch, lane, cursors, self._tallies[parcel.value.lane], _ = parcel.value
         assert self._progress is not None
         origin, steps, _, known = self._progress
         self._progress = _Progress(origin, steps + 1, epoch_step, known | {lane: cursors})

@@ -14,12 +14,12 @@ from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, counted_s
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
-from streammix.run.collate import CollateFn, Collator
+from streammix.run.collator import CollateFn, Collator
 from streammix.run.lane import Lane, LocalLane
+from streammix.run.ranks import Ranks
 from streammix.run.stream import BatchStream
 from streammix.settings import byte_size, whole_number
 from streammix.sources.dataset import DatasetSource
-from streammix.sources.ranks import Ranks
 from streammix.sources.shards import Shards
 from streammix.sources.source import Source, naming
 from streammix.sources.stream import Stream

@@ -163,5 +163,5 @@ def test_an_epoch_that_met_an_error_goes_on_where_it_stood(shards):
 
 def test_torchs_pinning_reaches_the_tensors_of_a_batch(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)  # the real one needs a GPU
-    delivery = pin_memory(_Delivery(Parcel({"x": torch.ones(2), "key": ["a"]}, 0, {}, {})))
+    delivery = pin_memory(_Delivery(Parcel({"x": torch.ones(2), "key": ["a"]}, 0, {}, {}, {})))
     assert (delivery.value.batch["x"].tolist(), delivery.value.batch["key"]) == ([-1, -1], ["a"])

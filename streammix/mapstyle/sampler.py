@@ -22,9 +22,9 @@ from streammix.plan.order import derive
 from streammix.plan.quota import Quota
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.plan.state import seal, unseal
+from streammix.run.ranks import Ranks
 from streammix.settings import whole_number
 from streammix.sources.dataset import read_items
-from streammix.sources.ranks import Ranks
 
 _STATE_FORMAT = 1
 _LONGEST = 2**60
@@ -167,6 +167,7 @@ class FixedCountSampler(Sampler[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         # A DataLoader calls iter() twice for an epoch, so only the first batch moves the sampler on.
+        self._ranks.warn_if_unsplit()
         start = self._upcoming()
         if start.step == len(self) and not self._chosen:
             start = _Position(start.epoch + 1, 0, start.entropy)

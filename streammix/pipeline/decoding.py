@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from streammix.errors import ConfigError
+from streammix.pipeline.fields import Fields, checked_dict
 
 Handler = str | Callable[[str, bytes], Any]
 
@@ -27,16 +28,20 @@ class Decode:
                 raise ConfigError(f"decode takes functions of (name, data) and the specs {specs}, but got {handler!r}.")
             self._handlers.append(handler)
         self.is_custom = not all(isinstance(handler, autodecode.ImageHandler) for handler in self._handlers)
-        names = only.replace(";", " ").split() if isinstance(only, str) else only
-        self._only = None if names is None else {name.lower() for name in names}
+        choices = () if not only else Fields.of(only, "only").choices
+        self._only = None if only is None else {name.lower() for choice in choices for name in choice}
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
         self._continue = autodecode.Continue
         self._expanded_bytes = expanded_bytes
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
-        decoded = dict(sample)
+        decoded = dict(checked_dict(sample))
         for field, value in sample.items():
-            if type(value) is bytes and not field.startswith("__") and (self._only is None or field in self._only):
+            if (
+                type(value) is bytes
+                and not field.startswith("__")
+                and (self._only is None or field.lower() in self._only)
+            ):
                 try:
                     decoded[field] = self._decode("." + field, value)
                 except Exception as error:

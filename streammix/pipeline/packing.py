@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from streammix.pipeline.fields import field_in
 from streammix.plan.order import Numbers
-from streammix.sources.stages import Fields
 
 
 class Document(NamedTuple):
@@ -23,7 +23,7 @@ class Packing:
     separator: int | None
 
     def document(self, sample: dict[str, Any]) -> Document | None:
-        [value] = Fields(((self.field,),)).pick(sample)
+        value = sample[field_in(sample, self.field)]
         tokens = np.asarray(value)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise TypeError(f"{self.field!r} must be a flat sequence of integers, not {value!r:.40}; decode it first")

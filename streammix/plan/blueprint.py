@@ -148,7 +148,9 @@ class Blueprint(msgspec.Struct, frozen=True):
             )
         if not same_lanes or (changed and facts.kind in ("counted", "uncounted")):
             cursors = self._cursors(name, old, range(saved.lanes), saved.batch)
-            if len(cursors) == saved.lanes:
+            # That the other lanes have drawn nothing may complete this rank's cursors, but it does not complete theirs.
+            known_to_all = facts.computable or len(old.cursors) == saved.lanes or not self._has_drawn(old, saved.batch)
+            if len(cursors) == saved.lanes and (known_to_all or not same_lanes):
                 pool, next_pass = Itinerary(old.layout, old.deal).leftovers(cursors)
                 window = window_for(facts, old.layout, budget)
                 return replace(old, deal=Deal(state.lanes, budget, window, spans, None, next_pass, pool), cursors={})
@@ -163,6 +165,10 @@ class Blueprint(msgspec.Struct, frozen=True):
             return old
         history = tuple(span for span in old.deal.spans if span.batch < state.batch)
         return replace(old, deal=replace(old.deal, spans=history + spans, planned=old.deal.planned or old.deal.spans))
+
+    @staticmethod
+    def _has_drawn(source: SourceState, batch: int) -> bool:
+        return bool(Quota(source.deal.spans, source.deal.lanes).total(batch))
 
     def _cursors(self, name: str, source: SourceState, lanes: range, batch: int) -> dict[int, Cursor]:
         """The cursors of these lanes that are stored or can be computed."""

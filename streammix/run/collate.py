@@ -1,76 +1,97 @@
-"""Turn a batch's samples into what the trainer gets."""
+"""Turn a list of samples into a batch: by `Collate`, or by default as torch does."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import reduce
+from numbers import Real
 from typing import Any
 
-import cloudpickle
-import numpy as np
-import torch
-from torch.utils.data import default_collate
-
-from streammix import randomness
 from streammix.errors import ConfigError, SampleError
+from streammix.pipeline.fields import field_in
+from streammix.run.layouts import Layout, Layouts
+from streammix.run.stacking import all_are, padded, stacked
+from streammix.storage.files import printable
 
-CollateFn = Callable[[list[Any]], Any]
-
-
-class Collator:
-    def __init__(
-        self, collate_fn: CollateFn | Mapping[str, CollateFn] | None, by_source: bool, names: Collection[str]
-    ) -> None:
-        if isinstance(collate_fn, Mapping):
-            if not by_source:
-                raise ConfigError("A dict of collate functions needs by_source=True.")
-            if unknown := [name for name in collate_fn if name not in names]:
-                raise ConfigError(f"collate_fn names {unknown[0]!r}, but the sources are {list(names)}.")
-        functions = list(collate_fn.values()) if isinstance(collate_fn, Mapping) else [collate_fn or collate]
-        if not all(map(callable, functions)):
-            raise ConfigError(f"collate_fn must be a function of a list of samples, but is {collate_fn!r}.")
-        self._collate_fn = collate_fn or collate
-        self._by_source = by_source
-        self._custom = any(function not in (collate, list) for function in functions)
-
-    def __getstate__(self) -> bytes:
-        return bytes(cloudpickle.dumps(vars(self)))  # so that lambdas reach spawned workers
-
-    def __setstate__(self, pickled: bytes) -> None:
-        vars(self).update(cloudpickle.loads(pickled))
-
-    def __call__(self, samples: dict[str, list[Any]], seed: Callable[[], int]) -> Any:
-        if not self._custom:
-            return self._collate(samples)
-        with randomness.borrowed():
-            randomness.reseed(seed())
-            return self._collate(samples)
-
-    def _collate(self, samples: dict[str, list[Any]]) -> Any:
-        if self._by_source:
-            return {name: self._function(name)(group) for name, group in samples.items()}
-        return self._function("")([sample for group in samples.values() for sample in group])
-
-    def _function(self, name: str) -> CollateFn:
-        return self._collate_fn.get(name, collate) if isinstance(self._collate_fn, Mapping) else self._collate_fn
+_NESTED = (Mapping, tuple, list)
 
 
-def collate(samples: list[Any]) -> Any:
-    """Stack like torch's `default_collate`, but leave as lists what cannot be stacked, and never drop a field."""
+class Collate:
+    """A `collate_fn` under which `batch[field][i]` is always sample `i`, whatever the data.
+
+    Numbers and equal-shaped arrays are stacked. Anything else stays a list with an entry for each sample.
+
+    >>> batch = Collate(pad={"ids": 0})([{"ids": [7, 8], "tags": ["a", "b"]}, {"ids": [9], "tags": ["c", "d"]}])
+    >>> batch["ids"].tolist(), batch["ids_length"].tolist(), batch["tags"]
+    ([[7, 8], [9, 0]], [2, 1], [['a', 'b'], ['c', 'd']])
+
+    Args:
+        pad: for each field that is to be padded along its last axis, the filler. The batch gains `FIELD_length`.
+    """
+
+    def __init__(self, pad: Mapping[str, float] | None = None) -> None:
+        fillers = {} if pad is None else pad
+        if not isinstance(fillers, Mapping) or not all(
+            isinstance(field, str) and isinstance(filler, Real) for field, filler in fillers.items()
+        ):
+            raise ConfigError(f'pad must be a dict of field name to number, such as {{"ids": 0}}, but is {pad!r:.80}.')
+        self._pad = dict(fillers)
+
+    def __repr__(self) -> str:
+        return f"Collate(pad={self._pad})" if self._pad else "Collate()"
+
+    def __call__(self, samples: list[Any]) -> Any:
+        columns = _columns(samples)
+        if columns is None and not self._pad:
+            if isinstance(samples[0], tuple):
+                return _like(samples[0], [stacked(list(column), True) for column in zip(*samples, strict=True)])
+            return stacked(list(samples), True)
+        done: dict[str, Any] = {}
+        for spelled, filler in self._pad.items():
+            try:
+                if columns is None:
+                    raise TypeError(f"the samples are of type {type(samples[0]).__name__}, and have no field names")
+                field = field_in(columns, spelled)
+                if f"{field}_length" in columns:
+                    raise LookupError(f"the samples have a field '{field}_length' of their own")
+                done[field], done[f"{field}_length"] = padded(columns[field], filler)
+            except (LookupError, TypeError, ValueError, RuntimeError) as error:
+                raise SampleError(
+                    printable(f"Collate cannot pad {spelled!r} in the batch of {_name(samples[0])}: {error}.")
+                    + " Every sample must be a dict with a list or array of numbers there."
+                ) from error
+        return {
+            field: done[field] if field in done else stacked(values, True) for field, values in (columns or {}).items()
+        } | done
+
+
+def collate(samples: list[Any], layouts: Layouts | None = None, path: str = "") -> Any:
+    """Stack like torch's `default_collate`, but leave as lists what cannot be stacked, and never drop a field.
+
+    Args:
+        layouts: gets the layout of each nested field, by its path.
+    """
+    layouts = {} if layouts is None else layouts
+    if (columns := _columns(samples)) is None:
+        return _nested(samples, layouts, path)
+    return {field: _nested(values, layouts, f"{path}[{field!r}]") for field, values in columns.items()}
+
+
+def _columns(samples: list[Any]) -> dict[Any, list[Any]] | None:
+    """Each field's values, or None if the samples are not dicts. Refuses samples that are not alike."""
     first = samples[0]
     if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(first)}:
         with suppress(KeyError):
-            return {field: _stack([sample[field] for sample in samples]) for field in first}
+            return {field: [sample[field] for sample in samples] for field in first}
     shape = _shape(first)
     for sample in samples:
         if _shape(sample) != shape:
             raise SampleError(
                 f"A batch's samples must have the same fields, but {_describe(first)} and {_describe(sample)}. Make "
-                "them alike with map or to_tuple, or pass by_source=True or a collate_fn."
+                "them alike with rename, map or to_tuple, or pass a collate_fn, or by_source=True for unlike sources."
             )
-    if isinstance(first, Mapping):  # only some have `__key__` and the like
-        fields = dict.fromkeys(field for sample in samples for field in sample)
-        return {field: _stack([sample.get(field) for sample in samples]) for field in fields}
-    return _stack(samples)
+    if not isinstance(first, Mapping):
+        return None
+    fields = dict.fromkeys(field for sample in samples for field in sample)  # only some have `__key__` and the like
+    return {field: [sample.get(field) for sample in samples] for field in fields}
 
 
 def _shape(sample: Any) -> set[Any] | int | None:
@@ -79,40 +100,33 @@ def _shape(sample: Any) -> set[Any] | int | None:
     return len(sample) if isinstance(sample, tuple) else None
 
 
+def _name(sample: Any) -> str:
+    if not isinstance(sample, Mapping):
+        return "one"
+    return f"{sample.get('__key__', 'one')!r} of {sample.get('__source__')!r}"
+
+
 def _describe(sample: Any) -> str:
     shape = _shape(sample)
     if isinstance(shape, set):
-        return f"{sample.get('__key__', 'one')!r} of {sample.get('__source__')!r} has {sorted(shape, key=str)}"
+        return f"{_name(sample)} has {sorted(shape, key=str)}"
     return f"one is a {type(sample).__name__}" + ("" if shape is None else f" of {shape}")
 
 
-def _stack(values: list[Any]) -> Any:
+def _nested(values: list[Any], layouts: Layouts, path: str) -> Any:
     first = values[0]
-    if isinstance(first, str | bytes):
-        return values
-    if _all(values, int | float | np.number | np.bool_):
-        numbers = np.array(values)
-        if numbers.dtype.kind in "biu" or (numbers.dtype.kind == "f" and not _all(values, int)):  # no huge integer
-            return torch.from_numpy(numbers)
-    elif _all(values, torch.Tensor | np.ndarray) and len({tuple(value.shape) for value in values}) == 1:
-        with suppress(TypeError):  # an array of strings or objects
-            tensors = [_tensor(value) for value in values]
-            dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
-            return default_collate([tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors])
-    elif _all(values, Mapping) and all(value.keys() == first.keys() for value in values):
-        return {field: _stack([value[field] for value in values]) for field in first}
-    elif _all(values, tuple | list) and first and len(set(map(len, values))) == 1:
-        columns = [_stack(list(column)) for column in zip(*values, strict=True)]
-        return type(first)(*columns) if hasattr(first, "_fields") else columns
+    if not any(issubclass(kind, _NESTED) for kind in set(map(type, values))):
+        return stacked(values, False)
+    if all_are(values, Mapping) and all(value.keys() == first.keys() for value in values):
+        layouts[path] = Layout.BY_ENTRY
+        return {key: _nested([value[key] for value in values], layouts, f"{path}[{key!r}]") for key in first}
+    if all_are(values, tuple | list) and first and len(set(map(len, values))) == 1:
+        layouts[path] = Layout.BY_ENTRY if isinstance(first, tuple) else Layout.TRANSPOSED
+        columns = enumerate(zip(*values, strict=True))
+        return _like(first, [_nested(list(column), layouts, f"{path}[{place}]") for place, column in columns])
+    layouts[path] = Layout.BY_SAMPLE
     return values
 
 
-def _all(values: Sequence[Any], kinds: Any) -> bool:
-    return all(issubclass(kind, kinds) for kind in set(map(type, values)))
-
-
-def _tensor(value: Any) -> torch.Tensor:
-    # torch takes neither a read-only array, as a decoded image is, nor a flipped one.
-    if isinstance(value, torch.Tensor):
-        return value
-    return torch.from_numpy(value if value.flags.writeable and min(value.strides, default=0) >= 0 else value.copy())
+def _like(first: Any, columns: list[Any]) -> Any:
+    return type(first)(*columns) if hasattr(first, "_fields") else columns

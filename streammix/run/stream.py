@@ -20,11 +20,12 @@ from streammix.plan.layout import Count
 from streammix.plan.order import derive
 from streammix.plan.state import State, check_state, seal, unseal
 from streammix.readers.crew import Crew
-from streammix.run.collate import Collator
+from streammix.run.collator import Collator
 from streammix.run.handover import refusing_unpicklable
 from streammix.run.lane import Lane
+from streammix.run.layouts import Layouts, LayoutWatch
+from streammix.run.ranks import Ranks, SharedEpoch
 from streammix.sources.feed import Tally
-from streammix.sources.ranks import Ranks, SharedEpoch
 from streammix.storage.arena import keep_freed_batches
 
 
@@ -35,6 +36,7 @@ class Parcel(NamedTuple):
     lane: int
     cursors: dict[str, Cursor]
     tallies: dict[str, Tally]
+    layouts: Layouts
 
 
 class BatchStream(IterableDataset[Any], ABC):
@@ -42,6 +44,7 @@ class BatchStream(IterableDataset[Any], ABC):
         self._blueprint = blueprint
         self._collator = collator
         self._ranks = ranks
+        self._layouts = LayoutWatch()
         self._epoch = SharedEpoch()
         self._finished = SharedEpoch()  # 1 once a plain DataLoader has served all of that epoch
 
@@ -78,8 +81,8 @@ class BatchStream(IterableDataset[Any], ABC):
 
     def _parcel(self, lane: Lane, batch: int, state: State) -> Parcel:
         samples, cursors, tallies = lane.draw()
-        collated = self._collator(samples, partial(derive, state.seed, "collate", batch))
-        return Parcel(collated, batch % state.lanes, cursors, tallies)
+        collated, layouts = self._collator(samples, partial(derive, state.seed, "collate", batch))
+        return Parcel(collated, batch % state.lanes, cursors, tallies, layouts)
 
 
 class _WorkerState(msgspec.Struct):
@@ -120,7 +123,9 @@ class _Epoch:
         # Put back only after a success: a generator that has raised would end the epoch early, without a word.
         parcels, self._parcels = self._parcels, None
         parcels = parcels or self._stream._parcels(self._state.moved(self._cursors), self._topology, self._step)
-        parcel, self._parcels = next(parcels), parcels
+        parcel = next(parcels)
+        self._stream._layouts.check(parcel.layouts)
+        self._parcels = parcels
         if not self._cursors and get_worker_info():
             with refusing_unpicklable():
                 pickle.dump(parcel.batch, io.BytesIO())

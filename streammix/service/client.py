@@ -12,15 +12,15 @@ from streammix.errors import ConfigError, SampleError, StorageError
 from streammix.plan.order import derive
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
-from streammix.run.collate import CollateFn, Collator
+from streammix.run.collator import CollateFn, Collator
 from streammix.run.lane import Drawn, Lane
+from streammix.run.ranks import Ranks
 from streammix.run.stream import BatchStream
 from streammix.service.connection import Answer, Endpoint
 from streammix.service.protocol import FORMAT, CursorWriter, Description, Start
 from streammix.service.wire import read_batch
 from streammix.settings import Limits
 from streammix.sources.feed import Tally
-from streammix.sources.ranks import Ranks
 from streammix.sources.stages import Stage, Stages, checked_function
 from streammix.storage.files import printable
 from streammix.storage.store import Access, Store

@@ -10,8 +10,8 @@ import msgspec
 
 from streammix.mix import Mix
 from streammix.pipeline.decoding import Decode
+from streammix.pipeline.fields import Fields
 from streammix.pipeline.packing import Packing
-from streammix.sources.stages import Fields
 
 _DEPTH = 8
 _OUR_STAGES = (Decode, Fields, Packing)

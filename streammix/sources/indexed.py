@@ -14,8 +14,9 @@ from streammix.errors import ConfigError, SampleError
 from streammix.formats.tar.headers import RECORD
 from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes
+from streammix.pipeline.fields import Fields
 from streammix.settings import Cache, Limits
-from streammix.sources.stages import Fields, Stage, Staged, Stages
+from streammix.sources.stages import Stage, Staged, Stages
 from streammix.storage.files import printable
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access, Store
@@ -83,6 +84,14 @@ class IndexedShards(Staged, Dataset[Any]):
 
     def __getitem__(self, index: int | str) -> Any:
         return self.__getitems__([index])[0]
+
+    def __contains__(self, key: object) -> bool:
+        """Whether a sample has this `__key__`. No sample is read."""
+        return isinstance(key, str) and bool(self._lookup.candidates(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The sample with this `__key__`, or `default` if there is none."""
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __getitems__(self, indices: Iterable[int | str]) -> list[Any]:
         """The samples at these positions or keys, fetched concurrently."""

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from streammix import randomness
 from streammix.catalog.shardset import IndexOption, ShardSet, refusal
 from streammix.errors import ConfigError
+from streammix.pipeline.fields import Fields
 from streammix.plan.deal import Deal
 from streammix.plan.layout import COUNTED_FREELY, DEFAULT_BUFFER, Facts, layout_for, window_for
 from streammix.plan.order import derive
@@ -22,11 +23,11 @@ from streammix.readers.crew import Crew
 from streammix.readers.shards import open_windows
 from streammix.readers.stock import Listed, Stock
 from streammix.readers.windows import Load
+from streammix.run.ranks import Ranks, SharedEpoch
 from streammix.settings import Cache, Limits, byte_size, whole_number
 from streammix.sources.feed import Feed, Tally, Window
-from streammix.sources.ranks import Ranks, SharedEpoch
 from streammix.sources.source import Seat, Source
-from streammix.sources.stages import Fields, Stage, Stages
+from streammix.sources.stages import Stage, Stages
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access, Store
 

@@ -1,14 +1,14 @@
 """What happens to each sample between the shard and the batch."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import cloudpickle
 
 from streammix.errors import ConfigError, SampleError, StreamMixError
 from streammix.pipeline.decoding import Decode, Handler
+from streammix.pipeline.fields import Fields
 from streammix.settings import Limits
 from streammix.storage.files import printable
 
@@ -51,35 +51,6 @@ def failure(stage: str, key: object, url: object, error: Exception) -> StreamMix
     if isinstance(error, ImportError):  # no fault of the sample's, so never skipped
         return ConfigError(f"{text} Install that package.")
     return SampleError(f'{text} Mend the sample or the stage, or pass on_error="skip".')
-
-
-@dataclass(frozen=True)
-class Fields:
-    """Field names, in any case. "jpg;png" accepts either."""
-
-    choices: tuple[tuple[str, ...], ...]
-
-    @classmethod
-    def of(cls, names: str | Iterable[str], what: str) -> Self:
-        listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-        if not listed or not all(isinstance(name, str) and name.strip() for name in listed):
-            raise ConfigError(f'{what} takes field names such as "jpg;png" and "cls", but got {names!r}.')
-        words = " ".join(";".join(part.strip() for part in name.split(";")) for name in listed).split()
-        return cls(tuple(tuple(part.removeprefix(".") for part in word.split(";")) for word in words))
-
-    def pick(self, sample: Mapping[str, Any]) -> tuple[Any, ...]:
-        values = []
-        for choice in self.choices:
-            name = next((name for given in choice for name in (given, given.lower()) if name in sample), None)
-            if name is None:
-                found = [field for field in sample if not field.startswith("__")]
-                raise LookupError(f"it has no field {';'.join(choice)!r}, only {found}")
-            values.append(sample[name])
-        return tuple(values)
-
-    def require(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        self.pick(sample)
-        return sample
 
 
 def checked_function(fn: Callable[[Any], Any], stage: str) -> Callable[[Any], Any]:

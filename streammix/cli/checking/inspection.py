@@ -18,9 +18,9 @@ from streammix.formats.tar.headers import RECORD, decode_name, first_member
 from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes, read_shard
 from streammix.formats.tar.walk import Boundary, Files, Walker
+from streammix.pipeline.fields import Fields
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.settings import byte_size
-from streammix.sources.stages import Fields
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, redact
 from streammix.storage.listing import list_files, relative_names

@@ -1,8 +1,7 @@
 """Which rank and worker this is, and the epoch that a plain DataLoader's workers follow."""
 
-import multiprocessing
 import os
-from multiprocessing.context import get_spawning_popen
+import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +9,18 @@ from torch.utils.data import get_worker_info
 
 from streammix.errors import ConfigError
 from streammix.plan.blueprint import Topology
+from streammix.run.shared import SharedNumbers
 from streammix.settings import whole_number
+
+# What launchers set. Sweeps of independent runs set them too, so they are never adopted.
+_LAUNCHERS_SIZES = (
+    *("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS", "HOROVOD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"),
+    *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "MP_PROCS"),
+)
+_LAUNCHERS_RANKS = (
+    *("SLURM_PROCID", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK"),
+    *("PALS_RANKID", "ALPS_APP_PE", "LOCAL_RANK"),
+)
 
 
 def has_process_group() -> bool:
@@ -25,16 +35,16 @@ class Ranks:
             rank = 0
         if (rank is None) != (world_size is None):
             raise ConfigError(f"Give rank and world_size together or not at all, but got {rank} and {world_size}.")
-        self._given = None if rank is None else _checked(rank, world_size)
+        self.given = None if rank is None else _checked(rank, world_size)
         self._inherited: tuple[int, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so it is told what its parent sees.
-        return {"_given": self._given, "_inherited": self.current()}
+        return {"given": self.given, "_inherited": self.current()}
 
     def current(self) -> tuple[int, int]:
-        if self._given:
-            return self._given
+        if self.given:
+            return self.given
         if has_process_group():
             return dist.get_rank(), dist.get_world_size()
         if self._inherited and get_worker_info():
@@ -49,9 +59,25 @@ class Ranks:
             )
         return _checked(int(rank), int(world_size))
 
+    def warn_if_unsplit(self) -> None:
+        """Call it when iteration starts, since the process group may come late."""
+        if self.given or has_process_group() or self.current() != (0, 1):
+            return
+        for names, alone in ((_LAUNCHERS_SIZES, 1), (_LAUNCHERS_RANKS, 0)):
+            for name in names:
+                if (value := os.environ.get(name, "")).isdecimal() and int(value) > alone:
+                    warnings.warn(
+                        f"{name}={value} says that there are several ranks, but neither a process group nor RANK and "
+                        "WORLD_SIZE do, so all of them get the same batches. Pass rank= and world_size=, or "
+                        "world_size=1 if the runs are independent.",
+                        stacklevel=2,
+                    )
+                    return
+
     def in_worker(self) -> tuple[Topology, int]:
         """The topology as seen from inside a DataLoader, and this worker's number."""
-        info = get_worker_info()
+        if not (info := get_worker_info()) or not info.id:
+            self.warn_if_unsplit()
         return Topology(*self.current(), info.num_workers if info else 1), info.id if info else 0
 
 
@@ -63,17 +89,11 @@ def _checked(rank: object, world_size: object) -> tuple[int, int]:
 
 
 class SharedEpoch:
-    """A number in shared memory, since persistent workers never see a plain attribute change."""
-
     def __init__(self, epoch: int = 0) -> None:
-        self._cell = multiprocessing.RawValue("q", epoch)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Shared memory can be pickled only for a process that is starting. Any other copy is independent.
-        return super().__reduce_ex__(protocol) if get_spawning_popen() else (SharedEpoch, (self.get(),))
+        self._cell = SharedNumbers([epoch])
 
     def get(self) -> int:
-        return int(self._cell.value)
+        return self._cell[0]
 
     def set(self, epoch: int) -> None:
-        self._cell.value = whole_number("epoch", epoch, 0)
+        self._cell[0] = whole_number("epoch", epoch, 0)

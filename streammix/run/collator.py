@@ -1,0 +1,65 @@
+"""Apply a mix's `collate_fn` and `by_source` to a batch's samples."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import cloudpickle
+
+from streammix import randomness
+from streammix.errors import ConfigError
+from streammix.run.collate import Collate, collate
+from streammix.run.layouts import Layouts
+
+CollateFn = Callable[[list[Any]], Any]
+
+
+class Collator:
+    def __init__(
+        self, collate_fn: CollateFn | Mapping[str, CollateFn] | None, by_source: bool, names: Collection[str]
+    ) -> None:
+        if isinstance(collate_fn, Mapping):
+            if not by_source:
+                raise ConfigError("A dict of collate functions needs by_source=True.")
+            if unknown := [name for name in collate_fn if name not in names]:
+                raise ConfigError(f"collate_fn names {unknown[0]!r}, but the sources are {list(names)}.")
+            functions = dict(collate_fn)
+        else:
+            functions = {} if collate_fn is None else dict.fromkeys(names, collate_fn)
+        if any((isinstance(fn, type) and issubclass(fn, Collate)) or not callable(fn) for fn in functions.values()):
+            raise ConfigError(
+                f"collate_fn must be a function of a list of samples, such as Collate(), but is {collate_fn!r}."
+            )
+        self._functions = functions
+        self._by_source = by_source
+        self._may_draw = any(fn is not list and type(fn) is not Collate for fn in functions.values())
+
+    def __getstate__(self) -> bytes:
+        return bytes(cloudpickle.dumps(vars(self)))  # so that lambdas reach spawned workers
+
+    def __setstate__(self, pickled: bytes) -> None:
+        vars(self).update(cloudpickle.loads(pickled))
+
+    def __call__(self, samples: dict[str, list[Any]], seed: Callable[[], int]) -> tuple[Any, Layouts]:
+        if not self._may_draw:
+            return self._collate(samples)
+        with randomness.borrowed():
+            randomness.reseed(seed())
+            return self._collate(samples)
+
+    def _collate(self, samples: dict[str, list[Any]]) -> tuple[Any, Layouts]:
+        layouts: Layouts = {}
+        if self._by_source:
+            return {name: self._part({name: samples[name]}, layouts, f"[{name!r}]") for name in samples}, layouts
+        return self._part(samples, layouts, ""), layouts
+
+    def _part(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
+        samples = [sample for group in groups.values() for sample in group]
+        # A stage may have made new dicts. Where none names its source, none gains a field: `model(**batch)` would fail.
+        if len({"__source__" in sample for sample in samples if isinstance(sample, dict)}) > 1:
+            samples = [_with_source(sample, name) for name, group in groups.items() for sample in group]
+        function = self._functions.get(next(iter(groups)))
+        return collate(samples, layouts, path) if function is None else function(samples)
+
+
+def _with_source(sample: Any, name: str) -> Any:
+    return sample | {"__source__": name} if isinstance(sample, dict) and "__source__" not in sample else sample
