@@ -5,6 +5,7 @@ The worker pickles into an anonymous file, which the trainer's process opens thr
 the file mapped, which halves the cost of the two copies and is safe because it never shrinks.
 """
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -19,6 +20,7 @@ import torch
 from streammix.errors import SampleError
 
 _UNREAD, _READ = b"\1", b"\0"
+_MFD_CLOEXEC, _PR_GET_DUMPABLE = 1, 3
 
 _mapped: dict[tuple[str, int], memoryview] = {}  # in the trainer's process, by path and inode
 
@@ -64,9 +66,27 @@ def refusing_unpicklable() -> Iterator[None]:
         ) from error
 
 
+def _anonymous_file() -> int:
+    """By way of libc, since a Python that was built for an old one, as conda's are, has no `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"streammix-batch", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+def _can_share() -> bool:
+    """Whether the trainer can open this process's files. Once a process has changed its user, nobody can."""
+    if sys.platform != "linux":
+        return False
+    try:
+        os.close(_anonymous_file())
+        return os.readlink("/proc/self") == str(os.getpid()) and bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
+    except (OSError, AttributeError):  # no /proc, or no such call
+        return False
+
+
 class _File:
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("streammix-batch")
+        self.descriptor = _anonymous_file()
         os.ftruncate(self.descriptor, mmap.PAGESIZE)
         self.memory = mmap.mmap(self.descriptor, 0)
 
@@ -81,7 +101,7 @@ class Handover:
 
     def __init__(self) -> None:
         self._files: list[_File] = []
-        self._shared = sys.platform == "linux" and os.access(f"/proc/{os.getpid()}/fd", os.R_OK)
+        self._shared = _can_share()
 
     def send(self, value: Any) -> _Ticket:
         if not self._shared:
