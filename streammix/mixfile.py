@@ -224,7 +224,7 @@ def _source(name: str, table: Any, folder: str) -> dict[str, Any]:
 
 
 def _beside(folder: str, url: str) -> str:
-    stays = not is_local(url) or url.startswith("pipe:")  # which the listing refuses, with advice
+    stays = not is_local(url) or url.startswith(("file:/", "pipe:"))  # the listing refuses pipe:, with advice
     return url if stays else os.path.join(folder, os.path.expanduser(url))
 
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 from streammix.errors import ConfigError
 
+CACHE_CHUNK = 1 << 20
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -31,7 +33,7 @@ def byte_size(what: str, value: object) -> int:
 
 @dataclass(frozen=True, init=False)
 class Cache:
-    """A disk cache for remote shards, shared by every process that names the same folder.
+    """A disk cache for shards in a bucket or on a slow mount, shared by every process that names the same folder.
 
     >>> Cache("/scratch/shards", "500GB").size
     500000000000
@@ -41,8 +43,19 @@ class Cache:
     size: int
 
     def __init__(self, folder: str | os.PathLike[str], size: int | str = "20GB") -> None:
-        object.__setattr__(self, "folder", os.path.abspath(os.path.expanduser(folder)))
+        if not isinstance(folder, str | os.PathLike):
+            raise ConfigError(f"The cache's folder must be a path, but is {folder!r}.")
+        path = os.fspath(folder).removeprefix("file://")
+        if "://" in path:
+            raise ConfigError(f"The cache's folder must be on a local disk, not at {path.partition('://')[0]}://.")
+        object.__setattr__(self, "folder", os.path.abspath(os.path.expanduser(path)))
         object.__setattr__(self, "size", byte_size("The cache's size", size))
+        if re.search(r"\$[{A-Za-z_]", path):
+            warnings.warn(
+                f"Variables in the cache's folder, {path!r}, are not expanded. Use their values.", stacklevel=2
+            )
+        if self.size < CACHE_CHUNK:
+            warnings.warn(f"A cache of {self.size:,} bytes is too small to keep a chunk of 1 MiB.", stacklevel=2)
 
 
 @dataclass(frozen=True, init=False)
@@ -51,13 +64,13 @@ class Limits:
 
     Args:
         retry_seconds: how long one request is retried before the run fails.
-        stall_seconds: how long a connection may stay silent before it counts as a fault.
+        stall_seconds: how long a connection may stay silent, or trickle, before it counts as a fault.
         skip_count, skip_share: under `on_error="skip"`, a lane fails once it has skipped more than `skip_count`
             samples of a source and these are more than `skip_share` of the samples that it has seen.
         member_bytes: the largest tar member.
         header_bytes: the largest pax or long-name header.
         expanded_bytes: the most that `decode` expands a `.gz` field to.
-        urls: the most URLs that a pattern expands to.
+        urls: the most URLs that a source has.
 
     >>> Limits(retry_seconds=600, member_bytes="4GB").member_bytes
     4000000000

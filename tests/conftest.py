@@ -16,6 +16,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
 for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
 

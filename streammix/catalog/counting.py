@@ -40,7 +40,8 @@ class Census:
         self._held: dict[str, bytes] = {}
         # A signature opens one file only, and shards on several hosts have no common folder.
         reachable = location is not None or not (folder.endswith(":/") or (is_http(folder) and "?" in files[0].url))
-        self._manifest = self.published.manifest(store) if reachable else None
+        look = self.published.chance_manifest if location is None else self.published.manifest
+        self._manifest = look(store) if reachable else None
         self._homes = [self.published] * len(files)
         self.entries = [self._published_entry(shard) for shard in range(len(files))]
         self._fill(self._known_entry)

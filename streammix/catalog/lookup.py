@@ -120,7 +120,9 @@ class Lookup:
 
         def expand(low: int, high: int) -> bytes:
             """All of the shard is stored, since its next sample would cost as much again."""
-            source, starts = TarBytes(store, file, _LARGEST_RANGE), range(0, entry.extent, CHUNK)
+            # A local shard's stored bytes bypass the cache, where they would push the plain copies out.
+            direct = Store(Access(limits=store.limits)) if is_local(file.url) else store
+            source, starts = TarBytes(direct, file, _LARGEST_RANGE), range(0, entry.extent, CHUNK)
             with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
                 plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
                 source.verify(not entry.damaged)

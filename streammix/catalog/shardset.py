@@ -13,7 +13,7 @@ from streammix.errors import ConfigError, ShardError
 from streammix.formats.tar.headers import RECORD, padded
 from streammix.plan.layout import Facts
 from streammix.storage.files import printable, redact
-from streammix.storage.listing import Urls, list_files, relative_names
+from streammix.storage.listing import Urls, list_files, relative_names, warn_of_idle_options
 from streammix.storage.store import Access, Store
 
 IndexOption = bool | str | os.PathLike[str] | None
@@ -34,6 +34,9 @@ class ShardSet:
         self._location = None if isinstance(index, bool) else index
         with Store(access) as store:
             self.files = list_files(urls, store)
+        warn_of_idle_options(
+            [*(file.url for file in self.files), os.fspath(self._location or self.files[0].url)], access
+        )
         # The shards laid end to end. An empty file takes room too, so that some block comes across it.
         self.starts = np.cumsum([0, *(max(RECORD, padded(file.size)) for file in self.files)])
         self.size = int(self.starts[-1])

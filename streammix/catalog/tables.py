@@ -8,6 +8,7 @@ An index is a folder:
 """
 
 import hashlib
+import logging
 import zlib
 from collections.abc import Callable
 from typing import Annotated
@@ -15,11 +16,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from streammix.errors import ShardError
+from streammix.errors import ShardError, StorageError
 from streammix.formats.tar.headers import RECORD
 from streammix.formats.tar.sequential import TarBytes, read_shard
 from streammix.storage.faults import MissingError
-from streammix.storage.files import File, printable, redact
+from streammix.storage.files import File, is_http, printable, redact
 from streammix.storage.store import Store
 
 FORMAT = 1
@@ -27,6 +28,8 @@ SPAN_BYTES = 16
 _SMALL_GAP = 64 << 10
 _MARKED_BYTES = 16 << 10
 _LARGEST_MANIFEST = 1 << 30
+
+log = logging.getLogger("streammix")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**42)]
 
@@ -45,6 +48,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     compressed: bool = False
     damaged: _Count = 0  # how many problems the scan met...
     problem: str = ""  # ...and the first of them
+
+
+class _ForeignError(ShardError):
+    """What was read never was a manifest."""
 
 
 class _Version(msgspec.Struct):
@@ -68,7 +75,7 @@ def decode_manifest(data: bytes, shown: str) -> list[Entry]:
             if entry.samples * SPAN_BYTES > entry.table_size or entry.samples * RECORD > entry.extent:
                 raise ValueError(f"{entry.name!r} cannot hold {entry.samples} samples")
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ShardError(
+        raise (ShardError if data.startswith(b'{"format"') else _ForeignError)(
             f"The index {shown} is damaged ({printable(str(error))}). Delete it, and run `streammix index` again."
         ) from None
     return entries
@@ -142,6 +149,16 @@ class IndexFolder:
     def manifest(self, store: Store) -> dict[str, Entry] | None:
         entries = self._read(store, "manifest.json")
         return None if entries is None else {entry.name: entry for entry in entries}
+
+    def chance_manifest(self, store: Store) -> dict[str, Entry] | None:
+        """For an index that nobody asked for. Hosts answer a missing path with any status, or with a page."""
+        try:
+            return self.manifest(store)
+        except (StorageError, _ForeignError) as error:
+            if isinstance(error, _ForeignError) and not is_http(self.url):
+                raise
+            log.info("Going on without a published index: %s", error)
+            return None
 
     def write_manifest(self, store: Store, entries: list[Entry]) -> None:
         store.write(f"{self.url}/manifest.json", encode_manifest(entries))

@@ -1,14 +1,16 @@
 """The client's requests. They block, and use no event loop or thread, so they are safe in forked workers."""
 
 import os
+import re
 import socket
 import time
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
@@ -17,6 +19,7 @@ from streammix.service.access import bearer
 from streammix.service.protocol import Failure
 from streammix.settings import Limits
 from streammix.storage.files import printable, redact
+from streammix.storage.proxies import proxies_in_environment, proxy_for
 
 _LARGEST_REFUSAL = 64 << 10
 _LONGEST_PAUSE = 5
@@ -51,18 +54,37 @@ def _as_connection_error() -> Iterator[None]:
         raise ConnectionError(str(error) or type(error).__name__) from error
 
 
+def _connection_to(endpoint: Endpoint) -> tuple[HTTPConnection, str, dict[str, str]]:
+    """By the environment's proxy, if it names one. Also gives what each request's path begins with, and its headers."""
+    parts, seconds = urlsplit(endpoint.url), endpoint.limits.stall_seconds
+    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    is_here = re.fullmatch(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?", parts.hostname or "")  # no proxy could reach it
+    if is_here or not (named := proxy_for(endpoint.url, proxies_in_environment())):
+        return kind(parts.netloc, timeout=seconds), parts.path, {}
+    proxy = urlsplit(named)
+    login = b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+    headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
+    if parts.scheme == "http":
+        kind = HTTPSConnection if proxy.scheme == "https" else HTTPConnection
+        return kind(proxy.netloc.rpartition("@")[2], timeout=seconds), endpoint.url, headers
+    if proxy.scheme == "https":
+        raise ConfigError(f"RemoteMix needs an http:// proxy. Name one, or add {parts.hostname} to no_proxy.")
+    connection = HTTPSConnection(proxy.hostname or "", proxy.port or 80, timeout=seconds)
+    connection.set_tunnel(parts.netloc, headers=headers)
+    return connection, parts.path, {}
+
+
 class Answer:
     """A 200 answer. A fault that may pass raises `ConnectionError`, and a refusal raises the server's own error."""
 
     def __init__(self, endpoint: Endpoint, path: str, body: bytes | None = None) -> None:
-        parts = urlsplit(endpoint.url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        self._connection = kind(parts.netloc, timeout=endpoint.limits.stall_seconds)
+        self._connection, base, headers = _connection_to(endpoint)
+        self._is_proxied = base == endpoint.url
         self._pid = os.getpid()
-        headers = {"Authorization": endpoint.authorization} if endpoint.authorization else {}
+        headers |= {"Authorization": endpoint.authorization} if endpoint.authorization else {}
         try:
             with _as_connection_error():
-                self._connection.request("GET" if body is None else "POST", parts.path + path, body, headers)
+                self._connection.request("GET" if body is None else "POST", base + path, body, headers)
                 self._response = self._connection.getresponse()
                 refusal = None if self._response.status == 200 else self._response.read(_LARGEST_REFUSAL)
             if refusal is not None:
@@ -81,6 +103,10 @@ class Answer:
             return ConnectionError(f"status {status}" + (f": {failure.message}" if failure else ""))
         if failure:
             return failure.exception()
+        if status == 407 or (status == 403 and self._is_proxied):
+            return StorageError(
+                f"{printable(url)} was refused ({status}). Check http_proxy, or add its host to no_proxy."
+            )
         return StorageError(f"{printable(url)} answered with status {status}. Pass the address of a `streammix serve`.")
 
     def read(self, size: int) -> bytes:

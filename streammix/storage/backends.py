@@ -1,28 +1,39 @@
-"""Single attempts at a look-up or a ranged read. Each checks the length and identity of what came back.
+"""Single attempts at a look-up, a listing or a ranged read, on a disk or through any fsspec filesystem.
 
-A read that takes a `target` either returns the bytes, or writes them there as they arrive and returns empty bytes.
+Each read checks the length and identity of what came back.
 """
 
 import asyncio
 import os
+import posixpath
 import stat
-from collections import OrderedDict
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from streammix.internals import clients
 from streammix.storage.faults import changed
 from streammix.storage.files import File
+from streammix.storage.filesystems import another
 
 T = TypeVar("T")
 
-
-_OPEN_RESPONSES = 64
 _PIECE = 256 << 10  # what asyncio receives at once
+_CONNECTIONS = 4  # servers of FTP and SSH allow few
+
+
+class Listing(NamedTuple):
+    """A folder's entries, spelled like the URL that the user gave."""
+
+    files: list[File]
+    folders: list[str]
 
 
 def identity_of(info: Mapping[str, Any]) -> str:
-    for name in ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created"):
+    for name in ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created", "modify"):
         if info.get(name):
             # A listing and a look-up may give the same time in different types.
             return str(info[name].timestamp() if isinstance(info[name], datetime) else info[name]).strip('"')
@@ -36,138 +47,148 @@ def stat_local(path: str) -> File | None:
 
 
 def read_local(file: File, start: int, stop: int, target: memoryview | None) -> bytes:
-    if not target:
-        return _whole(_with_local(file, lambda descriptor: os.pread(descriptor, stop - start, start)), start, stop)
-    _check_length(_with_local(file, lambda descriptor: os.preadv(descriptor, [target], start)), len(target))
-    return b""
-
-
-def _with_local(file: File, read: Callable[[int], T]) -> T:
+    """Empty if the bytes went to `target`."""
     descriptor = os.open(file.url, os.O_RDONLY)
     try:
-        data = read(descriptor)
+        data = b"" if target else os.pread(descriptor, stop - start, start)
+        got = os.preadv(descriptor, [target], start) if target else len(data)
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    _check(file, status.st_size, str(status.st_mtime_ns))
+    check(file, status.st_size, str(status.st_mtime_ns))
+    _check_length(got, stop - start)
     return data
 
 
-def read_blocking(fs: Any, file: File, start: int, stop: int) -> bytes:
-    with fs.open(file.url, "rb", cache_type="none") as opened:
-        opened.seek(start)
-        data = opened.read(stop - start)
-    info = fs.info(file.url)
-    _check(file, info["size"], identity_of(info))
-    return _whole(data, start, stop)
+class Backend:
+    """An asynchronous filesystem, as one store uses it. The coroutines run on `loop`."""
 
+    may_race = True
+    seat: AbstractContextManager[object] = nullcontext()  # held during each attempt
 
-async def read_async(fs: Any, file: File, start: int, stop: int) -> bytes:
-    data = await fs._cat_file(file.url, start=start, end=stop)
-    # gcsfs's _info would also list the folder, on every read.
-    info = await (fs._get_object if file.url.startswith(("gs://", "gcs://")) else fs._info)(file.url)
-    _check(file, info["size"], identity_of(info))
-    return _whole(data, start, stop)
+    def __init__(self, fs: Any) -> None:
+        from fsspec.asyn import get_loop
 
-
-async def read_s3(fs: Any, file: File, start: int, stop: int, target: memoryview | None) -> bytes:
-    # cat_file hides the ETag, and a second request for it would double the request rate.
-    bucket, key, _ = fs.split_path(file.url)
-    answer = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **fs.req_kw)
-    try:
-        _check(file, int(answer.get("ContentRange", f"/{file.size}").rpartition("/")[2]), identity_of(answer))
-        return await _fill(target, answer["Body"]) if target else _whole(await answer["Body"].read(), start, stop)
-    finally:
-        answer["Body"].close()
-
-
-class Http:
-    """Requests on fsspec's session, made here because its own calls hide the status and the headers."""
-
-    def __init__(self, fs: Any, stall_seconds: float) -> None:
-        self._fs = fs
-        self._stall_seconds = stall_seconds
-        self._responses: OrderedDict[tuple[str, int], Any] = OrderedDict()  # without ranges: by where they stand
-
-    async def _get(self, url: str, start: int, stop: int) -> Any:
-        import aiohttp
-        import yarl
-
-        timeout = aiohttp.ClientTimeout(sock_connect=self._stall_seconds, sock_read=self._stall_seconds)
-        options = {"timeout": timeout, "auto_decompress": False, "read_bufsize": 1 << 20} | self._fs.kwargs
-        headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{stop - 1}"}
-        options["headers"] = dict(options.get("headers", {})) | headers
-        session = await self._fs.set_session()
-        # A signature covers the URL as it is spelled, so a URL with a query is not encoded again.
-        response = await session.get(yarl.URL(url, encoded=self._fs.encoded or "?" in url), **options)
-        if response.status != 416:
-            response.raise_for_status()
-        return response
+        self.fs = fs
+        self.loop = fs.loop if fs.async_impl else get_loop()
 
     async def stat(self, url: str) -> File | None:
-        """By a GET, since signed URLs and some servers refuse HEAD. None for a folder."""
-        async with await self._get(url, 0, 1) as response:
-            if response.url.path.endswith("/") or (response.content_type == "text/html" and not response.url.suffix):
-                return None
-            size = _size_of(response)
-            if response.status == 206:
-                await response.read()  # keeps the connection for the next request
-            elif size is None:
-                size = sum([len(chunk) async for chunk in response.content.iter_any()])
-            return File(url, size or 0, _version_of(response), response.status != 200)
+        """None for a folder."""
+        info = await self._info(url)
+        return None if info["type"] == "directory" else File(url, info["size"], identity_of(info))
 
-    async def read(self, file: File, start: int, stop: int, target: memoryview | None) -> bytes:
-        response = self._responses.pop((file.url, start), None)
-        fresh = response is None
-        response = response or await self._get(file.url, start, stop)
-        try:
-            _check(file, _size_of(response), _version_of(response))
-            if response.status == 206:
-                if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    raise ConnectionError("the server sent another range than the one asked for")
-                return await _fill(target, response.content) if target else _whole(await response.read(), start, stop)
-            for at in range(0, start if fresh else 0, 1 << 20):
-                await response.content.readexactly(min(1 << 20, start - at))
-            data: bytes = await response.content.readexactly(stop - start)
-            if stop < file.size and (file.url, stop) not in self._responses:
-                self._responses[file.url, stop], response = response, None
-                if len(self._responses) > _OPEN_RESPONSES:
-                    self._responses.popitem(last=False)[1].close()
-            return data
-        except asyncio.IncompleteReadError:
-            raise ConnectionError("the answer was cut short") from None
-        finally:
-            if response is not None:
-                response.release()
+    async def listing(self, folder: str) -> Listing:
+        found, own = Listing([], []), clients.path_in(self.fs, folder).strip("/")
+        for info in await self._entries(folder):
+            path = info["name"].rstrip("/")
+            url = f"{folder}/{posixpath.basename(path)}"
+            if path.strip("/") == own:  # the placeholder that a console makes
+                continue
+            if info["type"] == "file":
+                found.files.append(File(url, info["size"], identity_of(info)))
+            elif info["type"] == "directory":
+                found.folders.append(url)
+        return found
+
+    async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
+        """Write the bytes from `start` on to `target`, and return how many: a server may send only the first.
+
+        Racing requests share a target. They write the same bytes, and the loser is cancelled before it is read.
+
+        Args:
+            from_front: if the server sends the whole file, read up to the range. Otherwise that gives 0.
+        """
+        data = await self._read(file.url, start, start + len(target))
+        info = await self._info(file.url)
+        check(file, info["size"], identity_of(info))
+        return copy_into(target, data)
 
     def close(self) -> None:
-        while self._responses:
-            self._fs.loop.call_soon_threadsafe(self._responses.popitem()[1].close)
+        """Let go of what only this store uses."""
+
+    async def _info(self, url: str) -> Any:
+        return await clients.info(self.fs, url)
+
+    async def _entries(self, folder: str) -> Any:
+        return await clients.entries(self.fs, folder)
+
+    async def _read(self, url: str, start: int, stop: int) -> Any:
+        return await clients.read_range(self.fs, url, start, stop)
 
 
-async def _fill(target: memoryview, body: Any) -> bytes:
-    """Racing requests may share a target: they write the same bytes, and the loser is cancelled before it is read."""
+class Blocking(Backend):
+    """A synchronous filesystem. Each call has a thread of its own, which is left behind if it never returns."""
+
+    may_race = False
+
+    async def _info(self, url: str) -> Any:
+        return await self._call(lambda fs: fs.info(url))
+
+    async def _entries(self, folder: str) -> Any:
+        return await self._call(lambda fs: fs.ls(folder, detail=True))
+
+    async def _read(self, url: str, start: int, stop: int) -> Any:
+        def read(fs: Any) -> Any:
+            with fs.open(url, "rb", cache_type="none") as opened:
+                opened.seek(start)
+                return opened.read(stop - start)
+
+        return await self._call(read)
+
+    async def _call(self, work: Callable[[Any], T]) -> T:
+        result: Future[T] = Future()
+
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(self._on_connection(work))
+                except Exception as error:
+                    result.set_exception(error)
+
+        threading.Thread(target=run, name="streammix-call", daemon=True).start()
+        return await asyncio.wrap_future(result)
+
+    def _on_connection(self, work: Callable[[Any], T]) -> T:
+        return work(self.fs)
+
+
+class Connected(Blocking):
+    """A filesystem that is one connection, which two threads cannot share and a fault may have broken."""
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        self.seat = threading.Semaphore(_CONNECTIONS)
+        self._idle: list[Any] = []
+
+    def close(self) -> None:
+        self._idle.clear()
+
+    def _on_connection(self, work: Callable[[Any], T]) -> T:
+        try:
+            fs = self._idle.pop()
+        except IndexError:
+            fs = another(self.fs)
+        result = work(fs)
+        self._idle.append(fs)
+        return result
+
+
+async def stream_into(target: memoryview, body: Any) -> int:
     size = 0
-    while piece := await body.read(_PIECE):
-        if (size := size + len(piece)) > len(target):
-            raise ConnectionError(f"got more than {len(target):,} bytes")
-        target[size - len(piece) : size] = piece
+    while size < len(target) and (piece := await body.read(min(_PIECE, len(target) - size))):
+        target[size : size + len(piece)] = piece
+        size += len(piece)
     _check_length(size, len(target))
-    return b""
+    return size
 
 
-def _size_of(response: Any) -> int | None:
-    if response.status == 200:
-        return None if response.content_length is None else int(response.content_length)
-    total = response.headers.get("Content-Range", "/0").rpartition("/")[2]
-    return int(total) if total.isdigit() else None
+def copy_into(target: memoryview, data: bytes) -> int:
+    _check_length(len(data), len(target))
+    target[:] = data
+    return len(data)
 
 
-def _version_of(response: Any) -> str:
-    return str(response.headers.get("ETag") or response.headers.get("Last-Modified", "")).removeprefix("W/").strip('"')
-
-
-def _check(file: File, size: int | None, identity: str) -> None:
+def check(file: File, size: int | None, identity: str) -> None:
     if size not in (None, file.size) or (file.identity and identity and identity != file.identity):
         raise changed(file)
 
@@ -175,8 +196,3 @@ def _check(file: File, size: int | None, identity: str) -> None:
 def _check_length(got: int, asked: int) -> None:
     if got != asked:
         raise ConnectionError(f"got {got:,} of {asked:,} bytes")
-
-
-def _whole(data: bytes, start: int, stop: int) -> bytes:
-    _check_length(len(data), stop - start)
-    return data

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from streammix.settings import Cache
+from streammix.settings import CACHE_CHUNK, Cache
 
-CHUNK = 1 << 20
+CHUNK = CACHE_CHUNK
 _KEPT_AFTER_EVICTION = 0.9
 
 log = logging.getLogger("streammix")
@@ -42,6 +42,20 @@ class DiskCache:
             parts.append(data[max(0, start - first) : stop - first])
         return b"".join(parts)
 
+    def fill(self, key: str, size: int, start: int, target: memoryview) -> bool:
+        """Whether all of the range was there, to be written to `target`."""
+        at, stop = 0, start + len(target)
+        for number in range(start // CHUNK, -(-stop // CHUNK)):
+            if (part := self._get(key, size, number, start, stop)) is None:
+                return False
+            target[at : at + len(part)] = part
+            at += len(part)
+        return True
+
+    def turn(self, key: str) -> FileLock:
+        """For those who would otherwise all fetch the same file at once."""
+        return FileLock(self._folder / "turns" / key[:3], poll_interval=0.01)
+
     def _path(self, key: str, number: int) -> Path:
         return self._folder / key[:2] / f"{key}.{number}"
 
@@ -57,15 +71,16 @@ class DiskCache:
         except OSError:
             return None
 
-    def put(self, key: str, number: int, data: bytes | memoryview) -> None:
+    def put(self, key: str, number: int, data: bytes | memoryview) -> bool:
+        """Whether it is stored."""
         if len(data) > self._size:
-            return
+            return False
         path, partial, ledger = self._path(key, number), self._folder / "partial", self._folder / "used"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "lock", poll_interval=0.002):
                 if path.exists() and path.stat().st_size == len(data):
-                    return
+                    return True
                 noted = ledger.read_bytes() if ledger.exists() else b""
                 used = int(noted) if noted.isdigit() else self._size
                 if used + len(data) > self._size:
@@ -78,6 +93,8 @@ class DiskCache:
             if not self._warned:
                 log.warning("Cannot write to the cache in %s (%s). Reading goes on uncached.", self._folder, error)
             self._warned = True
+            return False
+        return True
 
     def _evict(self, target: int) -> int:
         """Delete the chunks that were used longest ago, down to `target` bytes. Returns the bytes left."""

@@ -17,7 +17,9 @@ class File(NamedTuple):
     url: str  # may be signed: show `shown` instead
     size: int
     identity: str = ""  # an ETag, generation or time of change; empty where the store has none
-    ranges: bool = True  # whether its server honours ranged reads
+    ranges: bool = True  # False if it is read from front to back, since its server never honours a range
+    sent_whole: bool = False  # when it was looked up. That may be chance, so it tells only how to fetch it.
+    pin: str = ""  # by which its back end asks for this version
 
     def __repr__(self) -> str:  # some tracebacks show local variables
         return f"File({self.shown!r}, {self.size}, {self.identity!r}, {self.ranges})"
@@ -42,6 +44,10 @@ def is_local(url: str) -> bool:
 
 def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
+
+
+def origin_of(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3])
 
 
 def redact(text: str) -> str:

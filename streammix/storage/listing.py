@@ -5,23 +5,28 @@ import os
 import posixpath
 import re
 import string
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
 from streammix.errors import ConfigError
-from streammix.storage.backends import identity_of
-from streammix.storage.faults import MissingError
-from streammix.storage.files import SHARD_NAME, File, is_http, is_local, printable, redact
-from streammix.storage.store import Store, concurrently
+from streammix.storage import copies
+from streammix.storage.faults import DeniedError, MissingError
+from streammix.storage.files import SHARD_NAME, File, is_http, is_local, origin_of, printable, redact
+from streammix.storage.filesystems import idle_options
+from streammix.storage.store import Access, Store, concurrently
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WORTH_A_LISTING = 16  # named files in one folder of a bucket
+_FILE_URL = re.compile(r"(?:file|local):(?://|(?=/))|file:", re.IGNORECASE)
+_VERSION = re.compile(r"\?(versionId|versionid|generation)=.*")
+_VARIABLE = re.compile(r"\$(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)")
 
 
 def list_files(urls: Urls, store: Store) -> list[File]:
@@ -35,19 +40,40 @@ def list_files(urls: Urls, store: Store) -> list[File]:
     known = _list_folders(names, store)
 
     def find(name: str) -> list[File]:
-        return [known[name]] if name in known else _find(name, store)
+        variable = _VARIABLE.search(redact(name))
+        if not (variable and not is_local(name) and variable[0] in origin_of(name)):
+            with suppress(MissingError, ConfigError) if variable else nullcontext():
+                return [known[name]] if name in known else _find(name, store)
+        raise ConfigError(
+            f"{_show(name)} names no shard: variables such as {variable and variable[0]} are not expanded. Write "
+            "its value there, or pass os.path.expandvars(urls)."
+        )
 
     found = map(find, names) if all(map(is_local, names)) else concurrently(find, names, 64)
     files = [file for group in found for file in group]
     [(url, times)] = Counter(file.url for file in files).most_common(1)
     if times > 1:
         raise ConfigError(f"{_show(url)} is named {times} times, which would repeat its samples. Name it once.")
-    return files
+    if len(files) > store.limits.urls:
+        raise ConfigError(f"urls names more than {store.limits.urls:,} files. Check it, or raise Limits(urls=...).")
+    return _with_ranges_settled(files, store)
+
+
+def warn_of_idle_options(urls: Iterable[str], access: Access) -> None:
+    """Of the `storage_options` that reading none of these URLs would use."""
+    if access.options:
+        examples = {"" if is_local(url) else origin_of(url): url for url in urls}
+        if idle := set.intersection(*(idle_options(url, access.options) for url in examples.values())):
+            why = "reads are of exact ranges, and its client must know the name" if any(examples) else "it is local"
+            shown = _show(next(iter(examples.values())))
+            warnings.warn(f"storage_options {sorted(idle)} have no effect on {shown}: {why}.", stacklevel=4)
 
 
 def normal_url(url: str | os.PathLike[str]) -> str:
     """A remote URL as it is, and a local one as an absolute path."""
-    url = os.fspath(url).removeprefix("file://")
+    url = os.fspath(url)
+    if (scheme := _FILE_URL.match(url)) and not os.path.exists(url):
+        url = _path_in(url[scheme.end() :], has_host=scheme[0].endswith("//"))
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url
 
 
@@ -61,6 +87,31 @@ def relative_names(files: Sequence[File]) -> tuple[str, list[str]]:
     return folder, names
 
 
+def _path_in(rest: str, has_host: bool) -> str:
+    """fsspec takes what follows `file:` as it is. webdataset drops a host, and decodes `%20`. What exists decides."""
+    host, slash, path = rest.partition("/") if has_host else ("", "", rest)
+    decoded = unquote(slash + path, errors="surrogateescape")
+    usual = decoded if host == "localhost" else host + decoded
+    spellings = dict.fromkeys([rest, usual, decoded])
+    return next((one for one in spellings if len(spellings) > 1 and (os.path.exists(one) or glob.glob(one))), usual)
+
+
+def _with_ranges_settled(files: list[File], store: Store) -> list[File]:
+    """Only a source that is too large to copy is planned around a server that ignores ranges, and only on proof."""
+    by_server = defaultdict(list)
+    for file in files:
+        if is_http(file.url):
+            by_server[origin_of(file.url)].append(file)
+    whole = {
+        server
+        for server, held in by_server.items()
+        if sum(file.size for file in held) > copies.LARGEST_SOURCE
+        and all(file.sent_whole for file in held if file.size > 1)
+        and store.ignores_ranges(min((file for file in held if file.size > 1), key=lambda file: file.size))
+    }
+    return [file._replace(ranges=origin_of(file.url) not in whole) for file in files] if whole else files
+
+
 def _show(url: str) -> str:
     return printable(redact(url))
 
@@ -71,7 +122,7 @@ def _expand(pattern: object, limit: int, so_far: int) -> list[str]:
     text = os.fspath(pattern)
     if text.startswith("pipe:"):
         url = re.search(r"\w+://[^\s'\"]+", text)
-        fix = f"{_show(url[0])!r}" if url else "the shards' own path or URL"
+        fix = f"{_show(url[0])!r}" + " with its query" * ("?" in url[0]) if url else "the shards' own path or URL"
         raise ConfigError(f"streammix runs no shell, so it does not read 'pipe:' commands. Pass {fix} instead.")
     if is_local(text) and re.search("[{}]|::", text) and os.path.exists(text):
         return [normal_url(text)]
@@ -104,22 +155,6 @@ def _expansions(pattern: str) -> int:
     return levels[0][1]
 
 
-def _list_folder(folder: str, store: Store) -> tuple[list[File], list[str]]:
-    """Its files and folders, spelled like the URL that the user gave."""
-    fs = store.filesystem(folder)
-    files, folders = [], []
-    for info in store.retrying(folder, lambda: fs.ls(folder, detail=True)):
-        path = info["name"].rstrip("/")
-        url = f"{folder}/{posixpath.basename(path)}"
-        if path.strip("/") == fs._strip_protocol(folder).strip("/"):  # the placeholder that a console makes
-            continue
-        if info["type"] == "file":
-            files.append(File(url, info["size"], identity_of(info)))
-        elif info["type"] == "directory":
-            folders.append(url)
-    return files, folders
-
-
 def _list_folders(names: list[str], store: Store) -> dict[str, File]:
     """One listing gives the sizes of a thousand files, where each would take a request of its own."""
     folders = defaultdict(list)
@@ -129,7 +164,7 @@ def _list_folders(names: list[str], store: Store) -> dict[str, File]:
 
     def listed(folder: str) -> list[File]:
         with suppress(MissingError):  # reading may be allowed where listing is not
-            return _list_folder(folder, store)[0]
+            return store.listing(folder).files
         return []
 
     crowded = [folder for folder, inside in folders.items() if len(inside) >= _WORTH_A_LISTING]
@@ -137,19 +172,29 @@ def _list_folders(names: list[str], store: Store) -> dict[str, File]:
 
 
 def _find(name: str, store: Store) -> list[File]:
-    path = name.partition("?")[0].split("/", 3)[-1] if is_http(name) else name
+    path = name.partition("?")[0].split("/", 3)[-1] if is_http(name) else _VERSION.sub("", name)
     if glob.has_magic(path) and not (is_local(name) and os.path.exists(name)):
         if files := _glob(name, store):
             return files
         raise ConfigError(f"{_show(name)} matches no file. Check the pattern.")
-    if file := store.stat(name):
-        return [file]
     everything = posixpath.join(glob.escape(name) if is_local(name) else name, "*")
+    try:
+        if file := store.stat(name):
+            return [file]
+    except DeniedError:
+        if is_local(name) or is_http(name) or path != name:
+            raise
+        # A policy that allows only what lies under a folder refuses a look-up of the folder's own name.
+        with suppress(MissingError):
+            if files := _glob(everything, store, SHARD_NAME):
+                return files
+        raise
     if files := _glob(everything, store, SHARD_NAME):
         return files
+    deeper = "name each, as in '{a,b}/*.tar'" if is_http(name) else "use a pattern such as '**/*.tar'"
     raise ConfigError(
-        f"The folder {_show(name)} holds no tar shards. For sub-folders use a pattern such as '**/*.tar', and for "
-        "loose files `streammix shard`."
+        f"The folder {_show(name)} holds no tar shards. For sub-folders {deeper}, and for loose files use "
+        "`streammix shard`."
     )
 
 
@@ -161,12 +206,14 @@ def _glob(pattern: str, store: Store, wanted: re.Pattern[str] = re.compile("")) 
     # fsspec's own globs take a folder whose listing fails, with a 503 for one, for an empty folder.
     if not is_http(pattern):
         return sorted({file for file in _walk(pattern, store) if wanted.search(file.url)})
-    fs = store.filesystem(pattern)
     folder, _, last = pattern.rpartition("/")
     if glob.has_magic(folder):
         raise ConfigError(f"Over HTTP only the file's name may hold wildcards, unlike in {_show(pattern)}. Use braces.")
     page = quote(folder, safe=string.punctuation) + "/"  # links are kept only if they begin like it
-    links = store.retrying(folder, lambda: fs.ls(page, detail=False))
+    try:
+        links = [link.url for link in store.listing(page).files]
+    except MissingError as error:
+        raise type(error)(f"{error} Without an index page, name the shards, as in {{000..099}}.tar.") from None
     urls = sorted({url for url in links if _matches(unquote(url), unquote(last)) and wanted.search(url)})
     return [file for file in concurrently(store.stat, urls) if file]
 
@@ -184,7 +231,7 @@ def _walk(pattern: str, store: Store) -> Iterator[File]:
     level = {"/".join(parts[:fixed]): {fixed}}  # for each folder: the parts of the pattern that its entries may match
     while level:
         deeper: dict[str, set[int]] = defaultdict(set)
-        listings = concurrently(lambda folder: _list_folder(folder, store), level)
+        listings = concurrently(store.listing, level)
         for places, (files, folders) in zip(level.values(), listings, strict=True):
             for place in places | {place + 1 for place in places if parts[place] == "**" and parts[place + 1 :]}:
                 part, last = parts[place], place + 1 == len(parts)

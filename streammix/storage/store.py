@@ -1,41 +1,40 @@
 """Reads that survive passing faults: retried within a time budget, hedged when slow, and cached if asked."""
 
-import asyncio
-import logging
 import os
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import tenacity
+import numpy as np
 
 from streammix.errors import ConfigError, StreamMixError
 from streammix.settings import Cache, Limits
 from streammix.storage import backends, faults
 from streammix.storage.arena import Room
-from streammix.storage.cache import DiskCache
-from streammix.storage.files import File, is_http, is_local, printable, redact
-from streammix.storage.filesystems import filesystem, protocol_of
+from streammix.storage.backends import Backend, Blocking, Connected, Listing
+from streammix.storage.cache import CHUNK, DiskCache
+from streammix.storage.clouds import S3, Azure, Gcs
+from streammix.storage.copies import Copies
+from streammix.storage.files import File, is_local
+from streammix.storage.filesystems import family_of, filesystem
+from streammix.storage.hub import Hub
+from streammix.storage.proxies import Proxies, proxies_in_environment
+from streammix.storage.races import Races
+from streammix.storage.retries import Retries
+from streammix.storage.web import Http
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _LARGEST_REQUEST = 16 << 20
-_HEDGES_AT_ONCE = 2
-_SECONDS_BETWEEN_WARNINGS = 30
 _MOST_PENDING = 4096
-
-log = logging.getLogger("streammix")
-
-# Python joins the reading threads before it runs `atexit`, so an outage would hold up the exit for the whole budget.
-_exiting = threading.Event()
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+_BACKENDS = {"http": Http, "s3": S3, "gcs": Gcs, "azure": Azure, "ftp": Connected, "sftp": Connected, "ssh": Connected}
 
 
 @dataclass(frozen=True)
@@ -81,14 +80,11 @@ class Store:
         self.limits = access.limits
         self.cache = DiskCache(access.cache) if access.cache else None
         self.fetched = 0  # bytes
-        self.retries = 0
         self._closed = threading.Event()
         self._pid = os.getpid()
-        self._http: backends.Http | None = None
-        self._running: set[Future[Any]] = set()
-        self._durations: deque[float] = deque(maxlen=32)
-        self._hedges = 0  # in flight
-        self._warned_at = float("-inf")
+        self._backends: dict[tuple[int, bool], tuple[Any, Backend]] = {}  # each with its filesystem
+        self._retries = Retries(self.limits.retry_seconds, self._closed)
+        self._races = Races(self.limits.stall_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -96,27 +92,40 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def retries(self) -> int:
+        return self._retries.count + self._races.hedged
+
     def close(self) -> None:
         """Abandon the requests in flight. Their threads get `CancelledError`."""
         if os.getpid() != self._pid:  # a forked child must leave its parent's connections alone
             return
         self._closed.set()
-        for request in list(self._running):
-            request.cancel()
-        if self._http:
-            self._http.close()
+        self._races.cancel()
+        for _, backend in list(self._backends.values()):
+            backend.close()
 
     def filesystem(self, url: str) -> Any:
-        return filesystem(url, {} if is_local(url) else self.access.options, self.limits.stall_seconds)
+        return filesystem(url, {} if is_local(url) else self.access.options, self.limits.stall_seconds, self._proxies)
 
     def stat(self, url: str) -> File | None:
         """The file's size and identity, or None for a folder."""
         if is_local(url):
             return self._once(url, lambda: backends.stat_local(url))
-        if is_http(url):
-            return self.retrying(url, lambda: self._hedged(url, lambda: self._client(url).stat(url)))
-        info = self.retrying(url, lambda: self.filesystem(url).info(url))
-        return None if info["type"] == "directory" else File(url, info["size"], backends.identity_of(info))
+        return self._ask(url, lambda backend: backend.stat(url))
+
+    def listing(self, folder: str) -> Listing:
+        """Of a remote folder."""
+        return self._ask(folder, lambda backend: backend.listing(folder), hedge=False)
+
+    def ignores_ranges(self, file: File) -> bool:
+        """Whether its server sends it whole even once it has been read through, as a cold cache would not."""
+        target = memoryview(bytearray(CHUNK))
+        if self._fill(file, 0, target[:1], False):
+            return False
+        for at in range(0, file.size, CHUNK):
+            self._fill(file, at, target[: file.size - at], True)
+        return not self._fill(file, 0, target[:1], False)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop`, or to the file's end if that comes first."""
@@ -137,6 +146,7 @@ class Store:
         """Readers see all of `data` or none of it: a bucket's uploads are atomic, and a disk's renames are."""
         if not is_local(url):
             self.retrying(url, lambda: self.filesystem(url).pipe_file(url, data))
+            self._backends.clear()  # with the listings that they keep
             return
         path = Path(url)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -153,28 +163,15 @@ class Store:
 
     def retrying(self, url: str, attempt: Callable[[], T]) -> T:
         """The result of `attempt`, or a `StorageError` once its fault proves lasting."""
+        return self._once(url, lambda: self._retries.run(url, lambda _: attempt(), proven=False))
 
-        def note(state: tenacity.RetryCallState) -> None:
-            self.retries += 1
-            if state.attempt_number > 2 and time.monotonic() > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
-                self._warned_at = time.monotonic()
-                error = state.outcome and state.outcome.exception()
-                log.warning("Retrying %s (%s).", printable(redact(url)), error and faults.describe(error))
+    @cached_property
+    def _proxies(self) -> Proxies:
+        return proxies_in_environment()
 
-        def sleep(seconds: float) -> None:
-            if self._closed.wait(seconds) or _exiting.is_set():
-                raise CancelledError
-
-        budget = self.limits.retry_seconds
-        retry = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(faults.is_passing),
-            stop=tenacity.stop_after_delay(budget),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=min(5, budget / 8)),
-            before_sleep=note,
-            sleep=sleep,
-            reraise=True,
-        )
-        return self._once(url, lambda: retry(attempt))
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies(self.access.cache)
 
     def _once(self, url: str, attempt: Callable[[], T]) -> T:
         if self._closed.is_set():
@@ -188,68 +185,54 @@ class Store:
         raise failure  # outside the handler, so that the original and its signed URL are not even its context
 
     def _read(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
-        """Empty if the back end has written the bytes to `target`, which not all can."""
-        if self.cache and not is_local(file.url):
+        """Empty if the bytes have been written to `target`, which the cache does not do."""
+        if self.cache:
             return self.cache.read(file.key, file.size, start, stop, lambda a, b: self._fetch(file, a, b))
         return self._fetch(file, start, stop, target)
 
     def _fetch(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
+        if not is_local(file.url):
+            into = target or np.empty(stop - start, np.uint8).data
+            if file.ranges:
+                self._copies.fill(file, start, into, self._fill)
+            else:
+                self._fill(file, start, into, True)
+            return b"" if target else bytes(into)
         if stop - start > _LARGEST_REQUEST:
             starts = range(start, stop, _LARGEST_REQUEST)
             return b"".join([self._fetch(file, at, min(stop, at + _LARGEST_REQUEST)) for at in starts])
-        if is_local(file.url):
-            data = self._once(file.url, lambda: backends.read_local(file, start, stop, target))
-        else:
-            data = self.retrying(file.url, lambda: self._attempt(file, start, stop, target))
+        data = self._once(file.url, lambda: backends.read_local(file, start, stop, target))
         self.fetched += stop - start
         return data
 
-    def _attempt(self, file: File, start: int, stop: int, target: memoryview | None) -> bytes:
-        fs = self.filesystem(file.url)
-        if is_http(file.url):
-            return self._hedged(file.url, lambda: self._client(file.url).read(file, start, stop, target), file.ranges)
-        if protocol_of(file.url) in ("s3", "s3a"):
-            return self._hedged(file.url, lambda: backends.read_s3(fs, file, start, stop, target))
-        if fs.async_impl:
-            # These clients retry inside and show no progress, so only the whole attempt can be timed.
-            seconds = max(self.limits.retry_seconds, self.limits.stall_seconds)
-            return self._hedged(file.url, lambda: asyncio.wait_for(backends.read_async(fs, file, start, stop), seconds))
-        return backends.read_blocking(fs, file, start, stop)
+    def _fill(self, file: File, start: int, target: memoryview, from_front: bool) -> bool:
+        """False if the server offers only the whole file, and that is not wanted. Each request has its own budget."""
 
-    def _client(self, url: str) -> backends.Http:
-        self._http = self._http or backends.Http(self.filesystem(url), self.limits.stall_seconds)
-        return self._http
+        def request(backend: Backend) -> Awaitable[int]:
+            return backend.fill(file, start, target[:_LARGEST_REQUEST], from_front)
 
-    def _hedged(self, url: str, request: Callable[[], Awaitable[T]], hedge: bool = True) -> T:
-        """Run `request` on fsspec's event loop. If it takes far longer than its peers, a second one races it."""
+        while target:
+            if not (got := self._ask(file.url, request, hedge=not from_front, proven=True)):
+                return False
+            self.fetched += got
+            start, target = start + got, target[got:]
+        return True
 
-        async def race() -> T:
-            began = time.monotonic()
-            racers = [asyncio.ensure_future(request())]
-            try:
-                while not (done := (await asyncio.wait(racers, timeout=0.25, return_when=asyncio.FIRST_COMPLETED))[0]):
-                    if hedge and len(racers) == 1 and self._is_straggler(began):
-                        self.retries += 1
-                        self._hedges += 1
-                        racers.append(asyncio.ensure_future(request()))
-                result = done.pop().result()
-                self._durations.append(time.monotonic() - began)
-                return result
-            finally:
-                self._hedges -= len(racers) - 1
-                for racer in racers:
-                    racer.cancel()
-                racers.clear()
+    def _ask(self, url: str, request: Callable[[Backend], Awaitable[T]], hedge: bool = True, proven: bool = False) -> T:
+        def attempt(seconds: float) -> T:
+            backend = self._backend(url)
+            with backend.seat:
+                return self._races.run(backend.loop, lambda: request(backend), seconds, hedge and backend.may_race)
 
-        running = asyncio.run_coroutine_threadsafe(race(), self.filesystem(url).loop)
-        self._running.add(running)
-        try:
-            return running.result()
-        finally:
-            self._running.discard(running)
+        return self._once(url, lambda: self._retries.run(url, attempt, proven))
 
-    def _is_straggler(self, began: float) -> bool:
-        """When the link or the processor is the limit, all requests are slow, and racing them would add to the load."""
-        recent = sorted(self._durations)
-        patience = max(1.0, 4 * recent[len(recent) * 3 // 4]) if recent else 3.0
-        return self._hedges < _HEDGES_AT_ONCE and time.monotonic() - began > patience
+    def _backend(self, url: str) -> Backend:
+        fs = self.filesystem(url)
+        key = id(fs), url.startswith("hf://") and not url.startswith("hf://buckets/")
+        if known := self._backends.get(key):
+            return known[1]
+        if key[1]:
+            backend: Backend = Hub(fs, filesystem("https://", {}, self.limits.stall_seconds, self._proxies))
+        else:
+            backend = _BACKENDS.get(family_of(url), Backend if fs.async_impl else Blocking)(fs)
+        return self._backends.setdefault(key, (fs, backend))[1]

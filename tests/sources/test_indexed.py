@@ -202,9 +202,11 @@ def test_a_batchs_ranges_are_in_flight_together(folder, monkeypatch):
         assert len(dataset.__getitems__(range(0, 60, 2))) == 30
 
 
-def test_a_server_without_ranges_goes_through_the_cache(folder, tmp_path):
+def test_a_server_without_ranges_goes_through_the_cache(folder, tmp_path, monkeypatch):
     with Bucket(folder, ranges=False) as bucket:
         urls = bucket.url + "/{000..003}.tar"
+        assert_reads_like(IndexedShards(urls), streamed(urls))
+        monkeypatch.setattr("streammix.storage.copies.LARGEST_SOURCE", 0)
         with pytest.raises(ConfigError, match=r"ignores ranges.*cache="):
             IndexedShards(urls)
         assert_reads_like(IndexedShards(urls, cache=tmp_path), streamed(urls))

@@ -1,0 +1,188 @@
+"""The Hugging Face Hub, within its rate limits: only listing uses the API, and a process resolves each file once.
+
+A listing pins each file to a commit and to its contents' hash. `/resolve/` redirects to a signed address on a CDN,
+which is then read like any other HTTP server's until it expires.
+"""
+
+import asyncio
+import os
+import posixpath
+import re
+from collections import OrderedDict
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
+
+from streammix.errors import ConfigError
+from streammix.storage.answers import Answers, get
+from streammix.storage.backends import Backend, Listing
+from streammix.storage.faults import StatusError, changed
+from streammix.storage.files import File, printable
+
+_URL = re.compile(
+    r"hf://(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/+(.*))?",
+    re.DOTALL,
+)
+_EXPIRED = (400, 401, 403, 404, 410)  # as CDNs variously say
+_ADDRESSES_KEPT = 20_000
+_MOST_REDIRECTS = 5
+
+
+class _Place(NamedTuple):
+    kind: str
+    repository: str
+    revision: str  # quoted
+    path: str
+
+    @classmethod
+    def of(cls, url: str) -> "_Place":
+        if not (match := _URL.fullmatch(url)):
+            raise ConfigError(f"{printable(url)} names no repository. Write hf://datasets/OWNER/NAME/PATH.")
+        kind, repository, revision, path = match.groups()
+        return cls(kind or "models", repository, quote(unquote(revision or "main"), safe=""), (path or "").rstrip("/"))
+
+
+class _Address(NamedTuple):
+    url: Any
+    checked: bool  # the Hub has confirmed the contents, so the CDN's own ETag, which is of another kind, has no say
+
+
+# All stores of a process share these, and forked workers begin with their parent's.
+_addresses: OrderedDict[tuple[str, str, str], _Address] = OrderedDict()
+_resolving: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+_lost_commits: set[tuple[str, str]] = set()
+
+
+class Hub(Backend):
+    """huggingface_hub's filesystem, `fs`, gives only the endpoint and the token. Requests go on `http`'s session."""
+
+    def __init__(self, fs: Any, http: Any) -> None:
+        from huggingface_hub import constants, utils
+
+        if constants.HF_HUB_OFFLINE:
+            raise ConfigError("hf:// needs the network, but HF_HUB_OFFLINE is set. Unset it, or read a local copy.")
+        super().__init__(http)
+        self._endpoint: str = fs.endpoint.rstrip("/")
+        self._headers = utils.build_hf_headers(token=fs.token)  # type: ignore[attr-defined]
+        self._answers = Answers(self.loop)
+        self._listings: dict[str, Listing] = {}
+        self._commits: dict[_Place, str] = {}
+
+    async def stat(self, url: str) -> File | None:
+        """By its folder's listing, which then serves its neighbours too."""
+        if not _Place.of(url).path:
+            return None
+        folder = posixpath.dirname(url := url.rstrip("/"))
+        files, folders = await self.listing(folder)
+        if url in folders:
+            return None
+        for file in files:
+            if file.url == url:
+                return file
+        raise FileNotFoundError(url)
+
+    async def listing(self, folder: str) -> Listing:
+        async with _turn(folder):
+            if folder not in self._listings:
+                self._listings[folder] = await self._list(folder)
+        return self._listings[folder]
+
+    async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
+        return await self._answers.fill(file, start, target, from_front, lambda: self._ask(file, start, len(target)))
+
+    def close(self) -> None:
+        self._answers.close()
+
+    async def _list(self, folder: str) -> Listing:
+        place, entries = _Place.of(folder), []
+        api = f"{self._endpoint}/api/{place.kind}/{place.repository}"
+        page = f"{api}/tree/{place.revision}/{quote(place.path)}".rstrip("/")
+        while page:
+            async with await self._get(page) as response:
+                entries += await response.json(content_type=None)
+                page = response.links.get("next", {}).get("url")
+        async with _turn(api):
+            if (root := place._replace(path="")) not in self._commits:
+                async with await self._get(f"{api}/revision/{place.revision}?expand=sha") as response:
+                    self._commits[root] = (await response.json(content_type=None))["sha"]
+        found = Listing([], [])
+        for entry in entries:
+            url = f"{folder}/{posixpath.basename(entry['path'])}"
+            if entry["type"] == "directory":
+                found.folders.append(url)
+            else:
+                pin = f"{self._commits[root]} {(entry.get('lfs') or entry)['oid']}"
+                found.files.append(File(url, entry["size"], entry["oid"], pin=pin))
+        return found
+
+    async def _ask(self, file: File, start: int, size: int) -> Any:
+        import aiohttp
+
+        key, expired = (self._endpoint, file.url, file.pin), 0
+        while True:
+            async with _turn(file.url):
+                address = _addresses[key] = _addresses.get(key) or await self._resolve(file)
+                _addresses.move_to_end(key)
+                if len(_addresses) > _ADDRESSES_KEPT:
+                    _addresses.popitem(last=False)
+            try:
+                response = await self._get(address.url, start, start + size)
+            except (StatusError, aiohttp.ClientConnectorError) as error:
+                is_expired = isinstance(error, StatusError) and error.status in _EXPIRED
+                if (is_expired or not isinstance(error, StatusError)) and _addresses.get(key) is address:
+                    del _addresses[key]
+                if not is_expired or (expired := expired + 1) > 3:
+                    raise
+                continue
+            if not address.checked and _differs(file, response.headers.get("ETag", "")):
+                response.release()
+                raise changed(file)
+            return response
+
+    async def _resolve(self, file: File) -> _Address:
+        """At the listing's commit. A squashed history has lost that, but its branch may still hold the same file."""
+        place, commit = _Place.of(file.url), file.pin.partition(" ")[0]
+        if commit and (self._endpoint, commit) not in _lost_commits:
+            try:
+                return await self._resolve_at(place._replace(revision=commit), file)
+            except StatusError as error:
+                if error.status != 404:
+                    raise
+                _lost_commits.add((self._endpoint, commit))
+        return await self._resolve_at(place, file)
+
+    async def _resolve_at(self, place: _Place, file: File) -> _Address:
+        import yarl
+
+        kind = "" if place.kind == "models" else f"{place.kind}/"
+        path = f"{kind}{place.repository}/resolve/{place.revision}/{quote(place.path)}"
+        url = yarl.URL(f"{self._endpoint}/{path}", encoded=True)
+        for _ in range(_MOST_REDIRECTS):  # a repository that was renamed redirects to its new name first
+            async with await self._get(url, 0, 1, allow_redirects=False) as response:
+                linked, location = response.headers.get("X-Linked-ETag", ""), response.headers.get("Location")
+            if _differs(file, linked):
+                raise changed(file)
+            url = url.join(yarl.URL(location, encoded=True)) if location else url
+            if linked or not location or "/resolve/" not in url.path or not self._is_hub(url):
+                break
+        return _Address(url, bool(linked))
+
+    async def _get(self, url: Any, start: int = 0, stop: int | None = None, **options: Any) -> Any:
+        import yarl
+
+        url = yarl.URL(str(url), encoded=True)
+        headers = self._headers if self._is_hub(url) else {}  # the token is not for the CDN
+        return await get(await self.fs.set_session(), url, start, stop, headers=headers, **options)
+
+    def _is_hub(self, url: Any) -> bool:
+        return str(url).startswith(f"{self._endpoint}/")
+
+
+def _turn(name: str) -> asyncio.Lock:
+    """So that requests that need the same answer wait for the first to get it."""
+    return _resolving.setdefault((os.getpid(), name), asyncio.Lock())
+
+
+def _differs(file: File, tag: str) -> bool:
+    tag, contents = tag.removeprefix("W/").strip('"'), file.pin.partition(" ")[2]
+    return len(tag) == len(contents) and tag != contents
