@@ -44,6 +44,7 @@ def publish_index(folder: str) -> None:
 
     from streammix.catalog.counting import BESIDE_SHARDS
     from streammix.catalog.tables import IndexFolder, scan
+    from streammix.formats.tar.format import Tar
     from streammix.storage.store import Access, Store
 
     scanned = {}
@@ -52,7 +53,7 @@ def publish_index(folder: str) -> None:
             index, entries, written = IndexFolder(f"{folder}/{source}/{BESIDE_SHARDS}"), [], set()
             for shard in map(Path, shards):
                 file, inode = store.stat(str(shard)), shard.stat().st_ino
-                entry, table = scanned[inode] = scanned.get(inode) or scan(store, file, shard.name)
+                entry, table = scanned[inode] = scanned.get(inode) or scan(store, Tar(), file, shard.name, int)
                 if inode not in written:
                     written.add(inode)
                     store.write(index.table(entry).url, table)

@@ -3,35 +3,25 @@
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streammix.catalog.index import Index, Pages
+from streammix.catalog.fetching import Pages, fetch, locate, pages_of
+from streammix.catalog.index import Index
 from streammix.errors import ConfigError
-from streammix.formats.tar.samples import Sample
-from streammix.formats.tar.sequential import TarBytes
-from streammix.storage.cache import CHUNK, DiskCache
+from streammix.formats.bytewise import SCAN_CHUNK
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Bench, Sample
+from streammix.storage.arena import Room
+from streammix.storage.cache import CHUNK
 from streammix.storage.files import File, is_local, printable
 from streammix.storage.store import Access, Store, concurrently
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 _LOCAL_READS = 4
 _REMOTE_READS = 64
-_LARGEST_RANGE = 4 << 20
-_OFFSETS_AT_ONCE = 1024  # samples; one of the index's pages
-
-
-class _Wanted(NamedTuple):
-    position: int
-    shard: int
-    start: int
-    end: int
 
 
 def needs_cache(file: File) -> ConfigError:
@@ -52,8 +42,7 @@ class Lookup:
         self.index = index
         self._access = access
         self._local = all(is_local(file.url) for file in index.files)
-        self._pages = Pages()
-        self._stores: dict[int, Store] = {}  # by process; those inherited through fork are kept, but never used
+        self._stores: dict[int, tuple[Store, Pages]] = {}  # by process; inherited ones are kept, but never used
         self._hashes: tuple[NDArray[np.int64], NDArray[np.intp]] | None = None
         self._check_cache()
 
@@ -62,81 +51,40 @@ class Lookup:
 
     def read(self, positions: Sequence[int]) -> dict[int, Sample]:
         """The samples at these positions, each fetched once."""
-        index, store, turn = self.index, self._store(), threading.Lock()
-        numbers = sorted(set(positions))
-        shards = (index.firsts.searchsorted(numbers, "right") - 1).tolist()
-        places = [(shard, number - int(index.firsts[shard])) for shard, number in zip(shards, numbers, strict=True)]
-
-        def locate(page: list[tuple[int, int]]) -> list[_Wanted]:
-            (shard, low), (_, high) = page[0], page[-1]
-            spans, first = index.spans(store, shard, low, high + 1, self._pages), int(index.firsts[shard])
-            return [_Wanted(first + within, shard, *spans[within - low].tolist()) for _, within in page]
-
-        def fetch(runs: list[list[_Wanted]]) -> list[Sample]:
-            samples = []
-            for run in runs:
-                data = self._bytes(store, run[0].shard, run[0].start, run[-1].end)
-                spans = np.array([(one.start, one.end) for one in run])
-                samples += index.parse(store, run[0].shard, spans, data, turn)
-            return samples
-
-        def reader(run: list[_Wanted]) -> object:
-            """A sequential shard goes to one thread, so that it is expanded once."""
-            return run[0].shard if index.sequential(run[0].shard) else run[0]
-
-        pages = [list(page) for _, page in groupby(places, lambda place: (place[0], place[1] // _OFFSETS_AT_ONCE))]
-        wanted = [one for page in self._each(locate, pages) for one in page]
-        fetched = self._each(fetch, [list(runs) for _, runs in groupby(_adjoining(wanted), reader)])
-        return dict(zip(numbers, (sample for samples in fetched for sample in samples), strict=True))
+        if not (numbers := sorted(set(positions))):
+            return {}
+        store, pages = self._own()
+        bench = Bench(store, turn=threading.Lock(), each=self._each)
+        located = locate(self.index, bench, pages, np.array(numbers))
+        return dict(zip(numbers, fetch(self.index, bench, {}, located, np.arange(len(numbers))), strict=True))
 
     def candidates(self, key: str) -> list[int]:
         """The positions whose key has this key's hash. The first call reads every key, and keeps 16 bytes for each."""
         if self._hashes is None:
-            index, store = self.index, self._store()
+            index, store = self.index, self._own()[0]
 
             def hashed(shard: int) -> NDArray[np.int64]:
                 return np.fromiter(map(hash, index.keys(store, shard)), np.int64)
 
-            hashes = np.concatenate(self._each(hashed, range(len(index.files))))
+            hashes = np.concatenate(list(self._each(hashed, range(len(index.files)))))
             self._hashes = hashes, np.argsort(hashes, kind="stable")
         hashes, order = self._hashes
         low, high = hashes.searchsorted(hash(key), "left", order), hashes.searchsorted(hash(key), "right", order)
         return list(order[low:high].tolist())
 
-    def _store(self) -> Store:
-        return self._stores.get(os.getpid()) or self._stores.setdefault(os.getpid(), Store(self._access))
+    def _own(self) -> tuple[Store, Pages]:
+        if (pid := os.getpid()) not in self._stores:
+            self._stores.setdefault(pid, (store := _PlainCopies(self._access, self.index), pages_of(self.index, store)))
+        return self._stores[pid]
 
-    def _each(self, work: Callable[[T], U], items: Sequence[T]) -> list[U]:
-        if len(items) < 2:
-            return list(map(work, items))
+    def _each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+        if len(items := list(items)) < 2:
+            return map(work, items)
         return concurrently(work, items, _LOCAL_READS if self._local else _REMOTE_READS)
-
-    def _bytes(self, store: Store, shard: int, start: int, stop: int) -> bytes:
-        file, entry = self.index.files[shard], self.index.entries[shard]
-        if not self.index.sequential(shard):
-            return store.read(file, start, stop)
-        cache, key = store.cache, f"{file.key}-plain"
-        assert isinstance(cache, DiskCache)
-
-        def expand(low: int, high: int) -> bytes:
-            """All of the shard is stored, since its next sample would cost as much again."""
-            # A local shard's stored bytes bypass the cache, where they would push the plain copies out.
-            direct = Store(Access(limits=store.limits)) if is_local(file.url) else store
-            source, starts = TarBytes(direct, file, _LARGEST_RANGE), range(0, entry.extent, CHUNK)
-            with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
-                plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
-                source.verify(not entry.damaged)
-                plain.seek(0)
-                for at in starts:
-                    cache.put(key, at // CHUNK, plain.read(CHUNK))
-                plain.seek(low)
-                return plain.read(high - low)
-
-        return cache.read(key, entry.extent, start, stop, expand)
 
     def _check_cache(self) -> None:
         index, cache = self.index, self._access.cache
-        shards = [shard for shard, entry in enumerate(index.entries) if entry.samples and index.sequential(shard)]
+        shards = [shard for shard, entry in enumerate(index.entries) if entry.samples and index.is_whole(shard)]
         if not shards:
             return
         if cache is None:
@@ -151,13 +99,30 @@ class Lookup:
             )
 
 
-def _adjoining(wanted: list[_Wanted]) -> list[list[_Wanted]]:
-    """Runs of samples that one range covers."""
-    runs: list[list[_Wanted]] = []
-    for one in wanted:
-        run = runs[-1] if runs else None
-        if run and (run[-1].shard, run[-1].end) == (one.shard, one.start) and one.end - run[0].start <= _LARGEST_RANGE:
-            run.append(one)
-        else:
-            runs.append([one])
-    return runs
+class _PlainCopies(Store):
+    """Views of a whole shard are of its bytes after decompression, which are kept in the cache."""
+
+    def __init__(self, access: Access, index: Index) -> None:
+        super().__init__(access)
+        self._wholes = {file: index.entries[shard] for shard, file in enumerate(index.files) if index.is_whole(shard)}
+
+    def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes:
+        if not ((cache := self.cache) and (entry := self._wholes.get(file))):
+            return self.read(file, start, stop)
+        key = f"{file.key}-plain"
+
+        def expand(low: int, high: int) -> bytes:
+            """All of the shard is stored, since its next sample would cost as much again."""
+            # A local shard's stored bytes bypass the cache, where they would push the plain copies out.
+            direct = Store(Access(limits=self.limits)) if is_local(file.url) else self
+            source, starts = Expanded(direct, file, SCAN_CHUNK), range(0, entry.extent, CHUNK)
+            with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
+                plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
+                source.verify(not entry.damaged)
+                plain.seek(0)
+                for at in starts:
+                    cache.put(key, at // CHUNK, plain.read(CHUNK))
+                plain.seek(low)
+                return plain.read(high - low)
+
+        return cache.read(key, entry.extent, start, stop, expand)

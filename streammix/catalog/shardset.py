@@ -2,21 +2,25 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from streammix.catalog.counting import Census
 from streammix.catalog.index import Index
-from streammix.catalog.probe import Probe, probe
 from streammix.errors import ConfigError, ShardError
-from streammix.formats.tar.headers import RECORD, padded
-from streammix.plan.layout import Facts
+from streammix.formats.protocol import Probe
+from streammix.formats.registry import format_of
+from streammix.plan.layout import BLOCK_STEP, Facts
 from streammix.storage.files import printable, redact
 from streammix.storage.listing import Urls, list_files, relative_names, warn_of_idle_options
 from streammix.storage.store import Access, Store
 
 IndexOption = bool | str | os.PathLike[str] | None
+
+_PROBED = 3  # shards
 
 
 def refusal(problem: str) -> ShardError:
@@ -31,18 +35,23 @@ class ShardSet:
             raise ConfigError(f"index must be True, False or the index's location, but is {index!r}.")
         self.access = access
         self.index_option = index
-        self._location = None if isinstance(index, bool) else index
+        self.location = None if isinstance(index, bool) else index
         with Store(access) as store:
             self.files = list_files(urls, store)
-        warn_of_idle_options(
-            [*(file.url for file in self.files), os.fspath(self._location or self.files[0].url)], access
-        )
+        warn_of_idle_options([*(file.url for file in self.files), str(self.location or self.files[0].url)], access)
+        self.format = format_of(self.files)
         # The shards laid end to end. An empty file takes room too, so that some block comes across it.
-        self.starts = np.cumsum([0, *(max(RECORD, padded(file.size)) for file in self.files)])
+        self.starts = np.cumsum([0, *(max(1, -(-file.size // BLOCK_STEP)) for file in self.files)]) * BLOCK_STEP
         self.size = int(self.starts[-1])
         self._probe: Probe | None = None
         self._index: Index | None = None
-        self.enterable: dict[int, bool] = {}  # by shard, as readers find out
+        self.wholes: dict[int, bool] = {}  # by shard, as readers find out
+
+    @classmethod
+    def of(cls, source: Mapping[str, Any]) -> Self:
+        """From the arguments of Shards."""
+        access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
+        return cls(source["urls"], access, source.get("index"))
 
     def __repr__(self) -> str:
         return f"{len(self.files):,} shard(s) in {printable(redact(relative_names(self.files)[0]))}"
@@ -57,13 +66,13 @@ class ShardSet:
         """What planning needs. Unless the source `skips`, damage that is known already is refused here."""
         problems = self.indexed_problems() if counted else self.probe().problems
         if problems and not skips:
-            barren = not self.index().samples if counted else self.probe().barren  # skipping would leave nothing
-            raise ShardError(f"{problems[0]}.") if barren else refusal(problems[0])
+            can_skip = self.index().samples if counted else self.probe().sound or len(self.files) > _PROBED
+            raise refusal(problems[0]) if can_skip else ShardError(f"{problems[0]}.")
         if not counted:
             (typical, whole, content, *_), samples = self.probe(), 0
         elif (index := self.index()).samples:
             content, samples, typical = index.digest, index.samples, -(-index.extent // index.samples)
-            whole = any(map(index.sequential, range(len(self.files))))
+            whole = any(map(index.is_whole, range(len(self.files))))
         else:  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
             return self.facts(False, skips=skips, shuffle=shuffle)
         return Facts(
@@ -79,16 +88,20 @@ class ShardSet:
 
     def probe(self) -> Probe:
         if self._probe is None:
+            places = sorted({0, len(self.files) // 2, len(self.files) - 1})
             with Store(self.access) as store:
-                self._probe = probe(store, self.files)
+                self._probe = self.format.probe(store, [self.files[place] for place in places])
         return self._probe
+
+    def census(self, store: Store) -> Census:
+        return Census(store, self.files, self.location, self.format)
 
     def index(self, publish: bool = True) -> Index:
         """With `publish`, an index that is missing from the place that `index=` names is built there."""
         if self._index is None:
             with Store(self.access) as store:
-                census = Census(store, self.files, self._location)
-                if publish and self._location is not None and not census.is_published:
+                census = self.census(store)
+                if publish and self.location is not None and not census.is_published:
                     census.publish()
                 self._index = census.index()
         return self._index
@@ -97,7 +110,7 @@ class ShardSet:
         if self._index:
             return 0
         with Store(self.access) as store:
-            return Census(store, self.files, self._location).bytes_to_scan
+            return self.census(store).bytes_to_scan
 
     def indexed_problems(self) -> list[str]:
         """One text for each problem that the scan met. The index keeps only the words of a shard's first."""

@@ -10,22 +10,20 @@ An index is a folder:
 import hashlib
 import logging
 import zlib
-from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from streammix.errors import ShardError, StorageError
-from streammix.formats.tar.headers import RECORD
-from streammix.formats.tar.sequential import TarBytes, read_shard
+from streammix.formats.bytewise import SMALL_GAP
+from streammix.formats.protocol import Advance, ShardFormat
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, is_http, printable, redact
 from streammix.storage.store import Store
 
 FORMAT = 1
-SPAN_BYTES = 16
-_SMALL_GAP = 64 << 10
+BOUNDS_BYTES = 16
 _MARKED_BYTES = 16 << 10
 _LARGEST_MANIFEST = 1 << 30
 
@@ -72,7 +70,7 @@ def decode_manifest(data: bytes, shown: str) -> list[Entry]:
             raise ShardError(f"The index {shown} has format {version}; this release reads {FORMAT}. Upgrade streammix.")
         entries = msgspec.json.decode(data, type=_Manifest).shards
         for entry in entries:
-            if entry.samples * SPAN_BYTES > entry.table_size or entry.samples * RECORD > entry.extent:
+            if entry.samples * BOUNDS_BYTES > entry.table_size or entry.samples > entry.extent:
                 raise ValueError(f"{entry.name!r} cannot hold {entry.samples} samples")
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise (ShardError if data.startswith(b'{"format"') else _ForeignError)(
@@ -86,40 +84,12 @@ def mark_of(store: Store, file: File) -> int:
     return zlib.crc32(store.read(file, 0, _MARKED_BYTES) + tail)
 
 
-def scan(store: Store, file: File, name: str, advance: Callable[[int], None] = lambda _: None) -> tuple[Entry, bytes]:
-    """Read a whole shard, and return its entry and its table."""
-    source = TarBytes(store, file, 4 << 20)
-    spans: list[int] = []
-    keys: list[str] = []
-    problems: list[str] = []
-    joined, shown = False, 0
-    for found in read_shard(store, file, source=source):
-        problems += found.problems()
-        for entry, start, end in zip(*found, strict=True):
-            if type(entry) is dict:
-                # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
-                spans += spans[-1] if joined and start - spans[-1] <= _SMALL_GAP else start, end
-                keys.append(entry["__key__"] + "\0")
-            joined = type(entry) is dict
-        advance(min(source.position, file.size) - shown)
-        shown = min(source.position, file.size)
-    if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
-        spans, keys = [], []
-    table = np.array(spans, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
-    made = Entry(
-        name=printable(name),
-        size=file.size,
-        identity=file.identity,
-        mark=mark_of(store, file),
-        samples=len(keys),
-        extent=source.position,
-        table=_digest(table),
-        table_size=len(table),
-        compressed=source.compressed,
-        damaged=len(problems),
-        problem=problems[0].removeprefix(printable(file.shown)) if problems else "",
-    )
-    return made, table
+def scan(store: Store, format: ShardFormat, file: File, name: str, advance: Advance) -> tuple[Entry, bytes]:
+    """Count a shard's samples, and return its entry and its table."""
+    samples, table, extent, compressed, problems = format.count(store, file, advance)
+    problem = problems[0].removeprefix(printable(file.shown)) if problems else ""
+    of_file = printable(name), file.size, file.identity, mark_of(store, file)
+    return Entry(*of_file, samples, extent, _digest(table), len(table), compressed, len(problems), problem), table
 
 
 def _digest(table: bytes) -> str:
@@ -127,17 +97,17 @@ def _digest(table: bytes) -> str:
 
 
 def is_table_of(table: bytes, entry: Entry) -> bool:
-    return _digest(table) == entry.table and table.count(0, entry.samples * SPAN_BYTES) == entry.samples
+    return _digest(table) == entry.table and table.count(0, entry.samples * BOUNDS_BYTES) == entry.samples
 
 
-def could_be_spans(data: bytes, entry: Entry) -> bool:
+def could_be_bounds(data: bytes, entry: Entry, grain: int) -> bool:
     """Whether a scan could have written this part of a table. An offset that slips would cut a sample silently."""
     flat = np.frombuffer(data, "<i8")
-    if ((flat < 0) | (flat > entry.extent) | (flat % RECORD != 0)).any():
+    if ((flat < 0) | (flat > entry.extent) | (flat % grain != 0)).any():
         return False
     steps = np.diff(flat)
     sizes, gaps = steps[::2], steps[1::2]
-    return bool((sizes > 0).all() and ((gaps == 0) | (gaps > (0 if entry.damaged else _SMALL_GAP))).all())
+    return bool((sizes > 0).all() and ((gaps == 0) | (gaps > (0 if entry.damaged else SMALL_GAP))).all())
 
 
 class IndexFolder:
@@ -147,7 +117,7 @@ class IndexFolder:
         self.url = url.rstrip("/")
 
     def manifest(self, store: Store) -> dict[str, Entry] | None:
-        entries = self._read(store, "manifest.json")
+        entries = self._entries(store, "manifest.json")
         return None if entries is None else {entry.name: entry for entry in entries}
 
     def chance_manifest(self, store: Store) -> dict[str, Entry] | None:
@@ -166,7 +136,7 @@ class IndexFolder:
     def entry(self, store: Store, file: File) -> Entry | None:
         """The entry made for exactly this version of the file. A damaged one is as good as none."""
         try:
-            return next(iter(self._read(store, f"entries/{file.key}.json") or []), None)
+            return next(iter(self._entries(store, f"entries/{file.key}.json") or []), None)
         except ShardError:
             return None
 
@@ -178,20 +148,16 @@ class IndexFolder:
         return File(f"{self.url}/tables/{entry.table}", entry.table_size)
 
     def holds_table(self, store: Store, entry: Entry) -> bool:
-        try:
-            file = store.stat(self.table(entry).url)
-        except MissingError:
-            return False
-        return bool(file and file.size == entry.table_size and is_table_of(store.read(file, 0, file.size), entry))
+        return is_table_of(self._read(store, f"tables/{entry.table}", entry.table_size) or b"", entry)
 
-    def _read(self, store: Store, name: str) -> list[Entry] | None:
-        url = f"{self.url}/{name}"
+    def _entries(self, store: Store, name: str) -> list[Entry] | None:
+        data = self._read(store, name, _LARGEST_MANIFEST)
+        return None if data is None else decode_manifest(data, printable(redact(f"{self.url}/{name}")))
+
+    def _read(self, store: Store, name: str, most: int) -> bytes | None:
+        """Empty, as a damaged one might be, if it is too large to be ours."""
         try:
-            file = store.stat(url)
+            file = store.stat(f"{self.url}/{name}")
         except MissingError:
             return None
-        if file is None:
-            return None
-        if file.size > _LARGEST_MANIFEST:
-            raise ShardError(f"The index {printable(redact(url))} is over 1 GiB, so it is not one of ours. Delete it.")
-        return decode_manifest(store.read(file, 0, file.size), printable(redact(url)))
+        return file and store.read(file, 0, file.size * (file.size <= most))

@@ -4,15 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from streammix.cli.common.arguments import (
-    AsJson,
-    StorageOptions,
-    UrlWords,
-    access_of,
-    index_location,
-    read_sources,
-    storage_options_of,
-)
+from streammix.cli.common.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
 from streammix.cli.common.output import Report, finish, many, say
 from streammix.errors import ConfigError
 from streammix.storage.files import is_http, redact
@@ -40,30 +32,32 @@ def index(
         raise ConfigError("--to is empty. Name the index's folder, or leave --to out.")
     if to and len(sources) > 1:
         raise ConfigError(f"--to names one index, but there are {len(sources)} sources. Index them one at a time.")
-    done = {name: _publish(source, to or index_location(source), rank, world_size) for name, source in sources.items()}
+    done = {
+        name: _publish(source | {"index": to} if to else source, rank, world_size) for name, source in sources.items()
+    }
     report = {"rank": rank, "world_size": world_size, "sources": done}
     finish(report, as_json, _show, failed=any(source["problems"] for source in done.values()))
 
 
-def _publish(source: dict[str, Any], location: str | None, rank: int, world_size: int) -> Report:
-    from streammix.catalog.counting import Census
-    from streammix.storage.listing import list_files, relative_names
+def _publish(source: dict[str, Any], rank: int, world_size: int) -> Report:
+    from streammix.catalog.shardset import ShardSet
+    from streammix.storage.listing import relative_names
     from streammix.storage.store import Store
 
-    with Store(access_of(source)) as store:
-        files = list_files(source["urls"], store)
-        folder = location or relative_names(files)[0]
+    shards = ShardSet.of(source)
+    with Store(shards.access) as store:
+        folder = str(shards.location or relative_names(shards.files)[0])
         if is_http(folder) or folder.endswith(":/"):
             raise ConfigError(
                 f"An index cannot be written to {redact(folder)}. Name a folder on a disk or in a bucket with --to, "
                 "and give the same to Shards as index=."
             )
-        census = Census(store, files, location)
+        census = shards.census(store)
         scanned, complete = census.publish(rank, world_size)
     entries = [entry for entry in census.entries if entry] if complete else []
     return {
         "index": redact(census.published.url),
-        "shards": len(files),
+        "shards": len(shards.files),
         "scanned": scanned,
         "complete": complete,
         "samples": sum(entry.samples for entry in entries) if complete else None,

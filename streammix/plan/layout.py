@@ -18,6 +18,7 @@ DEFAULT_BUFFER = "256MB"
 COUNTED_FREELY = 256_000_000  # bytes of a mix's smallest sources
 LARGEST_SCAN = 20_000_000_000  # that a mix makes unasked
 OPEN_SHARDS = 16  # that a window reads front to back at once
+BLOCK_STEP = 512  # bytes. In every format a block may start at any multiple, and stored layouts rest on it
 _BLOCK_BYTES = 4 << 20
 _BLOCK_SAMPLES = 32  # an uncounted block reads about two samples past its end
 _WINDOW_BLOCKS = 32
@@ -33,7 +34,7 @@ class Facts(msgspec.Struct, frozen=True):
     computable: bool = False  # counted, and no stage is known to change the number of samples
     samples: Count = 0  # if counted
     shards: Count = 0
-    size: Count = 0  # bytes, with each shard rounded up to whole records
+    size: Count = 0  # bytes, with each shard rounded up to BLOCK_STEP
     typical: Count = 0  # bytes for each sample; 0 for a source that takes no buffer
     whole: bool = False  # its shards are read front to back
     bare: bool = False  # an iterable that may or may not split itself
@@ -76,7 +77,7 @@ def layout_for(facts: Facts, budget: int, lanes: int) -> Layout:
     if facts.kind == "counted":
         return Layout(facts.kind, facts.samples, max(1, size // typical), typical)
     fits = min(budget, max(budget // _FEWEST_WINDOW_BLOCKS, 4 * typical), facts.size // lanes)
-    block = max(1, min(max(size, _BLOCK_SAMPLES * typical), fits) // 512) * 512
+    block = max(1, min(max(size, _BLOCK_SAMPLES * typical), fits) // BLOCK_STEP) * BLOCK_STEP
     return Layout(facts.kind, -(-facts.size // block), block, typical)
 
 
@@ -85,8 +86,8 @@ def window_for(facts: Facts, layout: Layout, budget: int) -> int:
     if not layout.typical:
         return _WINDOW_IN_MEMORY
     if layout.kind == "counted":
-        spanning = 0 if layout.block else OPEN_SHARDS * layout.units // facts.shards
-        return max(1, budget // layout.typical, spanning)
+        across = 0 if layout.block else OPEN_SHARDS * layout.units // facts.shards
+        return max(1, budget // layout.typical, across)
     return max(1, budget // layout.block) if layout.block else max(OPEN_SHARDS, budget * facts.shards // facts.size)
 
 

@@ -44,9 +44,6 @@ class Crew:
 
         return self._parser.submit(in_turn).result()
 
-    def read_all(self, work: Callable[[T], U], items: Iterable[T], local: bool) -> list[U]:
-        return list(self.read_each(work, items, local))
-
     def read_each(self, work: Callable[[T], U], items: Iterable[T], local: bool) -> Iterator[U]:
         """All are begun at once, and their results come in order."""
         return (self._local if local else self._remote).map(work, items)

@@ -5,8 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from streammix.formats.tar.rows import Rows
-from streammix.formats.tar.samples import Sample, with_bytes
+from streammix.formats.protocol import Offsets, Sample
 from streammix.plan.order import Numbers
 from streammix.storage.arena import Room
 
@@ -30,19 +29,23 @@ class Listed:
     def take(self, most: int) -> list[Sample]:
         taken = self._samples[: -most - 1 : -1]
         del self._samples[-most:]
-        return with_bytes(taken) if self._has_views else taken
+        for sample in taken if self._has_views else ():
+            for field, value in sample.items():
+                if type(value) is memoryview:
+                    sample[field] = value.tobytes()
+        return taken
 
 
 class Tabled:
-    """Samples that are made from a room's bytes as they are taken. All the rows must have the same fields."""
+    """Samples that are made from a room's bytes as they are taken. All the offsets must have the same fields."""
 
-    def __init__(self, parts: list[list[Sample] | Rows], chosen: Numbers, room: Room, fields: list[str]) -> None:
+    def __init__(self, parts: list[list[Sample] | Offsets], chosen: Numbers, room: Room, fields: list[str]) -> None:
         self._room, self._fields = room, fields
-        self._origins: list[str | list[Sample]] = [part.url if isinstance(part, Rows) else part for part in parts]
-        self._keys = list(chain.from_iterable(p.keys if isinstance(p, Rows) else [""] * len(p) for p in parts))
+        self._origins: list[str | list[Sample]] = [part.url if isinstance(part, Offsets) else part for part in parts]
+        self._keys = list(chain.from_iterable(p.keys if isinstance(p, Offsets) else [""] * len(p) for p in parts))
         sizes = [count_of(part) for part in parts]
         self._firsts = np.cumsum([0, *sizes]).tolist()
-        ranges = [p.ranges if isinstance(p, Rows) else np.zeros((len(p), 2 * len(fields)), np.int64) for p in parts]
+        ranges = [p.ranges if isinstance(p, Offsets) else np.zeros((len(p), 2 * len(fields)), np.int64) for p in parts]
         owners = np.repeat(np.arange(len(parts)), sizes)
         self._table = np.column_stack([chosen, owners[chosen], np.concatenate(ranges)[chosen]])
 
@@ -63,19 +66,19 @@ class Tabled:
         return samples
 
 
-def count_of(part: list[Sample] | Rows) -> int:
-    return len(part.keys if isinstance(part, Rows) else part)
+def count_of(part: list[Sample] | Offsets) -> int:
+    return len(part.keys if isinstance(part, Offsets) else part)
 
 
-def stock_of(parts: list[list[Sample] | Rows], chosen: Numbers, room: Room | None) -> Stock:
+def stock_of(parts: list[list[Sample] | Offsets], chosen: Numbers, room: Room | None) -> Stock:
     """The `chosen` of the parts' samples, numbered end to end."""
-    fields = next((part.fields for part in parts if isinstance(part, Rows)), None)
+    fields = next((part.fields for part in parts if isinstance(part, Offsets)), None)
     if fields is None or room is None:
         samples = list(chain.from_iterable(part for part in parts if isinstance(part, list)))
         return Listed([samples[place] for place in chosen.tolist()])
 
-    def made(rows: Rows) -> list[Sample]:
-        return Tabled([rows], np.arange(len(rows.keys)), room, rows.fields).take(len(rows.keys))
+    def made(offsets: Offsets) -> list[Sample]:
+        return Tabled([offsets], np.arange(len(offsets.keys)), room, offsets.fields).take(len(offsets.keys))
 
-    alike = [made(part) if isinstance(part, Rows) and part.fields != fields else part for part in parts]
+    alike = [made(part) if isinstance(part, Offsets) and part.fields != fields else part for part in parts]
     return Tabled(alike, chosen, room, fields)

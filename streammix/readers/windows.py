@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from streammix.catalog.shardset import ShardSet
+from streammix.formats.protocol import Bench
 from streammix.plan.deal import Piece
-from streammix.plan.layout import OPEN_SHARDS, Layout
+from streammix.plan.layout import OPEN_SHARDS, Layout, chunk_for
 from streammix.plan.order import Numbers, derive, shuffled
 from streammix.readers.crew import Crew
 from streammix.readers.stock import Stock
-from streammix.storage.arena import Arena, Room
+from streammix.storage.arena import Arena
 from streammix.storage.files import is_local
 from streammix.storage.store import Store
 
@@ -24,21 +26,19 @@ class Load(NamedTuple):
 
 class WindowReader(ABC):
     def __init__(self, shards: ShardSet, store: Store, crew: Crew, seed: int, layout: Layout, shuffle: bool) -> None:
-        self._shards = shards
-        self._store = store
-        self._crew = crew
-        self._seed = seed
-        self._layout = layout
-        self._shuffle = shuffle
+        self._shards, self._seed, self._layout, self._shuffle = shards, seed, layout, shuffle
         self._local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
-        self._arena = Arena() if self._layout.block else None
+        each = partial(crew.read_each, local=self._local)
+        self._bench = Bench(store, layout.typical, turn=crew.turn, each=each, parse=crew.parse)
+        self._arena = Arena() if layout.block else None
 
     @abstractmethod
     def loads(self, piece: Piece) -> Iterator[Load]:
         """The piece's samples in their final order, which depends only on the seed and the window."""
 
-    def _room(self, piece: Piece) -> Room | None:
-        return self._arena.room(piece.budget * 5 // 4) if self._arena else None
+    def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
+        room = self._arena.room(piece.budget * 5 // 4) if self._arena and with_room else None
+        return self._bench._replace(chunk=chunk_for(piece.budget), room=room)
 
     def _pass_seed(self, piece: Piece) -> int:
         return derive(self._seed, "pass", piece.pass_number)

@@ -34,10 +34,10 @@ def test_it_goes_on_after_an_interruption(run, report, monkeypatch):
     write_source("a", [5] * 4)
     scan = counting.scan
 
-    def interrupted(store, file, *more):
+    def interrupted(store, format, file, *more):
         if file.url >= str(Path("a/002.tar").resolve()):
             raise KeyboardInterrupt
-        return scan(store, file, *more)
+        return scan(store, format, file, *more)
 
     with monkeypatch.context() as patch:
         patch.setattr(counting, "scan", interrupted)

@@ -12,9 +12,10 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from streammix.catalog.index import Index, Pages
+from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, encode_manifest, scan
 from streammix.errors import StreamMixError
+from streammix.formats.tar.format import Tar
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.deal import Cursor, Itinerary, Place
 from streammix.plan.layout import Facts
@@ -24,7 +25,7 @@ from streammix.settings import Limits
 from tests.support.memory import (
     URL,
     MemoryStore,
-    check_rows,
+    check_offsets,
     indexed_samples,
     read_by_blocks,
     read_by_index,
@@ -55,7 +56,7 @@ def check_tar(data: bytes) -> None:
     with suppress(StreamMixError):
         by_blocks = read_by_blocks(tar, 512 * (1 + block % 8), 1024, LIMITS)
         assert not sound or by_blocks == whole
-    check_rows(tar, 512 * (1 + block % 8), 512 * (1 + chunk % 8), LIMITS)
+    check_offsets(tar, 512 * (1 + block % 8), 512 * (1 + chunk % 8), LIMITS)
     with suppress(StreamMixError):
         in_chunks = read_whole(tar, 300 + 16 * chunk, LIMITS)
         assert not sound or in_chunks == whole
@@ -88,7 +89,7 @@ def tar_seeds() -> list[bytes]:
 def _indexed_shard():
     shard = tar_bytes([*MEMBERS, ("c.cls", b"3"), ("c.txt", b"z")])
     store = MemoryStore({URL: shard})
-    return shard, *scan(store, store.stat(URL), "shard.tar"), read_whole(shard)[0]
+    return shard, *scan(store, Tar(), store.stat(URL), "shard.tar", int), read_whole(shard)[0]
 
 
 def check_index(data: bytes) -> None:
@@ -99,12 +100,10 @@ def check_index(data: bytes) -> None:
     with suppress(StreamMixError):
         for entry in folder.manifest(store).values():
             store.contents[folder.table(entry).url] = table
-            index = Index([store.stat(URL)], [entry], [folder], {})
+            index = Index(Tar(), [store.stat(URL)], [entry], [folder], {})
             with suppress(StreamMixError):
                 assert len(index.keys(store, 0)) == entry.samples
-            with suppress(StreamMixError):
-                indexed_samples(store, index)
-            found = indexed_samples(store, index, Pages())
+            found = indexed_samples(store, index)
             assert found == [sample for sample in samples if sample in found]
 
 

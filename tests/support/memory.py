@@ -1,16 +1,19 @@
-"""Read a shard that is held in memory in each way: whole, by blocks, as rows, and through its index."""
+"""Read a shard that is held in memory in each way: whole, by blocks, as offsets, and through its index."""
 
 import random
-from contextlib import nullcontext
 
 import numpy as np
 
+from streammix.catalog.fetching import fetch, locate, pages_of
 from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, scan
 from streammix.errors import ShardError
-from streammix.formats.tar.blocks import can_enter, fetch_block, parse_block, read_block
-from streammix.formats.tar.rows import Rows, in_groups, with_rows
-from streammix.formats.tar.sequential import TarBytes, read_shard
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Bench, Block, Offsets
+from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
+from streammix.formats.tar.format import Tar
+from streammix.formats.tar.offsets import in_groups, with_offsets
+from streammix.formats.tar.sequential import read_shard
 from streammix.readers.stock import count_of, stock_of
 from streammix.settings import Limits
 from streammix.storage.arena import Arena
@@ -53,14 +56,15 @@ def _gathered(founds):
 
 def read_whole(data, chunk=1 << 20, limits=None):
     """The samples and the problems."""
-    return _gathered(read_shard(*_opened(data, limits), chunk))
+    return _gathered(read_shard(Expanded(*_opened(data, limits), chunk)))
 
 
 def read_by_blocks(data, block, typical=1024, limits=None):
     store, file = _opened(data, limits)
-    if not can_enter(store, file):
+    if is_whole(store, file):
         return read_whole(data, block, limits)
-    return _gathered(read_block(store, file, start, start + block, typical) for start in range(0, len(data), block))
+    starts = range(0, len(data), block)
+    return _gathered(fetch_block(Bench(store, typical), Block(file, start, start + block)) for start in starts)
 
 
 def _outcome(read, *arguments):
@@ -70,45 +74,46 @@ def _outcome(read, *arguments):
         return str(error)
 
 
-def check_rows(data, block, typical, limits=None, seed=0):
-    """Each block must give as rows, and be served from them, just what the parser finds. Returns which became rows."""
-    (store, file), rng, turn = _opened(data, limits), random.Random(seed), nullcontext()
+def check_offsets(data, block, typical, limits=None, seed=0):
+    """A block's offsets must serve just what the parser finds. Returns which blocks became offsets."""
+    (store, file), rng = _opened(data, limits), random.Random(seed)
     starts = range(0, len(data), block)
     room = Arena().room(len(starts) * (2 * block + 2 * typical + 4096) + 1)
+    bench = Bench(store, typical, room=room)
     # Threads fill a room in any order.
     shuffled = rng.sample(starts, len(starts))
-    fetched = {start: fetch_block(store, file, start, start + block, typical, turn, room) for start in shuffled}
+    fetched = {start: fetch_block(bench, Block(file, start, start + block)) for start in shuffled}
     groups = in_groups(map(fetched.get, starts))
-    loaded = [part for group in groups for part in with_rows(group, room.whole, store.limits.member_bytes)]
+    loaded = [part for group in groups for part in with_offsets(group, room.whole, store.limits.member_bytes)]
     parts, expected = [], []
     for start, part in zip(starts, loaded, strict=True):
-        parsed = _outcome(read_block, store, file, start, start + block, typical)
-        if isinstance(part, Rows):
+        parsed = _outcome(fetch_block, Bench(store, typical), Block(file, start, start + block))
+        if isinstance(part, Offsets):
             assert (parsed.problems(), parsed.ends[-1] - parsed.starts[0]) == ([], part.size)
         else:
-            assert _outcome(parse_block, store, typical, turn, part) == parsed
+            assert _outcome(parse_block, bench, part.block, bytes(part.chunk)) == parsed
         if not isinstance(parsed, str):
-            parts.append(part if isinstance(part, Rows) else parsed.samples())
+            parts.append(part if isinstance(part, Offsets) else parsed.samples())
             expected += parsed.samples()
     order = rng.sample(range(len(expected)), len(expected))
     stock = stock_of(parts, np.array(order, int), room)
     assert sum(map(count_of, parts)) == len(expected)
     served = [sample for _ in range(0, len(order), 7) for sample in stock.take(7)]
     assert [list(sample.items()) for sample in served] == [list(expected[place].items()) for place in order]
-    return [isinstance(part, Rows) for part in loaded]
+    return [isinstance(part, Offsets) for part in loaded]
 
 
 def read_by_index(data, limits=None):
     store, file = _opened(data, limits)
-    entry, table = scan(store, file, "shard.tar")
-    index = Index([file], [entry], [IndexFolder("/index")], {entry.table: table})
+    entry, table = scan(store, Tar(), file, "shard.tar", int)
+    index = Index(Tar(), [file], [entry], [IndexFolder("/index")], {entry.table: table})
     return indexed_samples(store, index), [entry.problem] * entry.damaged
 
 
-def indexed_samples(store, index, pages=None):
-    file, samples = index.files[0], []
-    source = TarBytes(store, file, 4096)
+def indexed_samples(store, index):
+    bench, opened, samples = Bench(store, chunk=4096), {}, []
     for number in range(index.samples):
-        spans = index.spans(store, 0, number, number + 1, pages)
-        samples += index.parse(store, 0, spans, source.read_range(*spans[0].tolist()))
+        samples += fetch(
+            index, bench, opened, locate(index, bench, pages_of(index, store), np.array([number])), np.array([0])
+        )
     return samples

@@ -15,7 +15,6 @@ from streammix.storage.files import is_local, printable, redact
 if TYPE_CHECKING:
     from streammix.mix import Mix
     from streammix.mixfile import MixFile, StageFns
-    from streammix.storage.store import Access
 
 MixWords = Annotated[list[str], typer.Argument(metavar="MIX", help="A mix file, or URLS:COUNT for each source.")]
 UrlWords = Annotated[
@@ -98,16 +97,6 @@ def read_sources(words: list[str], storage_options: Mapping[str, Any]) -> dict[s
         sources[_name_for(named_after, sources)] = {"urls": urls}
     _add_options(sources, storage_options)
     return sources
-
-
-def access_of(source: Mapping[str, Any]) -> "Access":
-    from streammix.storage.store import Access
-
-    return Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
-
-
-def index_location(source: Mapping[str, Any]) -> str | None:
-    return index if isinstance(index := source.get("index"), str) else None
 
 
 def _add_options(sources: dict[str, dict[str, Any]], storage_options: Mapping[str, Any] | None) -> None:

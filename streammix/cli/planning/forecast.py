@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from streammix.catalog.index import _PAGE, _PAGES_KEPT
+from streammix.catalog.fetching import PAGE, PAGES_KEPT
 from streammix.cli.common.output import Report, figure, size
 from streammix.cli.planning.survey import Survey, survey
-from streammix.formats.tar.headers import RECORD
 from streammix.mixfile import MixFile
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, chunk_for
+from streammix.plan.layout import BLOCK_STEP, DEFAULT_BUFFER, LARGEST_SCAN, Facts, chunk_for
 from streammix.plan.quota import ONE, Quota
 from streammix.plan.state import SourceState
 from streammix.settings import byte_size
@@ -79,9 +78,9 @@ def _source(known: Survey, state: SourceState, batches: int, workers: int, runs_
     requests, steady_requests = fetched * a_pass.requests, steady * a_pass.requests
     if facts.kind == "counted" and known.remote_index and not facts.whole:
         # Each block needs a page of offsets, of which a lane keeps the most recent.
-        pages = facts.samples // _PAGE + facts.shards
-        missed = max(0, 1 - _PAGES_KEPT / pages)
-        requests += min(requests, lanes * min(pages, _PAGES_KEPT) + requests * missed)
+        pages = facts.samples // PAGE + facts.shards
+        missed = max(0, 1 - PAGES_KEPT / pages)
+        requests += min(requests, lanes * min(pages, PAGES_KEPT) + requests * missed)
         steady_requests *= 1 + missed
     if facts.kind == "uncounted" and not facts.whole:
         # A worker asks once of each shard that it meets whether it can be entered.
@@ -115,7 +114,7 @@ def _pass_traffic(facts: Facts, state: SourceState) -> _Traffic:
     if facts.kind == "counted":
         return _Traffic(facts.size, facts.samples / layout.block + facts.shards - 1)
     times = max(1, deal.lanes / layout.units)
-    beyond = 2 * facts.typical + 4 * RECORD  # read past a block's end, to finish its last sample
+    beyond = 2 * facts.typical + 4 * BLOCK_STEP  # read past a block's end, to finish its last sample
     return _Traffic(times * (facts.size + layout.units * beyond), times * (layout.units + facts.shards - 1))
 
 

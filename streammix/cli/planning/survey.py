@@ -1,19 +1,16 @@
 """Learn what planning needs of each source, exactly where that is cheap, and from a few places where it is not."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streammix.catalog.counting import Census
 from streammix.catalog.shardset import ShardSet
-from streammix.cli.common.arguments import access_of, index_location
 from streammix.errors import SampleError
-from streammix.formats.tar.blocks import can_enter, read_block
-from streammix.formats.tar.headers import RECORD, padded
-from streammix.formats.tar.sequential import read_shard
+from streammix.formats.protocol import Bench, Block, Found
 from streammix.mixfile import MixFile, placed
-from streammix.plan.layout import COUNTED_FREELY, Facts, counted_sources
-from streammix.storage.files import File, is_local
+from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts, counted_sources
+from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently
 
 _PLACES = 16
@@ -33,14 +30,14 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
     shards = {}
     for name, source in mix_file.sources.items():
         with placed(name):
-            shards[name] = ShardSet(source["urls"], access_of(source), source.get("index"))
+            shards[name] = ShardSet.of(source)
     sizes = {name: (one.size, one.index_option) for name, one in shards.items()}
     counted = counted_sources(sizes, needs_length="steps_per_epoch" not in mix_file.options)
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
         source = mix_file.sources[name]
         with placed(name), Store(shards[name].access) as store:
-            census = Census(store, shards[name].files, index_location(source))
+            census = shards[name].census(store)
             to_scan = census.bytes_to_scan
             exact = to_scan <= room
             room -= to_scan * exact
@@ -62,29 +59,29 @@ def _facts(shards: ShardSet, exact: bool, counted: bool, skips: bool) -> Facts:
 def _estimate(shards: ShardSet) -> int:
     """The samples in the source, from their density at evenly spaced places."""
     typical, whole, *_ = shards.probe()
-    span = max(_PLACE_BYTES, padded(4 * typical))
-    places = max(1, min(_PLACES, _MOST_BYTES // span))
+    reach = max(_PLACE_BYTES, 4 * typical // BLOCK_STEP * BLOCK_STEP)
+    places = max(1, min(_PLACES, _MOST_BYTES // reach))
 
     def density(place: int) -> float:
         at = shards.size * (2 * place + 1) // (2 * places)
         shard = int(shards.starts.searchsorted(at, "right")) - 1
         file = shards.files[shard]
         with Store(shards.access) as store:
-            if whole or not can_enter(store, file):
-                return _density_of_head(store, file, span)
-            start = max(0, min(at - int(shards.starts[shard]), file.size - span)) // RECORD * RECORD
-            found = read_block(store, file, start, start + span, typical)
-        return len(found.samples()) / min(span, file.size - start)
+            if whole or shards.format.is_whole(store, file):
+                return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), reach)
+            start = max(0, min(at - int(shards.starts[shard]), file.size - reach)) // BLOCK_STEP * BLOCK_STEP
+            [parts] = shards.format.read_blocks(Bench(store, typical), [Block(file, start, start + reach)])
+        return sum(len(part.samples()) for part in parts if isinstance(part, Found)) / min(reach, file.size - start)
 
     return round(shards.size * sum(concurrently(density, range(places))) / places)
 
 
-def _density_of_head(store: Store, file: File, span: int) -> float:
+def _density_of_head(store: Store, founds: Iterator[Found], reach: int) -> float:
     """Samples for each stored byte, which allows for compression."""
     samples, start, used = 0, store.fetched, 0
-    for found in read_shard(store, file, _COMPRESSED_CHUNK):
+    for found in founds:
         # A decompressor reads far ahead. Only when it asks for more has it used up what it had.
-        if span <= used < store.fetched - start:
+        if reach <= used < store.fetched - start:
             break
         samples, used = samples + len(found.samples()), store.fetched - start
     return samples / max(1, used)

@@ -15,9 +15,9 @@ from xopen import xopen
 from streammix.cli.common.fields import is_image, why_undecodable
 from streammix.cli.common.output import status
 from streammix.errors import ConfigError, SampleError, ShardError
+from streammix.formats.expanding import Damage, Expanded
 from streammix.formats.tar.headers import decode_name
-from streammix.formats.tar.sequential import TarBytes
-from streammix.formats.tar.walk import Boundary, Damage, Files, Unreadable, Walker
+from streammix.formats.tar.walk import Boundary, Files, Unreadable, Walker
 from streammix.plan.order import shuffled
 from streammix.settings import Limits
 from streammix.storage.faults import describe
@@ -261,7 +261,7 @@ def from_tars(inputs: list[str], store: Store, first_dot: bool) -> Imported:
 
 def _spooled(store: Store, file: File, first_dot: bool, spool: Any) -> Iterator[_Groups[tuple[int, int]]]:
     """The members of each tar in the file (`cat` may have joined several), by their size and place in `spool`."""
-    source, walker = TarBytes(store, file, _CHUNK), Walker(file.shown, 0, store.limits)
+    source, walker = Expanded(store, file, _CHUNK), Walker(file.shown, 0, store.limits)
     groups: _Groups[tuple[int, int]] = _Groups(first_dot, file.shown)
     while data := source.read(_CHUNK):
         for event in walker.feed(data):

@@ -6,54 +6,32 @@ first sample that it sees. Both judge by the same bytes, so the blocks of a shar
 """
 
 from bisect import bisect_right
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 from streammix.errors import ShardError
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Bench, Block, Found
 from streammix.formats.tar.headers import RECORD, Buffer, first_member, padded, parse_header, with_magic
-from streammix.formats.tar.rows import Fetched
-from streammix.formats.tar.samples import Found, SampleParser
+from streammix.formats.tar.offsets import Fetched
+from streammix.formats.tar.samples import SampleParser
 from streammix.formats.tar.sequential import read_shard
-from streammix.storage.arena import Room
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store
 
 
-def can_enter(store: Store, file: File) -> bool:
-    """Whether the shard can be read from the middle. Its name does not tell."""
+def is_whole(store: Store, file: File) -> bool:
+    """The shard's name does not tell."""
     header = parse_header(store.read(file, 0, RECORD)) if file.ranges else None
-    return bool(header and header.ustar)
+    return not (header and header.ustar)
 
 
-def read_block(store: Store, file: File, start: int, stop: int, typical: int) -> Found:
-    """The samples of the block from `start` to `stop`, both multiples of 512.
-
-    Args:
-        typical: a sample's usual size, which tells how far past `stop` to read at once.
-    """
-    chunk = store.read(file, start, _reach(start, stop, typical))
-    return _parse(store, file, chunk, start, stop, typical, nullcontext())
-
-
-def fetch_block(
-    store: Store,
-    file: File,
-    start: int,
-    stop: int,
-    typical: int,
-    turn: AbstractContextManager[object],
-    room: Room | None,
-) -> Found | Fetched:
-    """Like `read_block`, but leaves the block in the room, unparsed, where it can. `turn` is held while parsing."""
-    chunk = store.view(file, start, _reach(start, stop, typical), room)
-    if room and isinstance(chunk, memoryview):
-        offset = room.offset_of(chunk)
-        return Fetched(file, start, stop, chunk, offset, with_magic(chunk) + offset // RECORD)
-    return _parse(store, file, bytes(chunk), start, stop, typical, turn)
-
-
-def parse_block(store: Store, typical: int, turn: AbstractContextManager[object], block: Fetched) -> Found:
-    return _parse(store, block.file, bytes(block.chunk), block.start, block.stop, typical, turn)
+def fetch_block(bench: Bench, block: Block) -> Found | Fetched:
+    """Leaves the block in the room, unparsed, where it can. Its start and stop are multiples of 512."""
+    chunk = bench.store.view(block.file, block.start, _reach(block.start, block.stop, bench.typical), bench.room)
+    if bench.room and isinstance(chunk, memoryview):
+        offset = bench.room.offset_of(chunk)
+        return Fetched(block, chunk, offset, with_magic(chunk) + offset // RECORD)
+    return parse_block(bench, block, bytes(chunk))
 
 
 def _reach(start: int, stop: int, typical: int) -> int:
@@ -69,13 +47,13 @@ def _entry(chunk: Buffer, start: int, stop: int) -> int | None:
     return start + member[1] if member and start + member[0] < stop else None
 
 
-def _parse(
-    store: Store, file: File, chunk: bytes, start: int, stop: int, typical: int, turn: AbstractContextManager[object]
-) -> Found:
+def parse_block(bench: Bench, block: Block, chunk: bytes) -> Found:
+    """`chunk` is what has been fetched from the block's start on."""
+    (file, start, stop), store, typical, turn = block, bench.store, bench.typical, bench.turn
     position, step, entry = start, padded(typical) + 4 * RECORD, _entry(chunk, start, stop)
     if entry is None:
         return Found([], [], [])
-    head = cache(lambda: next(read_shard(store, file, 4 * (typical + RECORD))).samples())
+    head = cache(lambda: next(read_shard(Expanded(store, file, 4 * (typical + RECORD)))).samples())
     parser = SampleParser(file.shown, store.limits, offset=entry, entered=bool(start), elsewhere=head)
     walker, ends = parser.walker, parser.found.ends
     limit = None  # the end of the first member at or after `stop`

@@ -4,15 +4,16 @@ import re
 import sys
 from collections.abc import Callable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from streammix.errors import ShardError
+from streammix.formats.expanding import Damage
+from streammix.formats.protocol import Found, Problem
+from streammix.formats.protocol import Sample as Sample
 from streammix.formats.tar.headers import Buffer, decode_name
-from streammix.formats.tar.walk import Boundary, Damage, Files, Unreadable, Upcoming, Walker
+from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker
 from streammix.settings import Limits
 from streammix.storage.files import printable
-
-Sample = dict[str, Any]
 
 # A key is the path up to the first dot of the base name. Names without a field, hidden files and `__meta__` give "".
 _NAME = re.compile(r"(?!__[^/\0]*__[/\0])((?:[^/\0]*+/)*+[^./\0]++)\.([^/\0]*+)\0|[^\0]*+\0")
@@ -21,30 +22,10 @@ _BUILT_IN = ("__key__", "__url__")
 _COMPARED = 8  # sound samples, whose fields one next to damage must have
 
 
-class Problem(NamedTuple):
-    """Takes the place of what could not be read. `text` names the shard, the place and the remedy."""
-
-    text: str
-
-
-class Found(NamedTuple):
-    """Entries in stored order, with their offsets. None stands for a sample that nearby damage may have cut."""
-
-    entries: list[Sample | Problem | None]
-    starts: list[int]
-    ends: list[int]
-
-    def samples(self) -> list[Sample]:
-        return [entry for entry in self.entries if type(entry) is dict]
-
-    def problems(self) -> list[str]:
-        return [entry.text for entry in self.entries if type(entry) is Problem]
-
-
 class SampleParser:
     """Feed it a shard's bytes in chunks of any size, and `take` the finished samples.
 
-    A field that lies within a chunk that is a memoryview is a view too; see `with_bytes`.
+    A field that lies within a chunk that is a memoryview is a view too.
 
     Args:
         offset: where in the shard the first member starts.
@@ -274,12 +255,3 @@ def alike_fields(
         and all(keys[at:last:width] == heads for at in range(first + 1, first + width))
     )
     return fields if sound else None
-
-
-def with_bytes(samples: list[Sample]) -> list[Sample]:
-    """Replace the samples' views with bytes of their own."""
-    for sample in samples:
-        for field, value in sample.items():
-            if type(value) is memoryview:
-                sample[field] = value.tobytes()
-    return samples

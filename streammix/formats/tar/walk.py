@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streammix.errors import ShardError
+from streammix.formats.expanding import Damage
 from streammix.formats.tar.headers import (
     EXTENDED,
     RECORD,
@@ -54,12 +55,6 @@ class Upcoming(NamedTuple):
     """The next file's header has arrived, but not all of its payload."""
 
     name: bytes
-
-
-class Damage(NamedTuple):
-    offset: int
-    what: str
-    remedy: str = "Copy or write it again"
 
 
 class Boundary:

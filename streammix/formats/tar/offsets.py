@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from streammix.formats.protocol import Block, Offsets
 from streammix.formats.tar.headers import RECORD, OrdinaryHeaders
 from streammix.formats.tar.samples import alike_fields, next_key, split_names
-from streammix.storage.files import File
 
 T = TypeVar("T")
 
@@ -20,26 +20,16 @@ _HEADERS_AT_ONCE = 2000  # one block of large samples has too few to pay for Num
 
 
 class Fetched(NamedTuple):
-    """The block of a shard from `start` to `stop`, whose bytes lie in a room and reach a little further."""
+    """A block whose bytes lie in a room and reach a little further."""
 
-    file: File
-    start: int
-    stop: int
+    block: Block
     chunk: memoryview
     offset: int  # of the chunk in the room
     magic: NDArray[np.intp]  # the records that look like headers, numbered within the room
 
 
-class Rows(NamedTuple):
-    url: str
-    keys: list[str]
-    fields: list[str]
-    ranges: NDArray[np.int64]  # for each sample, each field's start and stop in the room
-    size: int  # of the samples in the tar
-
-
 def in_groups(parts: Iterable[T]) -> Iterator[list[T]]:
-    """As they arrive, in groups that are worth a call of `with_rows`."""
+    """As they arrive, in groups that are worth a call of `with_offsets`."""
     group: list[T] = []
     headers = 0
     for part in parts:
@@ -51,16 +41,16 @@ def in_groups(parts: Iterable[T]) -> Iterator[list[T]]:
         yield group
 
 
-def with_rows(parts: list[Fetched | T], room: memoryview, largest: int) -> list[Rows | Fetched | T]:
-    """The parts, with rows in place of the fetched blocks that allow it."""
+def with_offsets(parts: list[Fetched | T], room: memoryview, largest: int) -> list[Offsets | Fetched | T]:
+    """The parts, with offsets in place of the fetched blocks that allow it."""
     magic = [part.magic for part in parts if isinstance(part, Fetched)]
     headers = OrdinaryHeaders(room, np.sort(np.concatenate([np.zeros(0, np.intp), *magic])))
-    return [(_block_rows(headers, part, largest) or part) if isinstance(part, Fetched) else part for part in parts]
+    return [(_offsets_of(headers, part, largest) or part) if isinstance(part, Fetched) else part for part in parts]
 
 
-def _block_rows(headers: OrdinaryHeaders, block: Fetched, largest: int) -> Rows | None:
-    """A run holds every record in its span that looks like a header, so the rule for boundaries can be read off it."""
-    file, start, stop, chunk, offset, magic = block
+def _offsets_of(headers: OrdinaryHeaders, fetched: Fetched, largest: int) -> Offsets | None:
+    """A run holds every record in its reach that looks like a header, so the rule for boundaries can be read off it."""
+    (file, start, stop), chunk, offset, magic = fetched
     entry = int(magic[0]) * RECORD if start and len(magic) else offset
     columns = headers.columns_from(entry, offset + len(chunk), largest)
     if columns is None:
@@ -81,4 +71,4 @@ def _block_rows(headers: OrdinaryHeaders, block: Fetched, largest: int) -> Rows 
         return None
     ranges = np.array([starts[first:last], stops[first:last]]).T.reshape(-1, 2 * width)
     size = int(ends[last - 1] - (ends[first - 1] if first else offset))
-    return Rows(file.shown, keys[first:last:width], fields, ranges, size)
+    return Offsets(file.shown, keys[first:last:width], fields, ranges, size)

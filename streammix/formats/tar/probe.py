@@ -5,24 +5,18 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from streammix.formats.tar.blocks import can_enter, read_block
+from streammix.formats.bytewise import SCAN_CHUNK
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Bench, Block, Probe, Sample
+from streammix.formats.tar.blocks import is_whole, parse_block
 from streammix.formats.tar.headers import RECORD, first_member
-from streammix.formats.tar.samples import Sample
-from streammix.formats.tar.sequential import TarBytes, read_shard
+from streammix.formats.tar.sequential import read_shard
 from streammix.storage.files import File
 from streammix.storage.store import Store, concurrently
 
 _CHUNK = 32 << 10
 _ENOUGH_SAMPLES = 4
 _ENOUGH_BYTES = 2 << 20
-
-
-class Probe(NamedTuple):
-    typical: int  # bytes of tar for each sample
-    whole: bool  # the shards should be read front to back, not cut into blocks
-    digest: str  # of the samples seen
-    problems: list[str]
-    barren: bool  # it has seen every shard, and no sample
 
 
 class _Head(NamedTuple):
@@ -33,16 +27,15 @@ class _Head(NamedTuple):
 
 
 def probe(store: Store, files: Sequence[File]) -> Probe:
-    chosen = [files[place] for place in sorted({0, len(files) // 2, len(files) - 1})]
-    heads = concurrently(lambda file: _head(store, file), chosen)
+    heads = concurrently(lambda file: _head(store, file), files)
     samples = [sample for head in heads for sample in head.samples]
     typical = max(2 * RECORD, sum(head.size for head in heads) // len(samples)) if samples else 8 * RECORD
     # Payloads start on a record, so a tar within one shows as it would to a reader that entered there.
     nested = any(first_member(value) for sample in samples for value in sample.values() if type(value) is bytes)
     whole = nested or not any(head.plain for head in heads)
-    for file, head in zip(chosen, heads, strict=True):
+    for file, head in zip(files, heads, strict=True):
         if _looks_unsorted(store, file, head, typical, head.plain and not whole):
-            for _ in read_shard(store, file):  # raises if it is
+            for _ in read_shard(Expanded(store, file, SCAN_CHUNK)):  # raises if it is
                 pass
             break
     digest = hashlib.blake2b(digest_size=8)
@@ -50,20 +43,19 @@ def probe(store: Store, files: Sequence[File]) -> Probe:
         for field, value in sample.items():
             digest.update(b"" if field == "__url__" else value if type(value) is bytes else ascii(value).encode())
     problems = [text for head in heads for text in head.problems]
-    return Probe(typical, whole, digest.hexdigest(), problems, len(chosen) == len(files) and not any(samples))
+    return Probe(typical, whole, digest.hexdigest(), problems, bool(samples))
 
 
 def _head(store: Store, file: File) -> _Head:
     samples: list[Sample] = []
     size, problems = 0, []
-    source = TarBytes(store, file, _CHUNK)
-    for found in read_shard(store, file, _CHUNK, source=source):
+    for found in read_shard(source := Expanded(store, file, _CHUNK)):
         samples += found.samples()
         problems += found.problems()
         size = found.ends[-1] if found.samples() else size
         if len(samples) >= _ENOUGH_SAMPLES or (source.position >= _ENOUGH_BYTES and (samples or problems)):
             break
-    return _Head(samples, size, can_enter(store, file), problems)
+    return _Head(samples, size, not is_whole(store, file), problems)
 
 
 def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, enter: bool) -> bool:
@@ -73,6 +65,6 @@ def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, enter: 
         return False
     if enter:
         start = max(0, file.size - _CHUNK - _ENOUGH_SAMPLES * typical) // RECORD * RECORD
-        tail = read_block(store, file, start, file.size, typical).samples()
-        shapes |= {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in tail}
+        tail = parse_block(Bench(store, typical), Block(file, start, file.size), store.read(file, start, file.size))
+        shapes |= {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in tail.samples()}
     return any(first.isdisjoint(second) for first, second in combinations(shapes, 2))

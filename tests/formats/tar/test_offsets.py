@@ -1,10 +1,10 @@
-"""Rows are a shortcut, so on any block they must give exactly what the parser gives."""
+"""Offsets are a shortcut, so on any block they must give exactly what the parser gives."""
 
 import random
 
 import pytest
 
-from tests.support.memory import check_rows
+from tests.support.memory import check_offsets
 from tests.support.shards import tar_bytes
 
 
@@ -27,9 +27,9 @@ def odd_shard(rng):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_rows_hold_what_the_parser_finds(seed):
+def test_offsets_hold_what_the_parser_finds(seed):
     data, typical = odd_shard(rng := random.Random(seed))
-    assert any(check_rows(data, rng.randrange(2, 20) * typical // 512 * 512, typical, seed=seed))
+    assert any(check_offsets(data, rng.randrange(2, 20) * typical // 512 * 512, typical, seed=seed))
 
 
 @pytest.mark.parametrize("mtime", [0, 1.5])
@@ -37,15 +37,15 @@ def test_rows_hold_what_the_parser_finds(seed):
 def test_a_shard_cut_anywhere_or_followed_by_anything_gives_what_the_parser_finds(block, mtime):
     data = tar_bytes([(f"{key}.{field}", b"x" * 600) for key in "abcd" for field in ("cls", "txt")], mtime=mtime)
     for size in range(256, len(data.rstrip(b"\0")) + 2048, 256):
-        check_rows(data[:size], block, 4096)
+        check_offsets(data[:size], block, 4096)
     for tail in (b"x", b"x" * 512, data):
-        check_rows(data + tail, block, 16384)
+        check_offsets(data + tail, block, 16384)
 
 
 @pytest.mark.parametrize("size", [100, 30_000])
-def test_all_blocks_of_a_plain_shard_become_rows_the_last_included(size):
+def test_all_blocks_of_a_plain_shard_become_offsets_the_last_included(size):
     data = tar_bytes([(f"{key}.{field}", bytes(size)) for key in range(600) for field in ("cls", "txt")])
-    assert check_rows(data, (len(data) // 10 // 512 + 1) * 512, 3 * size + 4096) == [True] * 10
+    assert check_offsets(data, (len(data) // 10 // 512 + 1) * 512, 3 * size + 4096) == [True] * 10
 
 
 @pytest.mark.parametrize("records", [1, 2, 8])
@@ -53,4 +53,4 @@ def test_zeros_at_the_end_of_what_was_fetched_are_not_taken_for_the_shards_end(r
     data = tar_bytes([(f"{key}.{field}", b"x") for key in range(10) for field in ("cls", "txt")], mtime=0)
     for at in range(8192, 14336, 1024):
         for block in range(2048, 10240, 512):
-            check_rows(data[:at] + bytes(512 * records) + data[at:], block, 512)
+            check_offsets(data[:at] + bytes(512 * records) + data[at:], block, 512)

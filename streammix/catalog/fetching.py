@@ -1,0 +1,88 @@
+"""Fetch a counted source's samples by their numbers."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streammix.catalog.index import Index
+from streammix.formats.protocol import Bench, Bounds, Opened
+from streammix.plan.order import Numbers
+from streammix.storage.store import Store
+
+Pages = Callable[[int, int], Bounds]
+
+PAGE = 1024  # samples
+PAGES_KEPT = 512
+_LARGEST_RANGE = 4 << 20
+_CHEAPER_THAN_A_REQUEST = 1 << 20  # bytes between two wanted samples
+
+
+class Located(NamedTuple):
+    numbers: Numbers  # of samples in the whole source, ascending
+    shards: Numbers
+    bounds: Bounds
+
+
+def pages_of(index: Index, store: Store) -> Pages:
+    """Gives a shard's page of bounds, and keeps the most recent ones. Threads may share it."""
+    return lru_cache(PAGES_KEPT)(lambda shard, page: index.bounds(store, shard, page * PAGE, (page + 1) * PAGE))
+
+
+def locate(index: Index, bench: Bench, pages: Pages, numbers: Numbers) -> Located:
+    shards = index.firsts.searchsorted(numbers, "right") - 1
+    within = numbers - index.firsts[shards]
+
+    def read(run: tuple[int, int]) -> Any:
+        shard, wanted = int(shards[run[0]]), within[run[0] : run[1]]
+        low, high = int(wanted[0]), int(wanted[-1])
+        if low // PAGE == high // PAGE:
+            return pages(shard, low // PAGE)[wanted % PAGE]
+        return index.bounds(bench.store, shard, low, high + 1)[wanted - low]
+
+    apart = (np.diff(shards) != 0) | ((np.diff(numbers) != 1) & (np.diff(within // PAGE) != 0))
+    return Located(numbers, shards, np.concatenate(list(bench.each(read, runs(apart)))))
+
+
+def fetch(index: Index, bench: Bench, opened: dict[int, Opened], load: Located, wanted: Numbers) -> list[Any]:
+    """A list as long as the load, with the samples at the places in `wanted`. Whole shards stay in `opened`."""
+    fetched: list[Any] = [None] * len(load.shards)
+
+    def read(ranges: list[tuple[int, int]]) -> None:
+        shard = int(load.shards[ranges[0][0]])
+        file, whole = index.files[shard], index.is_whole(shard)
+        source = opened.get(shard) or index.format.open(bench._replace(chunk=bench.chunk * whole), file)
+        for low, high in ranges:
+            found = source.read(load.bounds[low:high], bench.room)
+            if len(samples := found.samples()) != high - low or found.ends != load.bounds[low:high, 1].tolist():
+                raise index.mismatch(shard, int(load.bounds[low, 0]))
+            fetched[low:high] = samples
+        if load.numbers[ranges[-1][1] - 1] + 1 == index.firsts[shard + 1]:
+            opened.pop(shard, source).verify(not index.entries[shard].damaged)
+        elif whole:
+            opened[shard] = source
+
+    def reader(where: tuple[int, int]) -> object:
+        """The ranges of a whole shard go to one thread, in order."""
+        return shard if index.is_whole(shard := int(load.shards[where[0]])) else where
+
+    list(bench.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, wanted), reader)]))
+    return fetched
+
+
+def runs(apart: Any) -> list[tuple[int, int]]:
+    """Cut `len(apart) + 1` items into runs, after each item where `apart` is true."""
+    return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(apart) + 1]))
+
+
+def _ranges(load: Located, wanted: Numbers) -> Iterator[tuple[int, int]]:
+    """Stretches of the load that adjoin in a shard and together cover `wanted`."""
+    starts, ends = load.bounds.T
+    stretch = np.append(0, np.cumsum((np.diff(load.shards) != 0) | (starts[1:] != ends[:-1])))
+    far = starts[wanted[1:]] - ends[wanted[:-1]] > _CHEAPER_THAN_A_REQUEST
+    for low, high in runs((np.diff(stretch[wanted]) != 0) | far):
+        run = wanted[low:high]
+        for first, stop in runs(np.diff((starts[run] - starts[run[0]]) // _LARGEST_RANGE) != 0):
+            yield int(run[first]), int(run[stop - 1]) + 1

@@ -1,0 +1,60 @@
+"""What formats share whose samples lie one after another in a file, which may be compressed."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Advance, Bench, Bounds, Contents, Found, Opened, ShardFormat
+from streammix.storage.arena import Room
+from streammix.storage.files import File
+from streammix.storage.store import Store
+
+SCAN_CHUNK = 4 << 20
+SMALL_GAP = 64 << 10
+
+
+class ByteFormat(ShardFormat):
+    @abstractmethod
+    def entries(self, source: Expanded) -> Iterator[Found]: ...
+
+    @abstractmethod
+    def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
+        """`data` lies at `start`, and holds whole samples."""
+
+    def count(self, store: Store, file: File, advance: Advance) -> Contents:
+        source = Expanded(store, file, SCAN_CHUNK, advance)
+        bounds: list[int] = []
+        keys, problems, joined = [], [], False
+        for found in self.entries(source):
+            problems += found.problems()
+            for entry, start, end in zip(*found, strict=True):
+                if type(entry) is dict:
+                    # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
+                    bounds += bounds[-1] if joined and start - bounds[-1] <= SMALL_GAP else start, end
+                    keys.append(entry["__key__"] + "\0")
+                joined = type(entry) is dict
+        if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
+            bounds, keys = [], []
+        table = np.array(bounds, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
+        return Contents(len(keys), table, source.position, source.compressed, problems)
+
+    def open(self, bench: Bench, file: File) -> Opened:
+        return _Opened(self, bench, file)
+
+
+class _Opened:
+    def __init__(self, format: ByteFormat, bench: Bench, file: File) -> None:
+        self._format, self._store, self._turn, self._file = format, bench.store, bench.turn, file
+        self._source = Expanded(bench.store, file, bench.chunk) if bench.chunk else None
+
+    def read(self, bounds: Bounds, room: Room | None) -> Found:
+        start, stop = int(bounds[0, 0]), int(bounds[-1, 1])
+        data = self._source.read_range(start, stop) if self._source else self._store.view(self._file, start, stop, room)
+        with self._turn:
+            return self._format.parse(self._store, self._file, data, start)
+
+    def verify(self, was_sound: bool) -> None:
+        if self._source:
+            self._source.verify(was_sound)

@@ -1,0 +1,113 @@
+"""Read a file's bytes from front to back in bounded memory, compressed or not."""
+
+import io
+import re
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+from xopen import xopen
+
+from streammix.errors import ShardError, StreamMixError
+from streammix.formats.protocol import Advance
+from streammix.storage.faults import describe
+from streammix.storage.files import File, printable
+from streammix.storage.store import Store
+
+_CAREFUL_STEP = 512
+# Longer than xopen's, since a member's name may begin like those. pzstd writes a skippable frame first.
+_MAGIC = re.compile(
+    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<zst>\(\xb5/\xfd|[P-_]\*M\x18)"
+)
+
+
+class Damage(NamedTuple):
+    offset: int
+    what: str
+    remedy: str = "Copy or write it again"
+
+
+class _Ranges(io.RawIOBase):
+    """A file as a series of ranged reads, so that a retry goes on from the byte where the last one broke."""
+
+    def __init__(self, store: Store, file: File, advance: Advance) -> None:
+        self._store, self._file, self._advance, self._position = store, file, advance, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._store.read(self._file, self._position, self._position + len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        self._advance(len(data))
+        return len(data)
+
+
+class Expanded:
+    """A shard's bytes after decompression, read forwards only."""
+
+    def __init__(self, store: Store, file: File, chunk: int, advance: Advance = lambda _: None) -> None:
+        self.file, self.chunk, self.limits = file, chunk, store.limits
+        self.position = 0
+        self.damage: Damage | None = None  # why decompression ended early
+        self.corrupt = False  # not merely cut, so the bytes before the damage may be wrong too
+        self._store, self._advance, self._careful = store, advance, False
+        self._stream, self.compressed = self._open()
+
+    def _open(self) -> tuple[Any, bool]:
+        stored = io.BufferedReader(_Ranges(self._store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
+        magic: Any = _MAGIC.match(stored.peek())
+        return xopen(stored, "rb", threads=0, format=magic.lastgroup) if magic else stored, bool(magic)
+
+    def read(self, size: int) -> bytes:
+        """Fewer than `size` bytes only at the end."""
+        parts, stop = [], self.position + size
+        while self.position < stop and self.damage is None:
+            try:
+                part = self._next(stop - self.position)
+            except (StreamMixError, CancelledError, MemoryError):
+                raise
+            except Exception as error:  # each decompressor has its own class
+                if self._careful:
+                    self.corrupt = not isinstance(error, EOFError)
+                    what = f"it fails to decompress after byte {self.position:,} ({describe(error)})"
+                    self.damage = Damage(self.position, f"is cut short or damaged: {what}")
+                self._careful, self._stream = True, None
+                continue
+            if not part:
+                break
+            parts.append(part)
+            self.position += len(part)
+        return b"".join(parts)
+
+    def _next(self, most: int) -> bytes:
+        """A failing read loses what it had decompressed, so the damage is then neared again, in small steps."""
+        if self._stream is None:
+            self._stream, left = self._open()[0], self.position
+            while left and (passed := self._stream.read1(min(left, 1 << 20))):
+                left -= len(passed)
+        step = _CAREFUL_STEP - self.position % _CAREFUL_STEP if self._careful else most
+        part: bytes = self._stream.read1(min(most, step))
+        return part
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        """Bytes that were sound when the shard was counted. They come short if it is no longer that long."""
+        while self.position < start and self.read(min(1 << 20, start - self.position)):
+            pass
+        data = self.read(stop - start)
+        if self.position != stop and self.damage:
+            raise self._spoilt(self.damage)
+        return data
+
+    def verify(self, was_sound: bool) -> None:
+        """Read on to the end, where a compressor keeps its checksum."""
+        while self.compressed and self.read(1 << 20):
+            pass
+        if self.damage and (self.corrupt or was_sound):
+            raise self._spoilt(self.damage)
+
+    def _spoilt(self, damage: Damage) -> ShardError:
+        return ShardError(
+            f"{printable(self.file.shown)} {damage.what}. It was sound when it was counted, and samples that it has "
+            "given since may be wrong. Copy it again."
+        )

@@ -1,0 +1,120 @@
+"""What the catalog, the readers and the commands need of a shard format."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streammix.storage.arena import Room
+from streammix.storage.files import File
+from streammix.storage.store import Store
+
+Sample = dict[str, Any]
+Bounds = NDArray[np.int64]  # for each sample, its start and its end in the shard
+Advance = Callable[[int], None]  # is told of the stored bytes as they are read
+Note = Callable[[str, str], None]  # takes a kind of finding of `streammix check`, and what follows the shard's name
+
+
+class Problem(NamedTuple):
+    """Takes the place of what could not be read. `text` names the shard, the place and the remedy."""
+
+    text: str
+
+
+class Found(NamedTuple):
+    """Entries in stored order, with their offsets. None stands for a sample that nearby damage may have cut."""
+
+    entries: list[Sample | Problem | None]
+    starts: list[int]
+    ends: list[int]
+
+    def samples(self) -> list[Sample]:
+        return [entry for entry in self.entries if type(entry) is dict]
+
+    def problems(self) -> list[str]:
+        return [entry.text for entry in self.entries if type(entry) is Problem]
+
+
+class Offsets(NamedTuple):
+    """Sound samples with like fields, whose bytes still lie in a room."""
+
+    url: str
+    keys: list[str]
+    fields: list[str]
+    ranges: NDArray[np.int64]  # for each sample, each field's start and stop in the room
+    size: int  # of the samples in the shard
+
+
+Part = Found | Offsets | Iterator[Found]  # an iterator is not read until a load has room for it
+
+
+class Probe(NamedTuple):
+    typical: int  # bytes for each sample
+    whole: bool  # the shards should be read front to back, not cut into blocks
+    digest: str  # of the samples seen
+    problems: list[str]
+    sound: bool  # whether it saw a sample
+
+
+class Contents(NamedTuple):
+    samples: int
+    table: bytes  # the samples' bounds as little-endian int64, then their keys, each ended by NUL
+    extent: int  # the size after decompression
+    compressed: bool
+    problems: list[str]
+
+
+class Block(NamedTuple):
+    file: File
+    start: int
+    stop: int
+
+
+class Bench(NamedTuple):
+    """What a format reads with."""
+
+    store: Store
+    typical: int = 0
+    chunk: int = 0  # what a shard that is read front to back takes in at a time; 0 to read it in any order
+    room: Room | None = None
+    turn: AbstractContextManager[object] = nullcontext()  # to hold while parsing
+    each: Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]] = map  # on several threads
+    parse: Callable[[Callable[[], Any]], Any] = operator.call  # on the one thread for work that takes much memory
+
+
+class Opened(Protocol):
+    def read(self, bounds: Bounds, room: Room | None) -> Found:
+        """The samples within these bounds, which adjoin."""
+
+    def verify(self, was_sound: bool) -> None:
+        """The last sample has been read, so check the shard's own checksum."""
+
+
+class ShardFormat(Protocol):
+    """The same bytes always give the same entries, in the same parts: states rest on it."""
+
+    names: ClassVar[re.Pattern[str]]  # of its files
+    grain: ClassVar[int]  # that divides all bounds
+
+    def probe(self, store: Store, files: Sequence[File]) -> Probe:
+        """Look into these few of a source's shards."""
+
+    def is_whole(self, store: Store, file: File) -> bool:
+        """Whether the shard can only be read from its start."""
+
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+        """From front to back, about `chunk` bytes at a time."""
+
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+        """Like `read`, with every check that the format has."""
+
+    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
+        """What belongs to each block. Every entry of a shard belongs to just one of the blocks that it is cut into."""
+
+    def count(self, store: Store, file: File, advance: Advance) -> Contents: ...
+
+    def open(self, bench: Bench, file: File) -> Opened: ...

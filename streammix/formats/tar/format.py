@@ -1,0 +1,72 @@
+"""WebDataset tars."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from streammix.formats.bytewise import SCAN_CHUNK, ByteFormat
+from streammix.formats.expanding import Expanded
+from streammix.formats.protocol import Advance, Bench, Block, Found, Note, Part
+from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
+from streammix.formats.tar.headers import RECORD, Buffer, decode_name, first_member
+from streammix.formats.tar.offsets import Fetched, in_groups, with_offsets
+from streammix.formats.tar.probe import probe
+from streammix.formats.tar.samples import SampleParser
+from streammix.formats.tar.sequential import read_shard
+from streammix.formats.tar.walk import Boundary, Files, Walker
+from streammix.storage.files import SHARD_NAME, File
+from streammix.storage.store import Store
+
+_KEYS_REMEMBERED = 4096  # by each open shard
+_IGNORED = re.compile(r"(.*/)?(\.[^/]*|[^./]*)|__[^/]*__/.*", re.DOTALL)
+
+
+class Tar(ByteFormat):
+    names = SHARD_NAME
+    grain = RECORD
+    probe = staticmethod(probe)
+    is_whole = staticmethod(is_whole)
+    entries = staticmethod(read_shard)
+
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+        yield from read_shard(Expanded(store, file, chunk), _KEYS_REMEMBERED)
+
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+        walker = Walker(file.shown, 0, store.limits)
+
+        def watch(data: bytes) -> None:
+            """For the members that the samples do not show."""
+            for event in walker.feed(data):
+                if isinstance(event, Boundary):
+                    note("joined", "")
+                elif isinstance(event, Files):
+                    for member in filter(_IGNORED.fullmatch, decode_name(event.run.names).split("\0")[:-1]):
+                        note("ignored-member", f": {member}")
+
+        source, sound = Expanded(store, file, SCAN_CHUNK, advance), False
+        for found in read_shard(source, watch=watch):
+            for sample in found.samples():
+                sound = True
+                for field, data in sample.items():
+                    if type(data) is bytes and len(data) >= RECORD and first_member(data):
+                        note("nested-tar", f": {sample['__key__']}.{field}")
+            yield found
+        if sound and is_whole(store, file):
+            why = "compressed" if source.compressed else "old v7 format" if file.ranges else "no ranged reads"
+            note("sequential", f" ({why})")
+
+    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
+        """The blocks that lie in the room become offsets. The parser takes those that cannot."""
+        room, largest, parts = bench.room, bench.store.limits.member_bytes, list[Any]()
+        for group in in_groups(bench.each(partial(fetch_block, bench), blocks)):
+            parts += bench.parse(partial(with_offsets, group, room.whole, largest)) if room else group
+        rest = [part for part in parts if isinstance(part, Fetched)]
+        parsed = iter(bench.each(lambda part: parse_block(bench, part.block, bytes(part.chunk)), rest))
+        return [[next(parsed) if isinstance(part, Fetched) else part] for part in parts]
+
+    def parse(self, store: Store, file: File, data: Buffer, start: int) -> Found:
+        parser = SampleParser(file.shown, store.limits, offset=start, remember=0)
+        parser.feed(data)
+        parser.close()
+        return parser.take()
