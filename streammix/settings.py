@@ -70,6 +70,7 @@ class Limits:
         member_bytes: the largest tar member.
         header_bytes: the largest pax or long-name header.
         expanded_bytes: the most that `decode` expands a `.gz` field to.
+        image_pixels: the most pixels in an image that `decode_image` takes.
         urls: the most URLs that a source has.
 
     >>> Limits(retry_seconds=600, member_bytes="4GB").member_bytes
@@ -83,6 +84,7 @@ class Limits:
     member_bytes: int
     header_bytes: int
     expanded_bytes: int
+    image_pixels: int
     urls: int
 
     def __init__(
@@ -95,6 +97,7 @@ class Limits:
         member_bytes: int | str = "2GB",
         header_bytes: int | str = "1MB",
         expanded_bytes: int | str = "1GB",
+        image_pixels: int = 64_000_000,
         urls: int = 2_000_000,
     ) -> None:
         vars(self).update(
@@ -105,6 +108,7 @@ class Limits:
             member_bytes=byte_size("member_bytes", member_bytes),
             header_bytes=byte_size("header_bytes", header_bytes),
             expanded_bytes=byte_size("expanded_bytes", expanded_bytes),
+            image_pixels=whole_number("image_pixels", image_pixels, 1),
             urls=whole_number("urls", urls, 1),
         )
 

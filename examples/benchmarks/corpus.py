@@ -1,7 +1,8 @@
 """The data that the benchmarks read: made once, with webdataset's `TarWriter` defaults, and then reused.
 
 A corpus is a folder with two sources, `a/` and `b/`, whose shards are `00000.tar`, `00001.tar`, ... A "text" sample has
-200 to 2,000 bytes in `txt`, an "images" sample a JPEG of about 90 kB in `jpg`, and both have a label in `cls`.
+200 to 2,000 bytes in `txt`, an "images" sample a JPEG of about 90 kB in `jpg`, and all have a label in `cls`. "small"
+and "large" are for decoding: JPEGs cut from the photographs that scikit-image ships.
 """
 
 import io
@@ -10,14 +11,16 @@ import random
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 COUNTS = {"a": 84, "b": 42}
 BATCH = sum(COUNTS.values())
-FIELD = {"text": "txt", "images": "jpg"}
+FIELD = {"text": "txt", "images": "jpg", "small": "jpg", "large": "jpg"}
 # Shards of about 50 MB. Both sources are too large to be counted unasked, or to fit in the default buffer.
 SHARDS = {"a": 12, "b": 6}
-SAMPLES_PER_SHARD = {"text": 10_000, "images": 530}
+SAMPLES_PER_SHARD = {"text": 10_000, "images": 530, "small": 500, "large": 210}
+PHOTOGRAPHS = ["astronaut.png", "chelsea.png", "coffee.png", "ihc.png", "motorcycle_left.png", "rocket.jpg"]
 
 
 def made_once(folder: Path, make: Callable[[Path], object]) -> Path:
@@ -39,7 +42,7 @@ def corpus(data: Path, kind: str) -> Path:
     def make(folder: Path) -> None:
         from webdataset import TarWriter
 
-        payloads = _texts() if kind == "text" else _jpegs()
+        payloads = _texts() if kind == "text" else _jpegs() if kind == "images" else _photos(kind)
         for source, shards in SHARDS.items():
             (folder / source).mkdir()
             for shard in range(shards):
@@ -101,3 +104,38 @@ def _jpegs() -> Iterator[bytes]:
         pool.append(jpeg.getvalue())
     while True:
         yield pool[rng.integers(len(pool))]
+
+
+def photographs(kind: str) -> Iterator:
+    """Pillow images without end, a quarter of them upright. A large one is four small ones, to be as sharp as they."""
+    from PIL import Image, ImageOps
+
+    if not (package := find_spec("skimage")):
+        raise SystemExit("The photographs come with scikit-image: pip install scikit-image")
+    originals = [Image.open(Path(package.origin).with_name("data") / name).convert("RGB") for name in PHOTOGRAPHS]
+    rng = random.Random(0)
+
+    def view(width: int, height: int):
+        where = rng.random(), rng.random()
+        return ImageOps.fit(rng.choice(originals), (width, height), Image.LANCZOS, rng.uniform(0, 0.05), where)
+
+    while True:
+        if kind == "small":
+            picture = view(500, 375)
+        else:
+            picture = Image.new("RGB", (1024, 768))
+            for corner in (0, 0), (512, 0), (0, 384), (512, 384):
+                picture.paste(view(512, 384), corner)
+        yield picture.transpose(Image.ROTATE_90) if rng.random() < 0.25 else picture
+
+
+def _photos(kind: str) -> Iterator[bytes]:
+    rng, pictures, pool = random.Random(1), photographs(kind), []
+    for _ in range(300):
+        quality, colour = rng.choice(
+            [(95, "4:4:4"), (97, "4:2:0")] if kind == "small" else [(91, "4:2:0"), (92, "4:2:0")]
+        )
+        next(pictures).save(jpeg := io.BytesIO(), "JPEG", quality=quality, subsampling=colour)
+        pool.append(jpeg.getvalue())
+    while True:
+        yield rng.choice(pool)

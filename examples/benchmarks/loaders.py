@@ -67,7 +67,7 @@ def webdataset(job: Job) -> Iterable[list]:
         while True:
             yield [sample for stream, wanted in streams for sample in islice(stream, wanted)]
 
-    return _in_workers(zipped, job.workers)
+    return in_workers(zipped, job.workers)
 
 
 def litdata_copy(data: Path, kind: str) -> Path:
@@ -162,7 +162,7 @@ def huggingface(job: Job) -> Iterable[list]:
 def decoding_alone(job: Job) -> Iterable[list]:
     """The limit with decoding: the same work on samples that are already in memory."""
     samples = list(islice(_read_shard(job.urls["a"][0]), BATCH))
-    return _in_workers(lambda: ([decoded(sample) for sample in samples] for _ in count()), job.workers)
+    return in_workers(lambda: ([decoded(sample) for sample in samples] for _ in count()), job.workers)
 
 
 def _read_shard(path: str) -> Iterator[dict]:
@@ -172,7 +172,7 @@ def _read_shard(path: str) -> Iterator[dict]:
         yield {field: sample[field] for field in ("__key__", *FIELD.values(), "cls") if field in sample}
 
 
-def _in_workers(batches, workers: int) -> Iterable[list]:
+def in_workers(batches, workers: int) -> Iterable[list]:
     from torch.utils.data import DataLoader, IterableDataset
 
     class Batches(IterableDataset):

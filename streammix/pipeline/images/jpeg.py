@@ -1,0 +1,129 @@
+"""Decode no more of a JPEG than a crop needs: at the smallest scale that covers it, and down to its last row.
+
+The decoder has no option for stopping early, so it is handed a header that claims fewer rows. It runs strictly, since
+otherwise it paints a damaged file grey. The header is rebuilt from the segments that decoding needs, so that the
+harmless faults which cameras leave in the others are not taken for damage.
+"""
+
+import struct
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from streammix.pipeline.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Orientation, Size
+
+try:
+    import simplejpeg
+except ImportError:  # no wheel for this platform
+    simplejpeg = None
+
+START, _END = b"\xff\xd8", b"\xff\xd9"
+_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
+_SCAN, _RESTARTS, _APP0, _APP1 = 0xDA, 0xDD, 0xE0, 0xE1
+_TABLES = {0xC4, 0xCC, 0xDB, _RESTARTS, 0xEE}  # also Huffman, arithmetic and quantisation tables, and Adobe's colours
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_NO_LENGTH = {0x00, 0x01, 0xFF, *range(0xD0, 0xD9)}
+# Each channel's sampling factors, for grey, colour and CMYK.
+_SAMPLINGS = {
+    bytes(factors)
+    for first in (0x11, 0x21, 0x12, 0x22, 0x41)
+    for factors in ([first], [first, 0x11, 0x11], [first, 0x11, 0x11, first])
+}
+
+
+class Jpeg(NamedTuple):
+    size: Size
+    orientation: Orientation
+    before_height: bytes
+    after_height: bytes  # up to the coded pixels
+    coded: memoryview
+    is_common: bool  # so that `decode` takes it
+    is_one_scan: bool
+    can_stop: bool
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        kept, place, at, orientation, restarts = [START], 0, 2, None, False
+        try:
+            while True:
+                at = data.index(b"\xff", at)
+                if (marker := data[at + 1]) in _NO_LENGTH:
+                    at += 1
+                    continue
+                start, at = at, at + 2 + (data[at + 2] << 8 | data[at + 3])
+                if marker in _TABLES:
+                    kept.append(data[start:at])
+                    restarts = restarts or (marker == _RESTARTS and any(data[start + 4 : at]))
+                elif marker in _FRAMES:
+                    place = len(kept)
+                    kept.append(data[start:at])
+                elif marker == _APP0 and data.startswith(b"JFIF\0", start + 4):
+                    kept.append(_JFIF)
+                elif marker == _APP1 and data.startswith(b"Exif\0", start + 4):
+                    orientation = orientation or _orientation(data[start + 10 : at])
+                elif marker == _SCAN:
+                    break
+            kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", frame := kept[place])
+            is_one_scan = kind in _SEQUENTIAL and data[start + 4] == channels
+        except (ValueError, IndexError, struct.error):
+            raise ValueError("the JPEG is cut or damaged in its header") from None
+        scan = data[start : at - 3] + b"\0\x3f\0" if is_one_scan else data[start:at]  # some phones leave these three 0
+        return cls(
+            (height, width),
+            orientation or UPRIGHT,
+            b"".join([*kept[:place], frame[:5]]),
+            b"".join([frame[7:], *kept[place + 1 :], scan]),
+            # The zeros of an unfinished download would decode to a pattern.
+            _without_zeros(data[at:]) if is_one_scan and not data.endswith(_END) else memoryview(data)[at:],
+            simplejpeg is not None and kind <= _PROGRESSIVE and bits == 8 and frame[11::3] in _SAMPLINGS,
+            is_one_scan,
+            # The complaint about the rows left over also comes of damage between restarts, and CMYK is not
+            # converted after it.
+            is_one_scan and not restarts and channels < 4,
+        )
+
+    def for_pillow(self) -> bytes:
+        """Pillow notices that pixels are missing only if no end marker follows. Its decoder looks 8 bytes ahead."""
+        coded = bytes(self.coded).partition(_END)[0] + b"\xff\0" * 8 if self.is_one_scan else self.coded
+        return self._file(self.size[0], memoryview(coded))
+
+    def decode(self, rows: int, shrink: int) -> np.ndarray:
+        """At least the first `rows` rows as RGB, at 1 / `shrink` of their size."""
+        # A little more, since colours are blended from the row below.
+        rows = min(self.size[0], (rows + 2 * shrink + 7) // 8 * 8) if self.can_stop else self.size[0]
+        pixels = np.empty((-(-rows // shrink), -(-self.size[1] // shrink), 3), np.uint8)
+        least = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
+        try:
+            try:
+                simplejpeg.decode_jpeg(self._file(rows, self.coded), buffer=pixels, strict=True, **least)
+            except ValueError as error:  # its first complaint, raised after the last row
+                if "extraneous bytes" not in str(error):
+                    raise
+                if rows == self.size[0]:  # harmless only if an encoder padded with zeros
+                    coded = _without_zeros(bytes(self.coded).partition(_END)[0])
+                    simplejpeg.decode_jpeg(self._file(rows, coded), buffer=pixels, strict=True, **least)
+        except ValueError as error:
+            raise ValueError(f"the JPEG is cut or damaged ({error})") from None
+        return pixels
+
+    def _file(self, rows: int, coded: memoryview) -> bytes:
+        return b"".join((self.before_height, rows.to_bytes(2), self.after_height, coded))
+
+
+def _without_zeros(coded: bytes) -> memoryview:
+    kept = coded.rstrip(b"\0")
+    return memoryview(kept + b"\0" * kept.endswith(b"\xff") + _END)  # a zero belongs after each 0xff
+
+
+def _orientation(tiff: bytes) -> Orientation | None:
+    order = "<" if tiff.startswith(b"II") else ">"
+    with suppress(struct.error):  # viewers, too, show a picture whose EXIF is broken as it is stored
+        (first,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (count,) = struct.unpack_from(f"{order}H", tiff, first)
+        for entry in range(first + 2, first + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", tiff, entry)
+            if tag == EXIF_TAG:
+                return EXIF_ORIENTATIONS.get(struct.unpack_from(order + "HI"[kind == 4], tiff, entry + 8)[0])
+    return None
