@@ -1,8 +1,9 @@
 # Each target sets up what it needs in .venv. A stamp file there marks each finished step.
 PYTHON ?= python3
-export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/build/minio/bin
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/azurite/node_modules/.bin
+TORCH = torch==2.13.0
 
-.PHONY: demo test test-slow lint fuzz
+.PHONY: demo test test-slow environments lint fuzz
 .NOTPARALLEL:
 
 demo: .venv/.base
@@ -15,6 +16,9 @@ test: .venv/.extra-test
 
 test-slow: .venv/.extra-dev
 	.venv/bin/python -m pytest -m slow
+
+# Where test-slow also runs the README's example: on conda-forge's Python, and on the lower bounds of pyproject.toml.
+environments: build/conda/.made build/lowest/.made
 
 lint: .venv/.extra-dev
 	.venv/bin/ruff check
@@ -29,7 +33,7 @@ fuzz: .venv/.atheris
 .venv/.torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "streammix needs Python 3.11 or later. Choose one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet torch==2.13.0
+	.venv/bin/python -m pip install --quiet $(TORCH)
 	@touch $@
 
 .venv/.base: .venv/.torch pyproject.toml
@@ -42,4 +46,15 @@ fuzz: .venv/.atheris
 
 .venv/.atheris: .venv/.extra-test
 	.venv/bin/python -m pip install --quiet atheris
+	@touch $@
+
+build/conda/.made: pyproject.toml
+	micromamba create --quiet -y -p $(CURDIR)/$(@D) -c conda-forge python=3.11 pip
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable .
+	@touch $@
+
+build/lowest/.made: pyproject.toml tests/environments/lowest.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python tests/environments/lowest.py >$(@D)/pins.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) pytest --requirement $(@D)/pins.txt --editable .
 	@touch $@

@@ -86,7 +86,7 @@ def test_many_half_read_answers_do_not_exhaust_the_connections(tmp_path):
     with open(tmp_path / "large.tar", "wb") as file:
         file.truncate(50_000_000)
     with Bucket(tmp_path, ranges=False) as bucket, Store(Access()) as first, Store(Access()) as second:
-        file = first.stat(f"{bucket.url}/large.tar")
+        file = first.stat(f"{bucket.url}/large.tar")._replace(ranges=False)
         for size in range(1, 56):
             assert first.read(file, 0, size) == second.read(file, 0, size) == bytes(size)
 

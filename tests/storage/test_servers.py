@@ -1,5 +1,6 @@
-"""Real servers: moto always, MinIO and a GCS emulator in the slow suite."""
+"""Real servers: moto always, MinIO and the emulators of Google's and Azure's stores in the slow suite."""
 
+import gzip
 import threading
 
 import pytest
@@ -8,10 +9,10 @@ from streammix import Limits, Shards
 from streammix.errors import ConfigError, StorageError
 from tests.storage.mixes import contents, loader_of, run, write_kinds
 from tests.support.runs import take
-from tests.support.servers import GcsEmulator, Minio, Moto
+from tests.support.servers import Azurite, GcsEmulator, Minio, Moto
 from tests.support.shards import tar_bytes
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("minio", "gcs")]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("minio", "gcs", "azure")]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["moto", *SLOW])
 def server(request, tmp_path_factory, data):
-    kinds = {"moto": Moto, "minio": lambda: Minio(tmp_path_factory.mktemp("minio")), "gcs": GcsEmulator}
+    kinds = {"moto": Moto, "minio": lambda: Minio(tmp_path_factory.mktemp("minio"))}
+    kinds |= {"gcs": GcsEmulator, "azure": Azurite}
     with kinds[request.param]() as server:
         server.url = server.upload(data)
         yield server
@@ -85,3 +87,15 @@ def test_the_batches_are_the_same_when_minio_is_killed_and_restarted(tmp_path):
                 restart.join()
             assert any(value for name, value in loader.stats().items() if name.endswith("/retries"))
     assert contents(batches) == run(data, 60, workers=2)
+
+
+@pytest.mark.slow
+def test_azure_reads_a_blob_that_is_stored_encoded_and_a_url_that_names_its_account(data):
+    from azure.storage.blob import ContentSettings
+
+    with Azurite() as server:
+        server.make_bucket("encoded")
+        stored = gzip.compress((data / "counted/000.tar").read_bytes())
+        server.put("encoded", "in/0.tar", stored, content_settings=ContentSettings(content_encoding="gzip"))
+        for url in "az://encoded/in", f"abfss://encoded@{server.account}.dfs.core.windows.net/in/*.tar":
+            assert keys(url, storage_options=server.options) == keys(data / "counted/000.tar")

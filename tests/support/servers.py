@@ -5,6 +5,7 @@ with Moto() as server:
     Shards(url, storage_options=server.options)
 """
 
+import base64
 import os
 import shutil
 import socket
@@ -21,8 +22,13 @@ KEY, SECRET = "dummy-key", "dummy-secret"
 _START_SECONDS = 60
 
 
+def require(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 class _Server:
-    ready_path = "/"
+    ready_path, ready_status = "/", 200
 
     def __init__(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -44,7 +50,9 @@ class _Server:
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
                 return urlopen(self.endpoint + self.ready_path, timeout=_START_SECONDS).close()
-            except OSError:
+            except OSError as error:
+                if getattr(error, "code", None) == self.ready_status:
+                    return None
                 time.sleep(0.05)
         self.kill()
         raise RuntimeError(f"{self.command()} did not start.")
@@ -98,8 +106,7 @@ class Minio(_S3):
     ready_path = "/minio/health/cluster"
 
     def __init__(self, folder):
-        if not shutil.which("minio"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `minio` on PATH (conda-forge: minio-server)")
+        require(shutil.which("minio"), "`minio` on PATH (conda-forge: minio-server)")
         super().__init__()
         self._folder = Path(folder)
         self.environment = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
@@ -129,3 +136,47 @@ class GcsEmulator(_Server):
 
     def put(self, bucket, name, data):
         self._post(f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={name}", data, "application/octet-stream")
+
+
+class Azurite(_Server):
+    protocol, ready_status = "az", 400
+    account, key = "dummy", base64.b64encode(SECRET.encode()).decode()
+
+    def __init__(self):
+        require(shutil.which("azurite-blob"), "`azurite-blob` on PATH (npm: azurite)")
+        super().__init__()
+        self.environment = {"AZURITE_ACCOUNTS": f"{self.account}:{self.key}"}
+
+    @property
+    def options(self):
+        address = f"BlobEndpoint={self.endpoint}/{self.account}"
+        return {"connection_string": f"AccountName={self.account};AccountKey={self.key};{address}"}
+
+    @cached_property
+    def client(self):
+        from azure.storage.blob import BlobServiceClient
+
+        return BlobServiceClient.from_connection_string(self.options["connection_string"])
+
+    def command(self):
+        address = ["--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
+        return ["azurite-blob", *address, "--disableTelemetry", "--skipApiVersionCheck", "--inMemoryPersistence"]
+
+    def make_bucket(self, bucket):
+        self.client.create_container(bucket)
+
+    def put(self, bucket, name, data, **options):
+        self.client.get_blob_client(bucket, name).upload_blob(data, overwrite=True, **options)
+
+
+class Ftp(_Server):
+    """Serves `folder`, as `url`, to a user with a password."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        self.endpoint = self.url = f"ftp://{KEY}:{SECRET}@127.0.0.1:{self.port}"
+
+    def command(self):
+        address = ["-i", "127.0.0.1", "-p", str(self.port)]
+        return [sys.executable, "-m", "pyftpdlib", *address, "-d", self._folder, "-u", KEY, "-P", SECRET]
