@@ -1,32 +1,136 @@
 """Carry a batch from a worker to the trainer through reused shared memory, not through the pickle pipe.
 
-The worker pickles into an anonymous file, which the trainer's process opens through /proc. That needs no room in
-/dev/shm, and leaves nothing behind after a kill. A file's first byte says whether it is still unread. Both sides keep
-the file mapped, which halves the cost of the two copies and is safe because it never shrinks.
+The batch is pickled into one file. A large tensor has a file of its own, into which it is stacked and from which the
+trainer uses it, so that it is never copied.
 """
 
-import ctypes
-import mmap
+import io
 import os
 import pickle
-import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import default_collate
 
-from streammix.errors import SampleError
+from streammix.errors import ConfigError, SampleError
+from streammix.run.memfiles import FREE, HELD, SENT, START, MemFile, borrowed, can_share, mapping, unmap_batches
 
-_UNREAD, _READ = b"\1", b"\0"
-_MFD_CLOEXEC, _PR_GET_DUMPABLE = 1, 3
+__all__ = ["Handover", "explaining_full_shm", "refusing_unpicklable", "stack", "unmap_batches"]
 
-_mapped: dict[tuple[str, int], memoryview] = {}  # in the trainer's process, by path and inode
+_LARGE = 1 << 20  # a smaller tensor is copied, so that keeping it keeps no file
+_MOST_FILES, _MOST_HELD = 64, 8
+
+_handovers: dict[int, "Handover"] = {}  # each worker's, by its process id
+
+
+class Handover:
+    """One for each worker process, for as long as that lives, since a ticket may be collected late."""
+
+    def __init__(self) -> None:
+        self._shared = can_share()
+        self._pickles: list[MemFile] = []
+        self._tensors: list[MemFile] = []
+        self._lock = threading.Lock()  # stages on threads may stack too
+        _handovers[os.getpid()] = self
+
+    def send(self, value: Any) -> "_Ticket":
+        if not self._shared:
+            self._dump(value, piped := io.BytesIO())
+            return _Ticket(pickle.loads, (piped.getvalue(),))
+        file = next((file for file in self._pickles if file.turn == FREE), None)
+        if file is None:
+            self._pickles.append(file := MemFile(0))
+        file.memory[0] = SENT
+        file.memory.seek(START)
+        self._dump(value, file)
+        return _Ticket(_collect, (file.path, file.memory.tell()))
+
+    def room(self, size: int) -> np.ndarray:
+        """Bytes for a tensor: if it is large, in a file that nobody uses."""
+        if size < _LARGE or not self._shared:
+            return np.empty(size, np.uint8)
+        with self._lock:
+            return self._room_in_file(size)
+
+    def _room_in_file(self, size: int) -> np.ndarray:
+        for file in self._tensors:
+            if size <= file.room < 4 * size and file.turn == FREE and file.lent() is None:
+                return file.lend(size)
+        if len(held := [file for file in self._tensors if file.turn == HELD]) >= _MOST_HELD:
+            self._tensors.remove(held[0])  # the trainer keeps its batches, and the file is now its alone
+        if len(self._tensors) == _MOST_FILES:
+            return np.empty(size, np.uint8)
+        self._tensors.append(file := MemFile(1 << size.bit_length()))
+        return file.lend(size)
+
+    def _dump(self, value: Any, file: Any) -> None:
+        pickler = ForkingPickler(file, 4)
+        torchs = pickler.dispatch_table[torch.Tensor]
+        pickler.dispatch_table[torch.Tensor] = lambda one: self._reduce(one) if _is_plain(one) else torchs(one)
+        with refusing_unpicklable():
+            pickler.dump(value)
+
+    def _reduce(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        form = tensor.dtype, tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride()
+        if tensor.stride() != form[2] or not (file := self._unsent_file_at(tensor.data_ptr())):
+            _tensor_in(contents := self.room(tensor.nbytes), *form).copy_(tensor)
+            if not (file := self._unsent_file_at(contents.ctypes.data)):
+                return _tensor_in, (contents, *form)
+        file.memory[0] = SENT
+        return _tensor_in, (_Ticket(borrowed, (file.path, tensor.nbytes)), *form)
+
+    def _unsent_file_at(self, address: int) -> MemFile | None:
+        lent = ((file, file.lent()) for file in self._tensors if file.turn == FREE)
+        return next((file for file, contents in lent if contents is not None and contents.ctypes.data == address), None)
+
+
+def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`torch.stack` of one dtype; in a worker, into the memory from which the trainer will read."""
+    first = tensors[0]
+    if not (handover := _handovers.get(os.getpid())):
+        with explaining_full_shm():
+            batch: torch.Tensor = default_collate(list(tensors))
+            return batch
+    if len(tensors) * first.nbytes < _LARGE or not first.is_cpu or first.is_quantized:
+        return torch.stack(list(tensors))
+    room = torch.from_numpy(handover.room(len(tensors) * first.nbytes))
+    return torch.stack(list(tensors), out=room.view(first.dtype).view(len(tensors), *first.shape))
+
+
+@contextmanager
+def refusing_unpicklable() -> Iterator[None]:
+    """For pickling in the worker's own thread. torch's queue would hang on a batch that cannot be pickled."""
+    try:
+        with explaining_full_shm():
+            yield
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise SampleError(
+            f"A batch cannot be sent from its worker ({error}). Keep open files, generators and lambdas out of "
+            "samples, or use num_workers=0."
+        ) from error
+
+
+@contextmanager
+def explaining_full_shm() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "/torch_" not in str(error) or "No space left" not in str(error):
+            raise
+        raise ConfigError(
+            "/dev/shm has no room for the tensors that torch passes from a worker. Enlarge it (docker run "
+            "--shm-size=8g; in Kubernetes, an emptyDir with medium: Memory), or use streammix.Loader, which needs "
+            "none unless a collate_fn calls torch's default_collate: streammix.Collate() does that work."
+        ) from error
 
 
 class _Ticket:
-    """Turns back into the value when the trainer's process unpickles it."""
+    """Turns into what it stands for when the trainer's process unpickles it."""
 
     def __init__(self, *recipe: Any) -> None:
         self._recipe = recipe
@@ -35,83 +139,21 @@ class _Ticket:
         return self._recipe
 
 
-def _collect(path: str, size: int) -> Any:
-    with open(path, "r+b", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        memory = _mapped.get((path, status.st_ino))
-        if memory is None or len(memory) < size:
-            # Unlike mmap, torch holds no descriptor, of which many workers would need hundreds.
-            own = f"/proc/self/fd/{file.fileno()}"
-            tensor = torch.from_file(own, shared=True, size=status.st_size, dtype=torch.uint8, device="cpu")
-            memory = _mapped[path, status.st_ino] = tensor.numpy().data
-        value = pickle.loads(memory[1:size])
-        file.write(_READ)
+def _collect(path: str, end: int) -> Any:
+    memory = mapping(path, end)
+    value = pickle.loads(memory[START:end])
+    memory[0] = FREE
     return value
 
 
-def unmap_batches() -> None:
-    """Free the files of workers that have ended. Those of live workers are mapped again when they are next used."""
-    _mapped.clear()
-
-
-@contextmanager
-def refusing_unpicklable() -> Iterator[None]:
-    """For pickling in the worker's own thread. torch's queue would hang on a batch that cannot be pickled."""
-    try:
-        yield
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise SampleError(
-            f"A batch cannot be sent from its worker ({error}). Keep open files, generators and lambdas out of "
-            "samples, or use num_workers=0."
-        ) from error
-
-
-def _anonymous_file() -> int:
-    """By way of libc, since a Python that was built for an old one, as conda's are, has no `os.memfd_create`."""
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"streammix-batch", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
-
-
-def _can_share() -> bool:
-    """Whether the trainer can open this process's files. Once a process has changed its user, nobody can."""
-    if sys.platform != "linux":
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """The rest is left to torch, as is a tensor that it has put in /dev/shm already."""
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return False
-    try:
-        os.close(_anonymous_file())
-        return os.readlink("/proc/self") == str(os.getpid()) and bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
-    except (OSError, AttributeError):  # no /proc, or no such call
-        return False
+    return bool(tensor.numel()) and not tensor.requires_grad and not tensor.untyped_storage().is_shared()
 
 
-class _File:
-    def __init__(self) -> None:
-        self.descriptor = _anonymous_file()
-        os.ftruncate(self.descriptor, mmap.PAGESIZE)
-        self.memory = mmap.mmap(self.descriptor, 0)
-
-    def write(self, data: bytes) -> None:
-        if (end := self.memory.tell() + len(data)) > len(self.memory):
-            self.memory.resize(2 * end)  # only what is written takes memory
-        self.memory.write(data)
-
-
-class Handover:
-    """It must live as long as its worker process, since a ticket may be collected late."""
-
-    def __init__(self) -> None:
-        self._files: list[_File] = []
-        self._shared = _can_share()
-
-    def send(self, value: Any) -> _Ticket:
-        if not self._shared:
-            with refusing_unpicklable():
-                return _Ticket(pickle.loads, (bytes(ForkingPickler.dumps(value)),))
-        file = next((file for file in self._files if os.pread(file.descriptor, 1, 0) == _READ), None)
-        if file is None:
-            self._files.append(file := _File())
-        file.memory.seek(0)
-        file.write(_UNREAD)
-        with refusing_unpicklable():
-            ForkingPickler(file, 4).dump(value)
-        return _Ticket(_collect, (f"/proc/{os.getpid()}/fd/{file.descriptor}", file.memory.tell()))
+def _tensor_in(
+    contents: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
+    return torch.from_numpy(contents).view(dtype).as_strided(shape, strides)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
+
+from streammix.run.handover import stack
 
 _NUMBERS = int | float | np.number | np.bool_
 _ARRAYS = torch.Tensor | np.ndarray
@@ -90,5 +92,4 @@ def _arrays(tensors: list[torch.Tensor], exact: bool) -> torch.Tensor:
         if exact and not all(one.to(dtype).real.to(one.dtype).equal(one) for one in whole):
             raise _Unstackable
         tensors = [one.to(dtype) for one in tensors]
-    batch: torch.Tensor = default_collate(tensors)
-    return batch
+    return stack(tensors)
