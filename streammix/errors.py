@@ -3,6 +3,9 @@
 Each is built from its message alone, which is how torch rebuilds an error from a worker process.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 __all__ = ["ConfigError", "SampleError", "ShardError", "StateError", "StorageError", "StreamMixError"]
 
 
@@ -28,3 +31,14 @@ class SampleError(StreamMixError):
 
 class StateError(StreamMixError, ValueError):
     """A saved state is damaged, or does not fit this mix."""
+
+
+@contextmanager
+def placed(place: str | None) -> Iterator[None]:
+    """Put a place, such as a source's name, before our errors."""
+    try:
+        yield
+    except StreamMixError as error:
+        if place is not None:
+            error.args = (f"{place}: {error}",)
+        raise

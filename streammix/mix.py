@@ -2,27 +2,31 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.errors import ConfigError, SampleError
+from streammix.errors import ConfigError, SampleError, placed
 from streammix.mixfile import StageFns, read_mix_file
+from streammix.pipeline.feed import Source
+from streammix.pipeline.stage import Pipeline
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, counted_sources
 from streammix.plan.recipe import Amounts, Recipe, Schedule
-from streammix.plan.state import State
-from streammix.readers.crew import Crew
+from streammix.readers.dataset import DatasetData
+from streammix.readers.shards import ShardData
+from streammix.readers.stream import StreamData
 from streammix.run.collator import CollateFn, Collator
-from streammix.run.lane import Lane, LocalLane
+from streammix.run.iterable import BatchStream, Job, job_of
+from streammix.run.lane import LocalSupply
 from streammix.run.ranks import Ranks
-from streammix.run.stream import BatchStream
 from streammix.settings import byte_size, whole_number
-from streammix.sources.dataset import DatasetSource
+from streammix.sources.indexed import IndexedShards
 from streammix.sources.shards import Shards
-from streammix.sources.source import Source, naming
+from streammix.sources.staged import source_of
 from streammix.sources.stream import Stream
+from streammix.sources.streamed import Streamed
 from streammix.storage.store import concurrently
 
 
@@ -66,33 +70,24 @@ class Mix(BatchStream):
         collate_fn: CollateFn | Mapping[str, CollateFn] | None = None,
         by_source: bool = False,
     ) -> None:
-        self._sources = _named(sources)
+        named = _named(sources)
         if until not in ("longest", "shortest", "once"):
             raise ConfigError(f'until must be "longest", "shortest" or "once", but is {until!r}.')
         if until == "once" and steps_per_epoch is not None:
             raise ConfigError('until="once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
         blueprint = Blueprint(
             sources={},
-            recipe=Recipe.of(list(self._sources), counts, weights, batch_size),
+            recipe=Recipe.of(list(named), counts, weights, batch_size),
             seed=whole_number("seed", seed, 0),
             buffer=byte_size("buffer", buffer),
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
             steps_per_epoch=None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, 1),
             until=until,
         )
-        super().__init__(blueprint, Collator(collate_fn, by_source, self._sources), Ranks(rank, world_size))
-        counted = _counted(self._sources, needs_length=steps_per_epoch is None)
-        # The probes are kept, and cost little but latency.
-        concurrently(lambda name: self._facts(name, False), [name for name in self._sources if name not in counted], 8)
-        facts = {name: self._facts(name, name in counted) for name in self._sources}
-        for name in counted:
-            if not facts[name].samples:
-                raise SampleError(
-                    f"{name}: there is no sound sample in {self._sources[name]}. A sample is a run of members named "
-                    "like KEY.jpg and KEY.cls; `streammix check` tells what the shards hold."
-                )
-        self._blueprint = replace(blueprint, sources=facts)
-        self._blueprint.lane_count(Topology(0, world_size or 1))
+        collator, ranks = Collator(collate_fn, by_source, named), Ranks(rank, world_size)
+        blueprint = replace(blueprint, sources=_facts(named, needs_length=steps_per_epoch is None))
+        blueprint.lane_count(Topology(0, world_size or 1))
+        super().__init__(Job(LocalSupply(named, blueprint), collator, ranks))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], stages: StageFns | None = None, **overrides: Any) -> Self:
@@ -108,20 +103,9 @@ class Mix(BatchStream):
         """
         return cls(**read_mix_file(path).arguments(Shards, stages, overrides))
 
-    def _facts(self, name: str, counted: bool) -> Facts:
-        with naming(name):
-            return self._sources[name]._facts(counted)
 
-    def _blueprint_for(self, saved: State) -> Blueprint:
-        facts = dict(self._blueprint.sources)
-        for name, source in saved.sources.items():
-            if name in facts and source.layout.kind != facts[name].kind:
-                adopted = self._facts(name, source.layout.kind == "counted")
-                facts[name] = replace(adopted, samples=adopted.samples or facts[name].samples)
-        return replace(self._blueprint, sources=facts)
-
-    def _open_lane(self, state: State, lane: int, crew: Crew) -> Lane:
-        return LocalLane(self._sources, state, lane, crew, self._blueprint.until == "once")
+def supply_of(mix: Mix) -> LocalSupply:
+    return cast(LocalSupply, job_of(mix).supply)
 
 
 def _named(sources: Mapping[str, Any] | Sequence[Any]) -> dict[str, Source]:
@@ -134,27 +118,48 @@ def _named(sources: Mapping[str, Any] | Sequence[Any]) -> dict[str, Source]:
 
 
 def _as_source(name: str, source: Any) -> Source:
-    if isinstance(source, Source):
-        return source
+    if isinstance(source, Streamed) or type(source) is IndexedShards:
+        return source_of(source)
     if isinstance(source, str | bytes | os.PathLike):
         raise ConfigError(f"The source {name!r} is a path. Pass Shards(path).")
     if isinstance(source, Mapping | BatchStream):
         raise ConfigError(f"The source {name!r} is a {type(source).__name__}. Pass each of its parts as a source.")
     if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, IterableDataset):
-        return DatasetSource(source)
+        data = source_of(source).data if isinstance(source, IndexedShards) else None  # a subclass reads in its own way
+        return Source(DatasetData(source, data.contents if isinstance(data, DatasetData) else ""), Pipeline())
     if not isinstance(source, Iterable) and not callable(source):
         raise ConfigError(f"The source {name!r} must be Shards, a Stream or a dataset, but is {source!r:.80}.")
-    with naming(name):
-        stream = Stream(source, split=True)
-    stream._bare = True
-    return stream
+    with placed(name):
+        Stream(source, split=True)  # for its refusals
+    return Source(StreamData(source, split=True, bare=True), Pipeline())
+
+
+def _facts(sources: dict[str, Source], needs_length: bool) -> dict[str, Facts]:
+    counted = _counted(sources, needs_length)
+
+    def facts_of(name: str) -> Facts:
+        with placed(name):
+            facts = sources[name].facts(name in counted)
+        if name in counted and not facts.samples:
+            raise SampleError(
+                f"{name}: there is no sound sample in {sources[name].data}. A sample is a run of members named like "
+                "KEY.jpg and KEY.cls; `streammix check` tells what the shards hold."
+            )
+        return facts
+
+    concurrently(facts_of, [name for name in sources if name not in counted], 8)  # the probes are kept
+    return {name: facts_of(name) for name in sources}
 
 
 def _counted(sources: dict[str, Source], needs_length: bool) -> set[str]:
-    shards = {name: source._shards for name, source in sources.items() if isinstance(source, Shards)}
+    shards = {name: data.shards for name, (data, _) in sources.items() if isinstance(data, ShardData)}
     if needs_length:
-        for name, source in sources.items():
-            if isinstance(source, Stream) or source._packing or (name in shards and shards[name].index_option is False):
+        for name, (data, pipeline) in sources.items():
+            if (
+                isinstance(data, StreamData)
+                or pipeline.recuts
+                or (name in shards and shards[name].index_option is False)
+            ):
                 raise ConfigError(
                     f"The epoch's length cannot be derived from {name!r}, since streams, packed rows and index=False "
                     "have no count. Pass steps_per_epoch=."

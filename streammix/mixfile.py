@@ -3,15 +3,14 @@
 import glob
 import os
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 
-from streammix.errors import ConfigError, StreamMixError
+from streammix.errors import ConfigError, placed
 from streammix.plan.recipe import Recipe, Schedule
 from streammix.settings import Cache, Limits, byte_size
 from streammix.storage.files import is_local, printable, redact
@@ -118,16 +117,6 @@ def read_mix_file(path: str | os.PathLike[str]) -> MixFile:
         mix_file = MixFile(sources, options | amounts)
         mix_file.recipe()
         return mix_file
-
-
-@contextmanager
-def placed(place: str) -> Iterator[None]:
-    """Put a place before our errors."""
-    try:
-        yield
-    except StreamMixError as error:
-        error.args = (f"{place}: {error}",)
-        raise
 
 
 def _parse(path: str) -> dict[str, Any]:

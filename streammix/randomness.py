@@ -4,7 +4,7 @@ import os
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 Snapshot = tuple[Any, Any, torch.Tensor]
 
 # The generators belong to the process, so threads that run lanes take turns.
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+_lock = threading.Lock()
+_thread = threading.local()  # `lent` holds what to put back, while this thread has the lock
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.Lock(), _thread=threading.local()))
 
 
 def snapshot() -> Snapshot:
@@ -34,11 +35,37 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
 
 
+def resume(draws: int | Snapshot) -> None:
+    reseed(draws) if isinstance(draws, int) else restore(draws)
+
+
 @contextmanager
 def borrowed() -> Iterator[None]:
-    with _lock:
+    outermost = not getattr(_thread, "lent", None)
+    with _lock if outermost else nullcontext():
         saved = snapshot()
+        if outermost:
+            _thread.lent = saved
         try:
             yield
         finally:
-            restore(saved)
+            restore(_thread.lent if outermost else saved)
+            if outermost:
+                _thread.lent = None
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Give borrowed generators back during a wait, so that one stalled read holds up no other thread."""
+    if not (theirs := getattr(_thread, "lent", None)):
+        yield
+        return
+    ours, _thread.lent = snapshot(), None
+    restore(theirs)
+    _lock.release()
+    try:
+        yield
+    finally:
+        _lock.acquire()
+        _thread.lent = snapshot()
+        restore(ours)

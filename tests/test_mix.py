@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from webdataset import WebDataset
 
 from streammix import Loader, Mix, Schedule, Shards, StreamMixError
+from streammix.sources.staged import source_of
 from tests.support.bucket import Bucket
 from tests.support.runs import assert_fair_at_every_step, keys_of, run_ranks, take
 from tests.support.shards import write_source
@@ -183,7 +184,7 @@ def test_a_pass_fetches_each_byte_about_once(tmp_path, index, ratio, lanes):
     with Bucket(tmp_path) as bucket:
         ranks = [Shards(bucket.url + "/{000..003}.tar", index=index, rank=r, world_size=lanes) for r in range(lanes)]
         for source in ranks:
-            source._facts(index)
+            source_of(source).facts(index)
         bucket.reset()
         assert sum(1 for source in ranks for _ in source) == 1200
         assert bucket.bytes_sent <= ratio * size

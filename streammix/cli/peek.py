@@ -25,7 +25,9 @@ def peek(
 ) -> None:
     """Show the first batches' composition, keys and fields."""
     from streammix.cli.peeking import contact_sheet
+    from streammix.mix import supply_of
     from streammix.plan.blueprint import Topology
+    from streammix.run.run import Run
 
     if image:
         contact_sheet.check_path(image)
@@ -33,7 +35,7 @@ def peek(
     options = storage_options_of(storage_option)
     mix = open_mix(words, storage_options=options, steps_per_epoch=1, by_source=True, collate_fn=list, **ALONE)
     report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
-    parcels = mix._parcels(mix._blueprint.start(Topology(), step), Topology(), 0)
+    parcels = Run(supply_of(mix), supply_of(mix).blueprint.start(Topology(), step), Topology()).batches()
     with closing(parcels), status("Reading"):
         for number, parcel in enumerate(islice(parcels, batches), step):
             batch: dict[str, list[dict[str, Any]]] = parcel.batch

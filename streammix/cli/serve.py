@@ -41,10 +41,11 @@ def serve(
     check_host(host, authorization)  # before the slow part
     served = _open(mix, storage_options_of(storage_option))
 
+    from streammix.mix import supply_of
     from streammix.service.server import Caps, Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    server = Server(served, Caps(max_lanes, max_streams, memory), authorization)
+    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), authorization)
 
     def announce(url: str) -> None:
         print(f"Serving mix {server.identity}, with room for {server.room} stream(s), at", file=sys.stderr, flush=True)

@@ -22,9 +22,9 @@ from streammix.plan.order import derive
 from streammix.plan.quota import Quota
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.plan.state import seal, unseal
+from streammix.readers.dataset import read_items
 from streammix.run.ranks import Ranks
 from streammix.settings import whole_number
-from streammix.sources.dataset import read_items
 
 _STATE_FORMAT = 1
 _LONGEST = 2**60

@@ -1,14 +1,15 @@
 """Join documents of tokens into rows of one length."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from streammix.pipeline.fields import field_in
-from streammix.plan.order import Numbers
+from streammix.pipeline.items import Context, Gap, Item, Operator
+from streammix.plan.order import Numbers, derive
 
 
 class Document(NamedTuple):
@@ -35,35 +36,46 @@ class Packing:
         return Document(tokens, {key: sample[key] for key in ("__key__", "__url__", "__source__") if key in sample})
 
 
-class Packer:
-    """Holds the one document that is partly packed. `next_document` gives a document and the tokens to pass over."""
+class Pack:
+    """A row has the place of its last document, and the name of its first."""
 
-    def __init__(self, packing: Packing, next_document: Callable[[], tuple[Document, int] | None]) -> None:
-        self._packing = packing
-        self._next_document = next_document
-        self._open: Document | None = None
-        self.packed = 0  # tokens of the open document
-        self.documents = self.rows = 0
+    def __init__(self, upstream: Operator, packing: Packing, context: Context) -> None:
+        self._upstream, self._packing, self._context = upstream, packing, context
+        self._open: Item | None = None  # the last document; `tokens` tells how much of it is packed
+        self._parts: list[tuple[Item, Numbers]] = []  # of the row in the making
+        self._room = packing.length
+        self._rows = -1, 0  # a batch, and the rows made for it
 
-    def row(self) -> dict[str, Any] | None:
-        """None once the documents have run out."""
-        room, parts, origin = self._packing.length, [], None
-        while room:
-            if self._open is None:
-                if (following := self._next_document()) is None:
-                    return None
-                self._open, self.packed = following
-                self.documents += 1
-            origin = self._open.origin if origin is None else origin
-            parts.append(self._open.tokens[self.packed : self.packed + room])
-            room -= len(parts[-1])
-            self.packed += len(parts[-1])
-            if self.packed >= len(self._open.tokens):
-                self._open, self.packed = None, 0
-        self.rows += 1
+    def take(self, most: int) -> list[Item] | None:
+        """It returns at each gap, so that whoever counts them can give up."""
+        gaps: list[Item] = []
+        while self._room:
+            if not (self._open and self._open.tokens):
+                if gaps:
+                    return gaps
+                if (items := self._upstream.take(1)) is None:
+                    return [self._row()] if self._parts and self._context.finishes_rows else None
+                gaps = [item for item in items if type(item.value) is Gap]
+                if len(gaps) == len(items):
+                    continue
+                self._open = items[-1]
+                self._open.tokens = 0 if self._open.number else self._open.window.piece.tokens
+            document, first = self._open, self._open.tokens
+            self._parts.append((document, part := document.value.tokens[first : first + self._room]))
+            self._room -= len(part)
+            document.tokens = first + len(part) if first + len(part) < len(document.value.tokens) else 0
+        return [*gaps, self._row()]
+
+    def _row(self) -> Item:
+        (first, _), (last, _), context = self._parts[0], self._parts[-1], self._context
+        parts, rest = [part for _, part in self._parts], np.zeros(self._room, np.int64)
         sizes = [len(part) for part in parts]
-        return (origin or {}) | {
-            self._packing.field: torch.from_numpy(np.concatenate(parts)),
-            "document_ids": torch.from_numpy(np.repeat(np.arange(len(parts)), sizes)),
-            "position_ids": torch.from_numpy(np.concatenate([np.arange(size) for size in sizes])),
+        self._parts, self._room = [], self._packing.length
+        self._rows = context.batch, (self._rows[1] if self._rows[0] == context.batch else 0) + 1
+        row = first.value.origin | {
+            self._packing.field: torch.from_numpy(np.concatenate([*parts, rest])),
+            "document_ids": torch.from_numpy(np.repeat([*range(len(parts)), -1], [*sizes, len(rest)])),
+            "position_ids": torch.from_numpy(np.concatenate([*map(np.arange, sizes), rest])),
         }
+        draws = derive(context.seed, "row", *self._rows) if context.draws else None
+        return replace(last, value=row, url=first.url, key=first.key, draws=draws)

@@ -64,8 +64,9 @@ class Blueprint(msgspec.Struct, frozen=True):
 
     def start(self, topology: Topology, epoch: int = 0) -> State:
         """The state at the start of `epoch`. There a source that is not computable begins a fresh pass."""
-        step = epoch * self.epoch_length(topology)
-        state = State(self.seed, step, step * topology.world_size, topology.world_size, self.lane_count(topology), {})
+        step = epoch * (length := self.epoch_length(topology))
+        world_size, lanes = topology.world_size, self.lane_count(topology)
+        state = State(self.seed, step, step * world_size, world_size, lanes, {}, 0, length)
         for name, budget in budgets(self.buffer, self.recipe, self.sources).items():
             if self.sources[name].computable:
                 state.sources[name] = self._fresh(name, budget, replace(state, step=0, batch=0))
@@ -94,7 +95,9 @@ class Blueprint(msgspec.Struct, frozen=True):
             done = max(0, length - (saved.epoch_length - done) * saved.world_size // topology.world_size)
         if self.until == "once" and done:
             done = self._once_done(saved, state, length)
-        return self._for_rank(replace(state, epoch_step=done if done < length else 0), topology.rank)
+        return self._for_rank(
+            replace(state, epoch_step=done if done < length else 0, epoch_length=length), topology.rank
+        )
 
     def _once_done(self, saved: State, state: State, length: int) -> int:
         if (saved.world_size, saved.lanes, saved.epoch_length) != (state.world_size, state.lanes, length):

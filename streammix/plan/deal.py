@@ -70,6 +70,14 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     saved: Any = None  # a stream's own state
 
 
+class Window(NamedTuple):
+    place: Place
+    piece: Piece  # what is left of it
+    served: int  # what is not
+
+
+NOWHERE = Window(Place(), Piece(0, 0, 0), 0)  # of a sample that was asked for, not dealt
+
 _Spans = Annotated[tuple[Span, ...], msgspec.Meta(min_length=1)]
 
 
@@ -103,6 +111,14 @@ class Itinerary:
                     first = place.window if (number, index) == place[:2] else 0
                     for window in range(first, self._window_count(piece)):
                         yield Place(number, index, window), self._window(piece, window)
+
+    def windows_from(self, lane: int, at: Cursor, rounds: int | None = None) -> Iterator[Window]:
+        for place, piece in self.windows(lane, at.place, rounds):
+            yield (
+                Window(place, piece.after(at.served, at.tokens), at.served)
+                if place == at.place
+                else Window(place, piece, 0)
+            )
 
     def seek(self, lane: int, drawn: int) -> Cursor:
         """Where a lane of a counted source stands after `drawn` samples."""

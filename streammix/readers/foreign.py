@@ -1,29 +1,20 @@
-"""Start other libraries' iterables afresh, show them the worker of our choice, and compare their items."""
+"""Start other libraries' iterables afresh, and compare their items."""
 
 import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker
 
 from streammix.errors import ConfigError
+from streammix.internals.iterables import is_split_by_node, is_webdataset_shuffle
 from streammix.plan.order import derive
 
 
 def is_stateful(iterable: object) -> bool:
     return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
-
-
-def has_shuffle_buffer(iterable: object) -> bool:
-    """Hugging Face's `shuffle` leaves its buffer out of the state, which a trial on a few items need not show."""
-    parts = [getattr(iterable, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    parts += getattr(iterable, "ex_iterables", ())
-    buffered = type(iterable).__name__ == "BufferShuffledExamplesIterable"
-    return buffered or any(has_shuffle_buffer(part) for part in parts if part is not None)
 
 
 def restarted(origin: Any, pass_number: int, seed: int, whole: bool) -> Any:
@@ -35,7 +26,7 @@ def restarted(origin: Any, pass_number: int, seed: int, whole: bool) -> Any:
         iterable = copy.deepcopy(origin)
     else:
         iterable = copy.copy(origin) if hasattr(origin, "set_epoch") else origin
-    if whole and getattr(iterable, "_distributed", None):
+    if whole and is_split_by_node(iterable):
         raise ConfigError(
             "it was split by split_dataset_by_node, so split=True would split it twice and miss most of it. Pass "
             "split=False, or the whole dataset."
@@ -60,31 +51,13 @@ def _pipeline_for(stage: Any, seed: int, whole: bool) -> Any:
             for place, inner in enumerate(stage.pipeline)
             if not (whole and inner in splitters)
         ]
-    elif isinstance(stage, filters.FilterFunction) and stage.f is filters._shuffle:
+    elif is_webdataset_shuffle(stage):
         stage = filters.FilterFunction(stage.f, *stage.args[:2], **stage.kw | {"seed": seed, "rng": None})
     elif isinstance(stage, filters.detshuffle):
         stage = filters.detshuffle(stage.bufsize, stage.initial, seed)
     elif isinstance(stage, shardlists.SimpleShardList) and stage.seed is not None:
         stage = shardlists.SimpleShardList(stage.urls, seed)
     return stage
-
-
-@contextmanager
-def as_worker(place: tuple[int, int] | None, seed: int) -> Iterator[None]:
-    """Have `get_worker_info` answer for lane `place[0]` of `place[1]`, or say that there are no workers.
-
-    After a resume a lane may run in another worker than before, and it must still get the share that it had.
-    """
-    actual, shown = worker._worker_info, None
-    if actual and place:
-        shown = copy.copy(actual)
-        object.__setattr__(shown, "id", place[0] * actual.num_workers // place[1])
-        object.__setattr__(shown, "seed", seed >> 1)
-    worker._worker_info = shown
-    try:
-        yield
-    finally:
-        worker._worker_info = actual
 
 
 def identity(item: Any) -> Any:

@@ -1,11 +1,18 @@
-"""Choose the reader of a lane's windows."""
+"""Read a lane's windows of a set of shards, each while the one before it is served."""
 
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from streammix import randomness
 from streammix.catalog.shardset import ShardSet
-from streammix.plan.layout import Layout
+from streammix.plan.deal import Window
+from streammix.plan.layout import Facts, Layout
 from streammix.readers.counted import CountedReader
 from streammix.readers.crew import Crew
+from streammix.readers.reader import Chunk, Data, Reader, Seat
 from streammix.readers.uncounted import UncountedReader
-from streammix.readers.windows import WindowReader
+from streammix.readers.windows import Load, WindowReader
+from streammix.storage.listing import relative_names
 from streammix.storage.store import Store
 
 
@@ -13,3 +20,50 @@ def open_windows(shards: ShardSet, store: Store, crew: Crew, seed: int, layout: 
     """One lane's reader. It holds nothing that closing the store and dropping it does not release."""
     kind = CountedReader if layout.kind == "counted" else UncountedReader
     return kind(shards, store, crew, seed, layout, shuffle)
+
+
+class ShardData(Data):
+    def __init__(self, shards: ShardSet, shuffle: bool) -> None:
+        self.shards, self.shuffle = shards, shuffle
+        self.folder = relative_names(shards.files)[0]
+
+    def __repr__(self) -> str:
+        return f"Shards({self.shards})"
+
+    def facts(self, counted: bool, skips: bool) -> Facts:
+        return self.shards.facts(counted, skips=skips, shuffle=self.shuffle)
+
+    def open(self, seat: Seat, windows: Iterator[Window]) -> Reader:
+        store = Store(self.shards.access)
+        reader = open_windows(self.shards, store, seat.crew, seat.seed, seat.state.layout, self.shuffle)
+        return _Prefetcher(store, seat.crew, ((one, load) for one in windows for load in reader.loads(one.piece)))
+
+
+class _Prefetcher(Reader):
+    """Serves one load while the next is fetched."""
+
+    def __init__(self, store: Store, crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
+        self._store, self._crew, self._loads = store, crew, loads
+        self._next: Future[tuple[Window, Load] | None] | None = None
+        self._ready: tuple[Window, Load] | None = None
+
+    def start(self) -> None:
+        self._next = self._next or self._crew.windows.submit(next, self._loads, None)
+
+    def close(self) -> None:
+        self._store.close()
+        self._loads, self._next, self._ready = iter(()), None, None
+
+    def read(self, most: int) -> Chunk | None:
+        problems = []
+        if not (self._ready and self._ready[1].samples):
+            self._ready = None  # its room is free for the load after the next
+            self.start()
+            with randomness.aside():
+                self._ready, self._next = self._next.result() if self._next else None, None
+            if self._ready is None:
+                return None
+            self.start()
+            problems = self._ready[1].problems
+        self.fetched, self.retries = self._store.fetched, self._store.retries
+        return Chunk(self._ready[0], self._ready[1].samples.take(most), None, problems)

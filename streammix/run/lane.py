@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from streammix import randomness
+from streammix.errors import placed
+from streammix.pipeline.feed import Ending, Feed, Source
+from streammix.pipeline.items import Item
+from streammix.pipeline.ledger import Tally
+from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
 from streammix.plan.quota import Quota
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
-from streammix.sources.feed import Tally
-from streammix.sources.source import Seat, Source, naming
+from streammix.readers.reader import Seat
 
 
 class Drawn(NamedTuple):
@@ -26,45 +33,76 @@ class Lane(Protocol):
     def close(self) -> None: ...
 
 
-class LocalLane:
-    """Draws the lane's batches from `state.first_batch(lane)` on."""
+class Supply(Protocol):
+    """Where a run's lanes come from: this process, or a service."""
 
-    def __init__(self, sources: Mapping[str, Source], state: State, lane: int, crew: Crew, once: bool) -> None:
-        self._batch, self._lanes = state.first_batch(lane), state.lanes
-        self._custom = any(source._is_custom for source in sources.values())
-        self._quotas = {name: Quota(state.sources[name].deal.spans, state.lanes) for name in sources}
+    @property
+    def blueprint(self) -> Blueprint: ...
+
+    def blueprint_for(self, saved: State) -> Blueprint:
+        """The blueprint under a saved state's choice of what is counted."""
+
+    def open(self, state: State, crew: Crew) -> Lane:
+        """The lane that holds `state.batch`, from there on."""
+
+
+@dataclass(frozen=True)
+class LocalSupply:
+    sources: Mapping[str, Source]
+    blueprint: Blueprint
+    alone: bool = False  # one source, outside a mix
+
+    def blueprint_for(self, saved: State) -> Blueprint:
+        facts = dict(self.blueprint.sources)
+        for name, source in saved.sources.items():
+            if name in facts and source.layout.kind != facts[name].kind:
+                with placed(name):
+                    adopted = self.sources[name].facts(source.layout.kind == "counted")
+                facts[name] = replace(adopted, samples=adopted.samples or facts[name].samples)
+        return replace(self.blueprint, sources=facts)
+
+    def open(self, state: State, crew: Crew) -> Lane:
+        ending: Ending = "trimmed" if self.alone else "marked" if self.blueprint.until == "once" else "endless"
+        return _LocalLane(self, state, crew, ending)
+
+
+class _LocalLane:
+    def __init__(self, supply: LocalSupply, state: State, crew: Crew, ending: Ending) -> None:
+        self._batch, self._lanes, lane = state.batch, state.lanes, state.batch % state.lanes
+        self._draws = any(source.draws for source in supply.sources.values())
+        self._names = {name: None if supply.alone else name for name in supply.sources}
+        self._quotas = {name: Quota(state.sources[name].deal.spans, state.lanes) for name in supply.sources}
         self._feeds = {
-            name: source._open(Seat(name, derive(state.seed, name), lane, state.sources[name], crew, mark_repeats=once))
-            for name, source in sources.items()
+            name: Feed(
+                source, Seat(self._names[name], derive(state.seed, name), lane, state.sources[name], crew), ending
+            )
+            for name, source in supply.sources.items()
         }
-        self._cursors = {name: feed.cursor() for name, feed in self._feeds.items()}
-        self._tallies = dict.fromkeys(sources, Tally())
+        self._tallies = dict.fromkeys(supply.sources, Tally())
         # A source whose cursor was not saved is replayed from the first batch of its deal.
-        self._lost = {
-            name: source.deal.spans[0].batch for name, source in state.sources.items() if lane not in source.cursors
-        }
+        self._lost = {name: one.deal.spans[0].batch for name, one in state.sources.items() if lane not in one.cursors}
         for name, feed in self._feeds.items():
             if self._quotas[name].is_active(self._batch):
                 feed.start()
 
     def draw(self) -> Drawn:
-        with randomness.borrowed() if self._custom else nullcontext():
+        with randomness.borrowed() if self._draws else nullcontext():
             while self._lost:
                 name, first = self._lost.popitem()
                 for batch in range(first + (self._batch - first) % self._lanes, self._batch, self._lanes):
                     self._take(name, batch)
-                self._feeds[name].forget_served()
-            samples = {name: taken for name in self._feeds if (taken := self._take(name, self._batch))}
+                self._feeds[name].ledger.served = 0
+            items = {name: taken for name in self._feeds if (taken := self._take(name, self._batch))}
         self._batch += self._lanes
-        return Drawn(samples, dict(self._cursors), dict(self._tallies))
+        samples = {name: [item.value for item in taken] for name, taken in items.items()}
+        return Drawn(samples, {name: feed.cursor for name, feed in self._feeds.items()}, dict(self._tallies))
 
-    def _take(self, name: str, batch: int) -> list[Any]:
+    def _take(self, name: str, batch: int) -> list[Item]:
         if not (count := self._quotas[name].count(batch)):
             return []
-        feed = self._feeds[name]
-        with naming(name):
-            taken = feed.take(count, batch)
-        self._cursors[name], self._tallies[name] = feed.cursor(), feed.tally()
+        with placed(self._names[name]):
+            taken = self._feeds[name].take(count, batch)
+        self._tallies[name] = self._feeds[name].tally()
         return taken
 
     def close(self) -> None:

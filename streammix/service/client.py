@@ -2,30 +2,36 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from streammix import randomness
-from streammix.errors import ConfigError, SampleError, StorageError
+from streammix.errors import ConfigError, StorageError, placed
+from streammix.pipeline.chain import each_through
+from streammix.pipeline.items import Item
+from streammix.pipeline.ledger import Tally
+from streammix.pipeline.stage import Pipeline, Stage
+from streammix.plan.blueprint import Blueprint
+from streammix.plan.deal import NOWHERE
 from streammix.plan.order import derive
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
 from streammix.run.collator import CollateFn, Collator
+from streammix.run.iterable import BatchStream, Job
 from streammix.run.lane import Drawn, Lane
 from streammix.run.ranks import Ranks
-from streammix.run.stream import BatchStream
 from streammix.service.connection import Answer, Endpoint
 from streammix.service.protocol import FORMAT, CursorWriter, Description, Start
 from streammix.service.wire import read_batch
 from streammix.settings import Limits
-from streammix.sources.feed import Tally
-from streammix.sources.stages import Stage, Stages, checked_function
 from streammix.storage.files import printable
 from streammix.storage.store import Access, Store
 
 Transform = Callable[[Any], Any]
+
+_NO_DROP = "that would leave the batch short. Return the sample, and filter at the server with select."
 
 
 class RemoteMix(BatchStream):
@@ -62,25 +68,35 @@ class RemoteMix(BatchStream):
         limits: Limits | None = None,
     ) -> None:
         ranks = Ranks(rank, world_size)
-        self._endpoint = Endpoint.of(url, token, Access.of(None, None, limits).limits)
-        description = _describe(self._endpoint)
+        endpoint = Endpoint.of(url, token, Access.of(None, None, limits).limits)
+        description = _describe(endpoint)
         names = description.blueprint.recipe.names
-        super().__init__(description.blueprint, Collator(collate_fn, by_source, names), ranks)
-        self._identity = description.id
         if not isinstance(transform, Mapping):
             transform = {} if transform is None else dict.fromkeys(names, transform)
         if unknown := [name for name in transform if name not in names]:
             raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
-        self._transforms = {
-            name: Stages([Stage("transform", checked_function(fn, "transform"))]) for name, fn in transform.items()
-        }
+        transforms = {name: Pipeline((Stage("transform", fn, randomness="global"),)) for name, fn in transform.items()}
+        supply = _RemoteSupply(endpoint, description.id, description.blueprint, transforms)
+        super().__init__(Job(supply, Collator(collate_fn, by_source, names), ranks))
+        self._url = endpoint.url
 
     def __repr__(self) -> str:
-        return f"RemoteMix({self._endpoint.url!r})"
+        return f"RemoteMix({self._url!r})"
 
-    def _open_lane(self, state: State, lane: int, crew: Crew) -> Lane:
-        start = Start(self._identity, replace(state.only([lane]), batch=state.first_batch(lane)))
-        return _RemoteLane(self._endpoint, start, self._transforms)
+
+@dataclass(frozen=True)
+class _RemoteSupply:
+    endpoint: Endpoint
+    identity: str
+    blueprint: Blueprint
+    transforms: dict[str, Pipeline]
+
+    def blueprint_for(self, saved: State) -> Blueprint:
+        return self.blueprint
+
+    def open(self, state: State, crew: Crew) -> Lane:
+        start = Start(self.identity, state.only([state.batch % state.lanes]))
+        return _RemoteLane(self.endpoint, start, self.transforms)
 
 
 class _Versioned(msgspec.Struct):
@@ -104,7 +120,7 @@ def _describe(endpoint: Endpoint) -> Description:
 class _RemoteLane:
     """Holds the cursor after the last whole batch, and asks again from there after any fault."""
 
-    def __init__(self, endpoint: Endpoint, start: Start, transforms: dict[str, Stages]) -> None:
+    def __init__(self, endpoint: Endpoint, start: Start, transforms: dict[str, Pipeline]) -> None:
         self._endpoint, self._state, self._transforms = endpoint, start.state, transforms
         self._store = Store(Access(limits=endpoint.limits))  # for its retries
         self._batch = start.state.batch
@@ -120,7 +136,8 @@ class _RemoteLane:
                 for name, samples in drawn.samples.items():
                     if name in self._transforms:
                         randomness.reseed(derive(derive(self._state.seed, name), "stages", self._batch))
-                        samples[:] = [_transformed(self._transforms[name][0].run, name, one) for one in samples]
+                        with placed(name):
+                            samples[:] = _transformed(self._transforms[name], samples)
         self._batch += self._state.lanes
         return drawn._replace(tallies=self._tallies)
 
@@ -140,16 +157,8 @@ class _RemoteLane:
         self._answer = None
 
 
-def _transformed(transform: Transform, source: str, sample: Any) -> Any:
-    key = sample.get("__key__") if isinstance(sample, dict) else None
-    try:
-        result = transform(sample)
-    except Exception as error:
-        why = f"{source}: transform failed on sample {key} ({type(error).__name__}: {error})."
-        raise SampleError(f"{printable(why)} Mend it, or leave such samples out at the server.") from error
-    if result is None:
-        raise SampleError(
-            f"{source}: transform returned None for sample {key!r}, which would leave the batch short. Return the "
-            "sample, and filter at the server with select."
-        )
-    return result
+def _transformed(transform: Pipeline, samples: list[Any]) -> list[Any]:
+    items = [
+        Item(sample, NOWHERE, 0, key=sample.get("__key__") if isinstance(sample, dict) else None) for sample in samples
+    ]
+    return each_through(transform, items, "Mend it, or leave such samples out at the server.", _NO_DROP)

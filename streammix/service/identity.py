@@ -8,20 +8,26 @@ from types import CodeType, FunctionType
 
 import msgspec
 
-from streammix.mix import Mix
 from streammix.pipeline.decoding import Decode
 from streammix.pipeline.fields import Fields
 from streammix.pipeline.packing import Packing
+from streammix.pipeline.stage import Stage
+from streammix.run.lane import LocalSupply
 
 _DEPTH = 8
 _OUR_STAGES = (Decode, Fields, Packing)
 
 
-def identity_of(mix: Mix) -> str:
-    stages = [
-        [(stage.name, *_traits(stage.run, _DEPTH)) for stage in source._stages] for source in mix._sources.values()
-    ]
-    return hashlib.blake2b(msgspec.json.encode(mix._blueprint) + ascii(stages).encode(), digest_size=8).hexdigest()
+def identity_of(supply: LocalSupply) -> str:
+    """Stored cursors hold it, so it stays the same for every mix that an earlier release could serve."""
+    stages = [[_described(stage) for stage in source.pipeline.stages] for source in supply.sources.values()]
+    return hashlib.blake2b(msgspec.json.encode(supply.blueprint) + ascii(stages).encode(), digest_size=8).hexdigest()
+
+
+def _described(stage: Stage) -> tuple[object, ...]:
+    keep = stage.function
+    function = (lambda sample: sample if keep(sample) else None) if stage.kind == "filter" else keep
+    return stage.name, *_traits(function, _DEPTH)
 
 
 def _traits(value: object, depth: int) -> Iterator[object]:

@@ -16,17 +16,17 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from streammix.errors import ConfigError, StateError, StreamMixError
-from streammix.mix import Mix
 from streammix.plan.blueprint import Topology
 from streammix.plan.quota import ONE
 from streammix.readers.crew import Crew
+from streammix.run.lane import LocalSupply
 from streammix.service import wire
 from streammix.service.access import check_host, is_authorized, names_loopback
 from streammix.service.admission import Admission, Admitted, OtherMixError
 from streammix.service.body import Body
 from streammix.service.identity import identity_of
 from streammix.service.metrics import Metrics
-from streammix.service.outlet import Outlet
+from streammix.service.outlet import Written, outlet
 from streammix.service.protocol import FORMAT, LARGEST_CURSOR, Description, Failure
 from streammix.storage.arena import keep_freed_batches
 from streammix.storage.files import printable
@@ -58,11 +58,11 @@ class _Refusal(Exception):
 class Server:
     """Refuses a mix that it cannot serve, at the cost of one trial batch."""
 
-    def __init__(self, mix: Mix, caps: Caps, authorization: str | None) -> None:
-        blueprint, recipe = mix._blueprint, mix._blueprint.recipe
-        self._mix, self._caps, self._authorization = mix, caps, authorization
+    def __init__(self, supply: LocalSupply, caps: Caps, authorization: str | None) -> None:
+        blueprint, recipe = supply.blueprint, supply.blueprint.recipe
+        self._supply, self._caps, self._authorization = supply, caps, authorization
         self._metrics = Metrics(recipe.names)
-        self.identity = identity_of(mix)
+        self.identity = identity_of(supply)
         self._admission = Admission(blueprint, self.identity, caps.lanes)
         counts = {
             step: {
@@ -76,8 +76,8 @@ class Server:
             Description(FORMAT, self.identity, counts, length, caps.lanes, blueprint)
         )
         trial = self._admit({}, None)
-        with Crew() as crew, closing(Outlet(mix, trial.start, crew)) as outlet:
-            outlet.next_batch()
+        with Crew() as crew, closing(outlet(supply, trial.start, crew)[1]) as batches:
+            next(batches)
         self.room = min(caps.streams, caps.memory // trial.memory)  # in streams
         self._streams: set[asyncio.Task[Any] | None] = set()
         self._reserved = 0
@@ -219,12 +219,12 @@ class Server:
     async def _send(self, request: web.Request, admitted: Admitted) -> web.StreamResponse:
         # The last header keeps nginx from spooling an endless answer to its disk.
         headers = {"Content-Type": "application/x-tar", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        response, outlet = web.StreamResponse(headers=headers), Outlet(self._mix, admitted.start, self._crew)
+        response, (run, batches) = web.StreamResponse(headers=headers), outlet(self._supply, admitted.start, self._crew)
         whole, left = False, math.inf if admitted.batches is None else admitted.batches
         body: Body | None = None
 
-        def begin() -> asyncio.Future[tuple[wire.Pieces, dict[str, int]]] | None:
-            return asyncio.wrap_future(self._drawing.submit(outlet.next_batch)) if left else None
+        def begin() -> asyncio.Future[Written] | None:
+            return asyncio.wrap_future(self._drawing.submit(next, batches)) if left else None
 
         async def write(pieces: wire.Pieces) -> None:
             """Waits for the client to read, so the server is never more than one batch ahead of the socket."""
@@ -263,9 +263,10 @@ class Server:
                 request.transport.abort()
             if body:
                 body.close()
-            outlet.close()
+            run.cancel()
             if making:  # its place and memory stay taken until its thread has let go
                 await asyncio.gather(making, return_exceptions=True)
+            batches.close()
         return response
 
     def _failure(self, error: BaseException, admitted: Admitted) -> Failure:

@@ -16,10 +16,10 @@ import msgspec
 
 from streammix.errors import SampleError
 from streammix.formats.tar.headers import RECORD, padded, parse_header
+from streammix.pipeline.ledger import Tally
 from streammix.run.lane import Drawn
 from streammix.service.protocol import Failure, position_of
 from streammix.service.values import CODECS, codec_for
-from streammix.sources.feed import Tally
 from streammix.storage.files import printable
 
 Pieces = list[bytes]  # sent as they lie, and never joined

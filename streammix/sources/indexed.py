@@ -10,16 +10,22 @@ from torch.utils.data import Dataset
 
 from streammix.catalog.lookup import Lookup, needs_cache
 from streammix.catalog.shardset import IndexOption, ShardSet, refusal
-from streammix.errors import ConfigError, SampleError
+from streammix.errors import ConfigError
 from streammix.formats.tar.headers import RECORD
 from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes
-from streammix.pipeline.fields import Fields
+from streammix.pipeline.chain import each_through
+from streammix.pipeline.feed import Source
+from streammix.pipeline.items import Item
+from streammix.plan.deal import NOWHERE
+from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
-from streammix.sources.stages import Stage, Staged, Stages
-from streammix.storage.files import printable
+from streammix.sources.staged import Staged, first_stages
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access, Store
+
+_REMEDY = 'Mend the sample or the stage, or use on_error="skip" within a Mix.'
+_NO_DROP = "random access cannot drop a sample. Return one, or filter with Shards.select."
 
 log = logging.getLogger("streammix")
 
@@ -55,29 +61,23 @@ class IndexedShards(Staged, Dataset[Any]):
         cache: Cache | str | os.PathLike[str] | None = None,
         limits: Limits | None = None,
     ) -> None:
-        if on_error not in ("raise", "skip"):
-            raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
         if index is False:
             raise ConfigError("Random access needs an index, so index cannot be False. Stream with Shards instead.")
-        if fields is not None:
-            self._stages = Stages([Stage("fields=", Fields.of(fields, "fields").require)])
         access = Access.of(storage_options, cache, limits)
-        self._limits, self._skips = access.limits, on_error == "skip"
+        pipeline = first_stages(fields, on_error, access.limits)
         shards = ShardSet(urls, access, index)
         if access.cache is None:  # the usual case is told before a long scan
             with Store(access) as store:
                 if not (first := shards.files[0]).ranges or TarBytes(store, first, RECORD).compressed:
                     raise needs_cache(first)
         if problems := shards.indexed_problems():
-            if not self._skips:
+            if not pipeline.skips:
                 raise refusal(problems[0])
             log.warning("IndexedShards leaves out %d damaged place(s). The first: %s.", len(problems), problems[0])
         self._lookup = Lookup(shards.index(), access)
-        self._shown = repr(shards)
-        self._fingerprint = f"names and sizes {shards.digest}, contents {shards.index().digest}"
-
-    def __repr__(self) -> str:
-        return f"IndexedShards({self._shown})"
+        # A mix reads the samples raw and runs the stages itself, so that what they reject is replaced.
+        contents = f", names and sizes {shards.digest}, contents {shards.index().digest}"
+        self._source = Source(DatasetData(_Raw(self._lookup, shards), contents, draws=False), pipeline)
 
     def __len__(self) -> int:
         return self._lookup.index.samples
@@ -98,10 +98,9 @@ class IndexedShards(Staged, Dataset[Any]):
         indices = list(indices)
         choices = [self._candidates(index) for index in indices]
         samples = self._lookup.read([position for positions in choices for position in positions])
-        return [
-            self._staged(dict(samples[self._only(index, positions, samples)]))
-            for index, positions in zip(indices, choices, strict=True)
-        ]
+        chosen = (samples[self._only(index, found, samples)] for index, found in zip(indices, choices, strict=True))
+        items = [Item(dict(sample), NOWHERE, 0, sample["__url__"], sample["__key__"]) for sample in chosen]
+        return each_through(self._source.pipeline, items, _REMEDY, _NO_DROP)
 
     def _candidates(self, index: int | str) -> list[int]:
         if isinstance(index, str):
@@ -124,16 +123,17 @@ class IndexedShards(Staged, Dataset[Any]):
                 raise KeyError(f"{len(positions)} samples have the key {index!r}. Use a position: {positions[:8]}.")
         return positions[0]
 
-    def _staged(self, sample: Sample) -> Any:
-        key = sample["__key__"]
-        try:
-            staged = self._stages.run(sample)
-        except SampleError as error:  # nothing can take the place of a sample that was asked for
-            error.args = (str(error).replace(', or pass on_error="skip"', ', or use on_error="skip" within a Mix'),)
-            raise
-        if staged is None:
-            raise SampleError(
-                f"A map returned None for sample {printable(key)}, but random access cannot drop a sample. Return "
-                "one, or filter with Shards.select."
-            )
-        return staged
+
+class _Raw:
+    def __init__(self, lookup: Lookup, shards: ShardSet) -> None:
+        self._lookup, self._shown = lookup, f"IndexedShards({shards})"
+
+    def __repr__(self) -> str:
+        return self._shown
+
+    def __len__(self) -> int:
+        return self._lookup.index.samples
+
+    def __getitems__(self, positions: list[int]) -> list[Sample]:
+        samples = self._lookup.read(positions)
+        return [samples[position] for position in positions]

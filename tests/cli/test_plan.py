@@ -5,6 +5,7 @@ import pytest
 
 from streammix import Loader, Mix
 from streammix.cli.planning import forecast, survey
+from streammix.mix import supply_of
 from streammix.mixfile import read_mix_file
 from streammix.plan import layout
 from tests.support.bucket import Bucket
@@ -60,7 +61,7 @@ def test_it_sees_the_sources_as_the_mix_does(run, monkeypatch, top):
     tables = [f'[sources.{name}]\nurls = "{name}"\ncount = 1' for name in ("large", "small", "packed")]
     Path("m.toml").write_text("\n".join([top, *tables]))
     run("index", "m.toml")
-    real = Mix.from_file("m.toml")._blueprint.sources
+    real = supply_of(Mix.from_file("m.toml")).blueprint.sources
     for name, known in survey.survey(read_mix_file("m.toml")).items():
         for fact in ("kind", "shards", "size", "typical", "whole"):
             assert getattr(known.facts, fact) == getattr(real[name], fact)

@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 from streammix import Mix, Shards
+from streammix.mix import supply_of
 from streammix.service.access import bearer
 from streammix.service.server import Caps, Server
 
@@ -26,7 +27,7 @@ def make_mix(folder, counts=COUNTS, stage=lambda source: source, **options):
 @contextmanager
 def serving(mix, *, token="", port=0, lanes=16, streams=16, memory=10**9, **caps):
     """Yields the URL."""
-    context = Server(mix, Caps(lanes, streams, memory, **caps), bearer(token)).listening("127.0.0.1", port)
+    context = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), bearer(token)).listening("127.0.0.1", port)
     loop = asyncio.new_event_loop()
     url = loop.run_until_complete(context.__aenter__())
     thread = threading.Thread(target=loop.run_forever, daemon=True)

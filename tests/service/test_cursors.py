@@ -10,11 +10,12 @@ import pytest
 from msgspec.structs import replace
 
 from streammix.errors import StateError
+from streammix.mix import supply_of
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import State, load_state
 from streammix.readers.crew import Crew
 from streammix.service.admission import Admission
-from streammix.service.outlet import Outlet
+from streammix.service.outlet import outlet
 from streammix.service.protocol import CursorWriter, Start
 from tests.service import stored_mixes
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
@@ -60,7 +61,7 @@ def test_a_damaged_cursor_is_refused(url):
 def redealt(folder):
     """A lane's state with a pool, as plain data."""
     _, states = run_ranks(partial(make_mix, folder), 2, 3)
-    state = make_mix(folder)._blueprint.resume(load_state(states), Topology(0, 3))
+    state = supply_of(make_mix(folder)).blueprint.resume(load_state(states), Topology(0, 3))
     assert all(source.deal.pool for source in state.sources.values())
     return json.loads(msgspec.json.encode(state))
 
@@ -70,7 +71,7 @@ def admit(mix, plain):
         cursor = CursorWriter(Start("id", msgspec.json.decode(json.dumps(plain), type=State))).first
     except msgspec.ValidationError as error:  # the server decodes it with the same types
         raise StateError(error) from None
-    return Admission(mix._blueprint, "id", 16).admit({}, cursor)
+    return Admission(supply_of(mix).blueprint, "id", 16).admit({}, cursor)
 
 
 def numbers_in(value):
@@ -93,10 +94,10 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, rede
                 except ValueError as error:
                     assert type(error).__name__ in ("StateError", "ConfigError")
                     continue
-                outlet = Outlet(mix, admitted.start, crew)
-                assert outlet.next_batch()[1] == COUNTS
+                _, batches = outlet(supply_of(mix), admitted.start, crew)
+                assert next(batches)[1] == COUNTS
                 assert admitted.memory <= usual
-                outlet.close()
+                batches.close()
                 served += 1
             holder[key] = original
     assert served > 50
@@ -106,11 +107,11 @@ def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
     mix = make_mix(folder)
 
     def plain(other, **changes):
-        return json.loads(msgspec.json.encode(replace(other._blueprint.start(Topology()), **changes)))
+        return json.loads(msgspec.json.encode(replace(supply_of(other).blueprint.start(Topology()), **changes)))
 
     tiny_blocks, long_past, lost = plain(mix), plain(mix, batch=5000), plain(mix, batch=50_000)
     source = tiny_blocks["sources"]["b"]
-    source["layout"] |= {"block": 512, "units": mix._blueprint.sources["b"].size // 512}
+    source["layout"] |= {"block": 512, "units": supply_of(mix).blueprint.sources["b"].size // 512}
     source["deal"]["window"] = source["deal"]["budget"] // 512
     spans = long_past["sources"]["a"]["deal"]["spans"]
     spans[:] = [[batch, *spans[0][1:]] for batch in range(2000)]

@@ -16,6 +16,7 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from streammix import Loader, Mix, RemoteMix, Schedule, Shards, Stream
 from streammix.errors import ConfigError, SampleError, StorageError
+from streammix.mix import supply_of
 from streammix.service.identity import identity_of
 from tests.service.serving import ask, cursors_in, make_mix, members, metric, opened, port_of, serving
 from tests.support.runs import run_ranks, take
@@ -218,7 +219,9 @@ def test_what_cannot_be_served_is_refused_at_start_up(folder, url):
 
 def test_the_identity_follows_a_filters_constants_but_not_the_shards_place(folder, tmp_path):
     def identity(place, labels):
-        return identity_of(make_mix(place, stage=lambda source: source.select(lambda one: one["cls"] in labels)))
+        return identity_of(
+            supply_of(make_mix(place, stage=lambda source: source.select(lambda one: one["cls"] in labels)))
+        )
 
     shutil.copytree(folder, tmp_path / "moved")
     assert identity(folder, {b"0", b"1"}) == identity(tmp_path / "moved", {b"1", b"0"}) != identity(folder, {b"0"})

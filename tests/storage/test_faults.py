@@ -14,6 +14,7 @@ import pytest
 
 from streammix import Limits, Loader, Mix, Shards
 from streammix.errors import StorageError
+from streammix.sources.staged import source_of
 from streammix.storage.arena import Arena
 from streammix.storage.files import redact
 from streammix.storage.store import Access, Store
@@ -165,7 +166,7 @@ def test_a_signed_url_is_sent_as_spelled_and_shown_nowhere(bucket, tmp_path, cap
         shown = [repr(batches), json.dumps(loader.state_dict())]
     assert contents(batches) == run(tmp_path, 3)
     source = Shards(f"{base}/counted/000.tar?{query}", index=tmp_path / "index", limits=options["limits"])
-    shown += repr(source), repr(source._shards.files)
+    shown += repr(source), repr(source_of(source).data.shards.files)
     for fault in 503, 403, 400, "reset", "cut":
         bucket.set(fail_share=1, faults=[fault])
         with pytest.raises(StorageError) as caught:

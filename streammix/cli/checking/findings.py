@@ -85,21 +85,21 @@ class Findings:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._examples: dict[str, list[str]] = defaultdict(list)
+        self.examples: dict[str, list[str]] = defaultdict(list)
 
     def add(self, kind: str, text: str) -> None:
         self.counts[kind] += 1
         if self.counts[kind] <= _EXAMPLES_KEPT:
-            self._examples[kind].append(printable(text))
+            self.examples[kind].append(printable(text))
 
     def merge(self, other: "Findings") -> None:
         self.counts += other.counts
-        for kind, examples in other._examples.items():
-            self._examples[kind] += examples[: _EXAMPLES_KEPT - len(self._examples[kind])]
+        for kind, examples in other.examples.items():
+            self.examples[kind] += examples[: _EXAMPLES_KEPT - len(self.examples[kind])]
 
     def report(self) -> list[Report]:
         return [
-            {"kind": kind, **about._asdict(), "count": self.counts[kind], "examples": self._examples[kind]}
+            {"kind": kind, **about._asdict(), "count": self.counts[kind], "examples": self.examples[kind]}
             for kind, about in KINDS.items()
             if self.counts[kind]
         ]

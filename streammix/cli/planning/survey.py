@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streammix.catalog.shardset import ShardSet
-from streammix.errors import SampleError
+from streammix.errors import SampleError, placed
 from streammix.formats.protocol import Bench, Block, Found
-from streammix.mixfile import MixFile, placed
+from streammix.mixfile import MixFile
 from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts, counted_sources
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently

@@ -1,0 +1,62 @@
+"""Count what one lane serves and skips of one source, and hold it to the ceiling on skips."""
+
+import logging
+from typing import NamedTuple
+
+from streammix.errors import SampleError
+from streammix.pipeline.items import Gap
+from streammix.settings import Limits
+
+_SKIPS_LOGGED = 5
+
+log = logging.getLogger("streammix")
+
+
+class Tally(NamedTuple):
+    samples: int = 0
+    passes: int = 0
+    skipped: int = 0
+    bytes: int = 0
+    retries: int = 0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*map(sum, zip(self, other, strict=True)))._replace(passes=max(self.passes, other.passes))
+
+
+class Ledger:
+    """Without `limits` it only counts."""
+
+    def __init__(self, name: str | None, lane: int, limits: Limits | None) -> None:
+        self._name, self._lane, self._limits = name, lane, limits
+        self.served = self.seen = self._skipped = 0
+        self._last_skip = ""
+
+    def tally(self, passes: int, fetched: int, retries: int) -> Tally:
+        return Tally(self.served, passes, self._skipped, fetched, retries)
+
+    def note(self, gap: Gap) -> None:
+        if gap.error and not gap.skip:
+            raise gap.error
+        self.seen += not gap.error or isinstance(gap.error, SampleError)
+        if not gap.skip:
+            return
+        self._skipped, self._last_skip = (skipped := self._skipped + 1), gap.skip
+        if not (limits := self._limits):
+            return
+        if skipped <= _SKIPS_LOGGED or str(skipped).rstrip("0") == "1":
+            later = " Further skips are logged at each power of ten." if skipped == _SKIPS_LOGGED else ""
+            log.warning("%s: skip %d in lane %d: %s%s", self._name or "Shards", skipped, self._lane, gap.skip, later)
+        if skipped > max(limits.skip_count, limits.skip_share * self.seen):
+            raise SampleError(
+                f"{skipped:,} skips in {self.seen:,} samples are past the ceiling. Mend the data, or raise "
+                f"Limits(skip_count={limits.skip_count}, skip_share={limits.skip_share}). The last: {gap.skip}"
+            )
+
+    def barren(self, what: str) -> SampleError:
+        if not (self.seen or self._skipped):
+            return SampleError("it holds no sample. A sample is a run of members named like KEY.jpg and KEY.cls.")
+        last = f" The last skip: {self._last_skip}" if self._skipped else ""
+        return SampleError(
+            f"all of {what or f'its {self.seen:,} samples'} were filtered out or skipped ({self._skipped:,} skips), so "
+            f"its count cannot be filled. Check the stages.{last}"
+        )

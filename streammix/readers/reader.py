@@ -1,0 +1,60 @@
+"""What the pipeline needs of any kind of data: facts to plan with, and a reader for each lane."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from streammix.plan.deal import Window
+from streammix.plan.layout import Facts
+from streammix.plan.state import SourceState
+from streammix.readers.crew import Crew
+
+
+class Seat(NamedTuple):
+    """One lane's place in one source."""
+
+    name: str | None  # None outside a mix
+    seed: int
+    lane: int
+    state: SourceState
+    crew: Crew
+
+
+class Chunk(NamedTuple):
+    """Raw samples that follow one another in a window. They are the caller's to change."""
+
+    window: Window
+    samples: list[Any]
+    tags: Sequence[Any] | None = None  # for samples that need not have a `__key__`: an index, or an item's number
+    problems: Sequence[str] = ()  # damage that was met on the way
+
+
+class Reader(ABC):
+    fetched = retries = 0
+
+    @abstractmethod
+    def read(self, most: int) -> Chunk | None:
+        """Up to `most` samples, and at least one chunk for each window. None after the last window."""
+
+    def saved(self, window: Window, served: int) -> Any:
+        """What a cursor that stands after so many samples of the window should keep for this reader."""
+        return None
+
+    def start(self) -> None:  # noqa: B027
+        """Begin loading, since samples will soon be asked for."""
+
+    def close(self) -> None:  # noqa: B027
+        """From any thread."""
+
+
+class Data(ABC):
+    """A description, which travels to the workers."""
+
+    draws = False  # reading runs users' code, which gets the batch's draws from the global generators
+    folder = ""  # what may change in a sample's `__url__` when the data is moved
+
+    @abstractmethod
+    def facts(self, counted: bool, skips: bool) -> Facts: ...
+
+    @abstractmethod
+    def open(self, seat: Seat, windows: Iterator[Window]) -> Reader: ...

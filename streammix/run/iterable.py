@@ -1,0 +1,135 @@
+"""What a local and a remote mix share, and their life under a plain DataLoader."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streammix.errors import StateError
+from streammix.plan.blueprint import Topology
+from streammix.plan.layout import Count
+from streammix.plan.state import State, check_state, seal, unseal
+from streammix.run.collator import Collator
+from streammix.run.handover import refusing_unpicklable
+from streammix.run.lane import Supply
+from streammix.run.layouts import LayoutWatch
+from streammix.run.ranks import Ranks, SharedEpoch
+from streammix.run.run import Parcel, Run
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a mix is, apart from a position."""
+
+    supply: Supply
+    collator: Collator
+    ranks: Ranks
+    layouts: LayoutWatch = field(default_factory=LayoutWatch)
+    epoch: SharedEpoch = field(default_factory=SharedEpoch)
+    finished: SharedEpoch = field(default_factory=SharedEpoch)  # 1 once a plain DataLoader has served that epoch
+
+
+class BatchStream(IterableDataset[Any]):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in an epoch."""
+        return self._job.supply.blueprint.epoch_length(Topology(*self._job.ranks.current()))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that a plain DataLoader serves next. `Loader` needs no such call."""
+        self._job.epoch.set(epoch)
+        self._job.finished.set(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self._job)
+
+
+def job_of(mix: BatchStream) -> Job:
+    """A function, since any attribute without an underscore would be public."""
+    return mix._job  # noqa: SLF001
+
+
+class _WorkerState(msgspec.Struct):
+    topology: Topology
+    next_step: Count  # of the epoch; it tells the worker too
+    epoch: Count
+    start: State  # at the epoch's start, but with this worker's present cursors
+
+
+class _Epoch:
+    """One worker's part of an epoch. torchdata's StatefulDataLoader saves and loads it; nothing is read before use."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._once = job, job.supply.blueprint.until == "once"
+        self._topology, step = job.ranks.in_worker()
+        epoch = 0 if self._once else job.epoch.get()
+        start = job.supply.blueprint.start(self._topology, epoch)
+        self._length = start.epoch_length
+        self._begin(step, epoch, start)
+
+    def _begin(self, step: int, epoch: int, start: State) -> None:
+        self._step, self._epoch, self._start = step, epoch, start
+        self._run = Run(self._job.supply, start, self._topology, self._job.collator)
+        self._parcels: Generator[Parcel, None, None] | None = None
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        if self._step >= self._length:
+            self._parcels = None
+            if self._step % self._topology.workers == 0 and not self._once:
+                self._job.finished.set(1)
+            raise StopIteration
+        if self._step == 0 and self._job.finished.get():
+            warnings.warn(
+                f"This mix serves epoch {self._epoch} again, with the same batches. Call mix.set_epoch(epoch) before "
+                "each epoch, or use streammix.Loader, which needs no such call.",
+                stacklevel=2,
+            )
+        # Put back only after a success: a generator that has raised would end the epoch early, without a word.
+        parcels, self._parcels = self._parcels, None
+        parcels = parcels or self._run.batches(self._step - self._run.steps)
+        parcel = next(parcels)
+        self._job.layouts.check(parcel.layouts)
+        if not self._run.steps and get_worker_info():
+            with refusing_unpicklable():
+                pickle.dump(parcel.batch, io.BytesIO())
+        self._run.advance(parcel)
+        self._parcels = parcels
+        self._step += self._topology.workers
+        return parcel.batch
+
+    def state_dict(self) -> dict[str, Any]:
+        _, world_size, workers = self._topology
+        mine = self._start.lanes_of(self._topology.rank)
+        stride, first = world_size * workers, self._start.batch + self._step * world_size + self._topology.rank
+        state = replace(self._start, sources=self._run.state().sources).only(
+            [lane for lane in mine if (lane - first) % stride == 0]
+        )
+        return seal(_WorkerState(self._topology, self._step, self._epoch, state))
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        saved: _WorkerState = unseal(stored, _WorkerState)
+        check_state(saved.start)
+        blueprint = self._job.supply.blueprint_for(saved.start)
+        blueprint.check_fit(saved.start)
+        expected = blueprint.start(self._topology, saved.epoch)
+        if saved.topology != self._topology or _outline(saved.start) != _outline(expected):
+            raise StateError(
+                f"StatefulDataLoader resumes only with the rank, workers and counts that it saved ({saved.topology}; "
+                f"now {self._topology}). streammix.Loader can change them."
+            )
+        self._begin(saved.next_step, saved.epoch, saved.start)
+
+
+def _outline(state: State) -> object:
+    return state.batch, state.lanes, {name: source.deal.spans for name, source in state.sources.items()}

@@ -1,0 +1,102 @@
+"""A run: the batches that follow a state, and the state that follows each batch. All else is an adapter to it."""
+
+from collections.abc import Generator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from streammix.plan.blueprint import Topology
+from streammix.plan.deal import Cursor
+from streammix.plan.order import derive
+from streammix.plan.state import State
+from streammix.readers.crew import Crew
+from streammix.run.collator import Collator
+from streammix.run.lane import Drawn, Lane, Supply
+from streammix.run.layouts import Layouts
+from streammix.storage.arena import keep_freed_batches
+
+
+class Parcel(NamedTuple):
+    """Cursors travel with their batch, so a state tells what the trainer has received, not what was prefetched."""
+
+    batch: Any
+    number: int
+    lane: int
+    drawn: Drawn  # without its samples
+    layouts: Layouts
+
+
+class _Progress(NamedTuple):
+    """Replaced as a whole, so that a signal handler that saves the state never sees half a step."""
+
+    steps: int
+    epoch_step: int
+    cursors: dict[int, dict[str, Cursor]]
+
+
+class Run:
+    """Workers get a copy and call `batches`; whoever receives their parcels calls `advance` on the original."""
+
+    def __init__(self, supply: Supply, state: State, topology: Topology, collator: Collator | None = None) -> None:
+        self.topology = topology
+        self._supply, self._origin, self._collator = supply, state, collator
+        self._progress = _Progress(0, state.epoch_step, {})
+        self._lanes: dict[int, Lane] = {}
+        self._cancelled = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lanes": {}}
+
+    @property
+    def steps(self) -> int:
+        """That were received since it was made."""
+        return self._progress.steps
+
+    def batches(self, worker: int = 0, crew: Crew | None = None) -> Generator[Parcel, None, None]:
+        """Every `workers`th of this rank's batches, from `worker` steps after the state on."""
+        state, (rank, world_size, workers) = self.state(), self.topology
+        first, stride = state.batch + worker * world_size + rank, world_size * workers
+        keep_freed_batches()
+        with ExitStack() as stack:
+            crew, lanes = crew or stack.enter_context(Crew()), {}
+            for batch in range(first, first + state.lanes, stride):
+                lane = self._supply.open(replace(state, batch=batch), crew)
+                lanes[batch % state.lanes] = stack.enter_context(closing(lane))
+            self._lanes = lanes
+            stack.callback(setattr, self, "_lanes", {})
+            for batch in count(first, stride):
+                if self._cancelled:
+                    raise CancelledError
+                yield self._parcel(lanes[batch % state.lanes].draw(), batch)
+
+    def advance(self, parcel: Parcel) -> None:
+        origin, (_, epoch_step, cursors) = self._origin, self._progress
+        steps = (parcel.number - origin.batch) // origin.world_size + 1
+        self._progress = _Progress(steps, epoch_step + 1, cursors | {parcel.lane: parcel.drawn.cursors})
+
+    def begin_epoch(self) -> None:
+        self._progress = self._progress._replace(epoch_step=0)
+
+    def state(self) -> State:
+        origin, (steps, epoch_step, cursors) = self._origin, self._progress
+        return replace(
+            origin.moved(cursors),
+            step=origin.step + steps,
+            batch=origin.batch + steps * origin.world_size,
+            epoch_step=0 if epoch_step == origin.epoch_length else epoch_step,
+        )
+
+    def cancel(self) -> None:
+        """From any thread. A batch in the making is given up at its next read, and must not be used."""
+        self._cancelled = True
+        for lane in self._lanes.values():
+            lane.close()
+
+    def _parcel(self, drawn: Drawn, number: int) -> Parcel:
+        lane, seed = number % self._origin.lanes, partial(derive, self._origin.seed, "collate", number)
+        batch, layouts = self._collator(drawn.samples, seed) if self._collator else (drawn.samples, {})
+        return Parcel(batch, number, lane, drawn._replace(samples={}), layouts)

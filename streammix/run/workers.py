@@ -1,0 +1,107 @@
+"""Make a run's batches in a DataLoader's workers."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from streammix.errors import ConfigError, StreamMixError
+from streammix.internals.pytorch import pinned, stop_workers
+from streammix.run.handover import Handover, unmap_batches
+from streammix.run.run import Parcel, Run
+from streammix.storage.arena import keep_freed_batches
+
+_REFUSED = {
+    "batch_size": "the mix makes whole batches; its counts set their size",
+    "batch_sampler": "the mix makes whole batches",
+    "sampler": "the mix chooses the samples",
+    "shuffle": "the sources shuffle themselves",
+    "drop_last": "no batch is ever short",
+    "collate_fn": "pass it to the mix",
+}
+
+
+def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments for the DataLoader."""
+    options = dict(given)
+    for option, why in _REFUSED.items():
+        if options.pop(option, None) not in (None, False):
+            raise ConfigError(f"Loader takes no {option}=: {why}.")
+    if not options.get("in_order", True):
+        raise ConfigError("Loader takes no in_order=False: the order of batches would depend on timing.")
+    options.pop("persistent_workers", None)  # they always are
+    # A generator of its own, or starting the workers would draw from the trainer's.
+    options = {"generator": torch.Generator(), **options, "batch_size": None, "collate_fn": _same}
+    try:
+        DataLoader([], **options)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The DataLoader refuses its options: {error}") from None
+    return options
+
+
+class Workers:
+    """The parcels from the run's state on, in order."""
+
+    def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
+        keep_freed_batches()
+        self._live = iter(DataLoader(_Turns(run), **options))
+        # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
+        self.close = weakref.finalize(self, _shut_down, self._live, os.getpid())
+
+    def receive(self) -> Parcel:
+        delivery: Delivery | _Failure = next(self._live)
+        if isinstance(delivery, _Failure):
+            raise delivery.error from _WorkerTraceback(delivery.trace)
+        return delivery.parcel
+
+
+class Delivery:
+    """Keeps the DataLoader's pinning to the batch."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self.parcel = parcel
+
+    def pin_memory(self) -> "Delivery":
+        return Delivery(self.parcel._replace(batch=pinned(self.parcel.batch)))
+
+
+class _Failure:
+    """Our own error, sent as a value because torch would rebuild it with another message."""
+
+    def __init__(self, error: StreamMixError) -> None:
+        self.error = error
+        self.trace = "".join(traceback.format_exception(error))
+
+
+class _WorkerTraceback(Exception):
+    pass
+
+
+class _Turns(IterableDataset[Any]):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        deliveries = map(Delivery, self._run.batches(info.id if info else 0))
+        if info is None:
+            yield from deliveries
+            return
+        handover = Handover()
+        try:
+            yield from map(handover.send, deliveries)
+        except StreamMixError as error:
+            yield _Failure(error)
+
+
+def _shut_down(live: Any, owner: int) -> None:
+    if owner == os.getpid() and stop_workers(live):
+        unmap_batches()
+
+
+def _same(item: Any) -> Any:
+    return item
