@@ -5,6 +5,7 @@ Each is built from its message alone, which is how torch rebuilds an error from 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 __all__ = ["ConfigError", "SampleError", "ShardError", "StateError", "StorageError", "StreamMixError"]
 
@@ -26,11 +27,23 @@ class ShardError(StreamMixError):
 
 
 class SampleError(StreamMixError):
-    """A sample lacks a field or failed in a stage, or a source has no usable sample."""
+    """A sample lacks a field or failed in a stage, or a source has no usable sample.
+
+    `source`, `url` and `key` tell which sample, as far as that is known. A plain DataLoader's workers lose them.
+    """
+
+    source: str | None = None
+    url: str | None = None
+    key: Any = None
 
 
 class StateError(StreamMixError, ValueError):
     """A saved state is damaged, or does not fit this mix."""
+
+
+def about(error: SampleError, url: str | None, key: Any, source: str | None = None) -> SampleError:
+    error.source, error.url, error.key = source, url, key
+    return error
 
 
 @contextmanager
@@ -41,4 +54,6 @@ def placed(place: str | None) -> Iterator[None]:
     except StreamMixError as error:
         if place is not None:
             error.args = (f"{place}: {error}",)
+            if isinstance(error, SampleError):
+                error.source = error.source or place
         raise

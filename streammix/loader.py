@@ -3,18 +3,19 @@
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from itertools import count
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from streammix.errors import ConfigError
-from streammix.pipeline.ledger import Tally
+from streammix.pipeline.ledger import Skip
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import State, load_state, seal
-from streammix.run.iterable import BatchStream, job_of
+from streammix.run.figures import Figures, Origin
+from streammix.run.iterable import BatchStream, job_of, length_of
 from streammix.run.ranks import has_process_group
-from streammix.run.run import Run
+from streammix.run.run import Parcel, Run
 from streammix.run.workers import Workers, checked_options
 from streammix.settings import whole_number
 
@@ -47,28 +48,36 @@ class Loader:
         self._workers = max(1, whole_number("num_workers", dataloader_options.get("num_workers", 0), 0))
         self._options = checked_options(dataloader_options)
         self._live: Workers | None = None
-        self._loaded: State | None = None
+        self._start: State | int = 0  # a loaded state, or a step
         self._run: Run | None = None
-        self._finishes_epoch = self._warned = False
-        self._tallies: dict[int, dict[str, Tally]] = {}  # by lane; -1 holds those of workers that were closed
-        self._waited = 0.0
+        self._finishes_epoch = self._warned = self._placed = False
+        self._figures, self._shown = Figures(self._blueprint.sources), repr(mix)
         self._blueprint.lane_count(Topology(workers=self._workers))
+
+    def __repr__(self) -> str:
+        return f"Loader({self._shown}, num_workers={self._options.get('num_workers', 0)})"
 
     def __len__(self) -> int:
         """The batches that each rank gets in an epoch."""
-        return self._blueprint.epoch_length(self._topology())
+        return length_of(self._blueprint, self._topology())
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iter() that is never used, as Lightning makes, changes nothing.
         once = self._blueprint.until == "once"
-        done = self._current().state().epoch_step if self._finishes_epoch else 0
+        state = self._current().state()
+        done = state.epoch_step if self._finishes_epoch else 0
         if once and not done:
             self.reset()
+            self._run = self._new_run(self._blueprint.again(state, self._topology()))
         self._finishes_epoch = False
         if not done:
             self._current().begin_epoch()
-        for _ in range(done, len(self)):
-            yield self._next()
+        for _ in range(done, len(self)) if self._blueprint.pad else count():
+            if (parcel := self._next()) is None:
+                break
+            if not parcel.is_empty:
+                yield parcel.batch
+            del parcel  # or the batch would outlive its use
         if once:
             self.close()
 
@@ -82,10 +91,22 @@ class Loader:
         return vars(self) | {"_live": None}
 
     def set_epoch(self, epoch: int) -> None:
-        """Accepted for the trainers that call it. Epochs advance by themselves, and this never rewinds."""
+        """Accepted for the trainers that call it. Epochs advance by themselves, and this never moves the loader."""
+        if epoch and not self._placed and self._blueprint.until != "once":
+            self._placed = True
+            warnings.warn(
+                f"set_epoch({epoch}) does not move a Loader, which is about to serve epoch 0. To go on with a run, "
+                f"call loader.load_state_dict(state), or without a state loader.seek({epoch} * len(loader)).",
+                stacklevel=2,
+            )
+
+    def seek(self, step: int) -> None:
+        """Go to a step without a state: exactly for computable sources, while the others begin a fresh pass."""
+        self._go_to(whole_number("step", step, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was received, as plain JSON data."""
+        self._current().recover_cursors()
         state = self._current().state()
         if state.world_size == 1:
             return seal(state)
@@ -106,66 +127,73 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from one rank's state, a gathered state, or a list of every rank's."""
-        run = self._plan(loaded := load_state(state))
-        self.close()
-        self._loaded, self._run, self._finishes_epoch = loaded, run, True
+        self._go_to(load_state(state))
 
     def stats(self) -> dict[str, int | float]:
         """This rank's figures since the loader was made, as a flat dict for any logger.
 
-        For each source: `NAME/samples` served, `NAME/passes` begun (over the whole run), `NAME/skipped`, `NAME/bytes`
-        fetched and `NAME/retries`. `wait_seconds` is how long the trainer waited for batches.
+        For each source: `NAME/samples` served, `NAME/passes` begun (over the whole run), `NAME/rejected` by filters,
+        `NAME/skipped`, `NAME/bytes` fetched, `NAME/retries`, `NAME/seconds/read` and `NAME/seconds/STAGE`.
+        `wait_seconds` is how long the trainer waited for batches.
         """
-        flat = {
-            f"{name}/{figure}": value
-            for name, tally in self._totals().items()
-            for figure, value in tally._asdict().items()
-        }
-        return flat | {"wait_seconds": self._waited}
+        return self._figures.flat()
+
+    def origins(self) -> list[Origin]:
+        """`(source, url, key)` of each sample of the batch just received, whatever the stages made of it."""
+        return self._figures.origins()
+
+    def skips(self) -> list[Skip]:
+        """The latest 1,000 skips on this rank, each with its `source`, `url`, `key` and `why`."""
+        return list(self._figures.skips)
 
     def reset(self) -> None:
         """Go back to step 0."""
         self.close()
-        self._loaded = self._run = None
-        self._finishes_epoch = False
+        self._start, self._run, self._finishes_epoch = 0, None, False
 
     def close(self) -> None:
         """Stop the workers and free their buffers. The position is kept, and iterating starts them again."""
         live, self._live = self._live, None
-        self._tallies = {-1: self._totals()}
+        self._figures.close_lanes()
         if live:
             live.close()
-
-    def _totals(self) -> dict[str, Tally]:
-        return {
-            name: reduce(Tally.plus, (tallies[name] for tallies in self._tallies.values()), Tally())
-            for name in self._blueprint.sources
-        }
 
     def _topology(self) -> Topology:
         return Topology(*self._job.ranks.current(), self._workers)
 
-    def _plan(self, saved: State | None) -> Run:
-        supply, topology = self._job.supply, self._topology()
-        state = supply.blueprint_for(saved).resume(saved, topology) if saved else self._blueprint.start(topology)
-        return Run(supply, state, topology, self._job.collator)
+    def _go_to(self, start: State | int) -> None:
+        run = self._plan(start)
+        self.close()
+        self._start, self._run, self._finishes_epoch, self._placed = start, run, True, True
+
+    def _plan(self, start: State | int) -> Run:
+        if isinstance(start, int):
+            return self._new_run(self._blueprint.seek(self._topology(), start))
+        return self._new_run(self._job.supply.blueprint_for(start).resume(start, self._topology()))
+
+    def _new_run(self, state: State) -> Run:
+        return Run(self._job.supply, state, self._topology(), self._job.collator)
 
     def _current(self) -> Run:
         """Planned as late as possible, since a loader is often made before the process group."""
         if self._run is None or (not self._run.steps and self._run.topology != self._topology()):
-            self._run = self._plan(self._loaded)
+            self._run = self._plan(self._start)
         return self._run
 
-    def _next(self) -> Any:
+    def _next(self) -> Parcel | None:
         began, run = time.perf_counter(), self._current()
         try:
-            self._live = self._live or Workers(run, self._options)
-            parcel = self._live.receive()
+            if self._live is None:
+                self._job.ranks.warn_if_unsplit()
+                self.set_epoch(self._job.epoch.get())  # the mix's own moves only a plain DataLoader
+                self._live, self._placed = Workers(run, self._options), True
+            if (parcel := self._live.receive()) is None:
+                return None
             self._job.layouts.check(parcel.layouts)
         except BaseException:
             self.close()  # the position still stands after the last good batch
             raise
         run.advance(parcel)
-        self._tallies[parcel.lane] = parcel.drawn.tallies
-        self._waited += time.perf_counter() - began
-        return parcel.batch
+        self._figures.note(parcel.lane, parcel.drawn)
+        self._figures.waited += time.perf_counter() - began
+        return parcel

@@ -1,6 +1,7 @@
 """Sources mixed at exact counts."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
@@ -47,6 +48,7 @@ class Mix(BatchStream):
         steps_per_epoch: an epoch's batches. Without it the sources are counted, and `until` decides.
         until: an epoch is one pass over the "longest" or the "shortest" source. "once" is for evaluation: every
             epoch serves each sample once, filled up with repeats whose `__pad__` is true.
+        pad: False has "once" fill nothing up: each rank ends when its data does, and the mix has no `len`.
         lanes: fixes the sequence of batches for all numbers of ranks and workers whose product divides it.
         buffer: the memory of one lane for shuffling and prefetching.
         collate_fn: gets the list of samples. With `by_source`, it may be a dict by source name.
@@ -62,6 +64,7 @@ class Mix(BatchStream):
         batch_size: int | None = None,
         steps_per_epoch: int | None = None,
         until: Literal["longest", "shortest", "once"] = "longest",
+        pad: bool = True,
         seed: int = 0,
         lanes: int | None = None,
         rank: int | None = None,
@@ -75,6 +78,17 @@ class Mix(BatchStream):
             raise ConfigError(f'until must be "longest", "shortest" or "once", but is {until!r}.')
         if until == "once" and steps_per_epoch is not None:
             raise ConfigError('until="once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
+        if not isinstance(pad, bool) or (not pad and until != "once"):
+            raise ConfigError(f'pad must be True, or False together with until="once", but is {pad!r}.')
+        if until == "shortest" and steps_per_epoch is not None:
+            warnings.warn('steps_per_epoch sets the epoch\'s length, so until="shortest" has no effect.', stacklevel=2)
+        for name, source in named.items():
+            if source.only_alone:
+                warnings.warn(
+                    f"{name!r} was given {' and '.join(source.only_alone)}, but in a mix only the mix's own apply. "
+                    "Pass them to Mix.",
+                    stacklevel=2,
+                )
         blueprint = Blueprint(
             sources={},
             recipe=Recipe.of(list(named), counts, weights, batch_size),
@@ -83,9 +97,10 @@ class Mix(BatchStream):
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
             steps_per_epoch=None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, 1),
             until=until,
+            pad=pad,
         )
         collator, ranks = Collator(collate_fn, by_source, named), Ranks(rank, world_size)
-        blueprint = replace(blueprint, sources=_facts(named, needs_length=steps_per_epoch is None))
+        blueprint = replace(blueprint, sources=_facts(named, blueprint))
         blueprint.lane_count(Topology(0, world_size or 1))
         super().__init__(Job(LocalSupply(named, blueprint), collator, ranks))
 
@@ -134,8 +149,13 @@ def _as_source(name: str, source: Any) -> Source:
     return Source(StreamData(source, split=True, bare=True), Pipeline())
 
 
-def _facts(sources: dict[str, Source], needs_length: bool) -> dict[str, Facts]:
-    counted = _counted(sources, needs_length)
+def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]:
+    counted, recipe = _counted(sources, blueprint), blueprint.recipe
+    for name, share in zip(recipe.names, recipe.shares[-1], strict=True):
+        if not (blueprint.pad or share) and recipe.largest_share(name):
+            raise ConfigError(
+                f'until="once" cannot serve all of {name!r}: its count falls to 0 for good. Keep it above.'
+            )
 
     def facts_of(name: str) -> Facts:
         with placed(name):
@@ -145,29 +165,31 @@ def _facts(sources: dict[str, Source], needs_length: bool) -> dict[str, Facts]:
                 f"{name}: there is no sound sample in {sources[name].data}. A sample is a run of members named like "
                 "KEY.jpg and KEY.cls; `streammix check` tells what the shards hold."
             )
-        return facts
+        return facts if blueprint.pad else replace(facts, computable=False)  # the step does not tell where it ended
 
     concurrently(facts_of, [name for name in sources if name not in counted], 8)  # the probes are kept
     return {name: facts_of(name) for name in sources}
 
 
-def _counted(sources: dict[str, Source], needs_length: bool) -> set[str]:
-    shards = {name: data.shards for name, (data, _) in sources.items() if isinstance(data, ShardData)}
+def _counted(sources: dict[str, Source], blueprint: Blueprint) -> set[str]:
+    needs_length = blueprint.pad and not blueprint.steps_per_epoch
+    remedy = "pad=False" if blueprint.until == "once" else "steps_per_epoch="
+    shards = {name: data.shards for name, (data, *_) in sources.items() if isinstance(data, ShardData)}
     if needs_length:
-        for name, (data, pipeline) in sources.items():
+        for name, (data, pipeline, _) in sources.items():
             if (
                 isinstance(data, StreamData)
                 or pipeline.recuts
                 or (name in shards and shards[name].index_option is False)
             ):
                 raise ConfigError(
-                    f"The epoch's length cannot be derived from {name!r}, since streams, packed rows and index=False "
-                    "have no count. Pass steps_per_epoch=."
+                    f"The epoch's length cannot be derived from {name!r}, since streams, flat_map, packed rows and "
+                    f"index=False have no count. Pass {remedy}."
                 )
         large = sum(one.size for one in shards.values()) > LARGEST_SCAN
         if large and (size := sum(one.bytes_to_scan() for one in shards.values())) > LARGEST_SCAN:
             raise ConfigError(
                 f"The epoch's length needs the number of samples, and counting them would scan {size / 1e9:,.0f} GB. "
-                "Pass steps_per_epoch=, or index=True to scan anyway, or run `streammix index` once."
+                f"Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
             )
     return counted_sources({name: (one.size, one.index_option) for name, one in shards.items()}, needs_length)

@@ -42,6 +42,7 @@ _TOP = {
     "batch_size": _POSITIVE,
     "steps_per_epoch": _POSITIVE,
     "until": _Kind(Literal["longest", "shortest", "once"], '"longest", "shortest" or "once"'),
+    "pad": _FLAG,
     "seed": _COUNT,
     "lanes": _POSITIVE,
     "rank": _COUNT,
@@ -176,7 +177,7 @@ def _advice(key: str, kinds: Mapping[str, _Kind]) -> str:
         return "It belongs to the whole mix: move it to the top of the file, above the first [table]."
     if kinds is not _SOURCE and kinds is not _CHANGE and key in _SOURCE:
         return "It belongs to a source: move it right under [sources.NAME]."
-    if key in ("decode", "map", "select", "to_tuple", "pack_tokens", "stages", "collate_fn"):
+    if key in ("decode", "map", "flat_map", "select", "to_tuple", "pack_tokens", "stages", "collate_fn"):
         return "A mix file runs no code: pass stages= or collate_fn= to Mix.from_file."
     return _nearest(key, kinds)
 

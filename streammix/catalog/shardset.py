@@ -112,6 +112,14 @@ class ShardSet:
         with Store(self.access) as store:
             return self.census(store).bytes_to_scan
 
+    def named_in(self, problem: str) -> str | None:
+        """The shard with whose address a problem's words begin."""
+        return next((problem[:end] for end in range(len(problem), 0, -1) if problem[:end] in self._addresses), None)
+
+    @cached_property
+    def _addresses(self) -> set[str]:
+        return {printable(file.shown) for file in self.files}
+
     def indexed_problems(self) -> list[str]:
         """One text for each problem that the scan met. The index keeps only the words of a shard's first."""
         pairs = zip(self.files, self.index().entries, strict=True)

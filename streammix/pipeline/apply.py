@@ -1,57 +1,144 @@
 """The one place where a stage's function is called."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import numpy as np
 
 from streammix import randomness
-from streammix.errors import ConfigError, SampleError, StreamMixError
+from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.pipeline.items import REJECTED, Context, Gap, Item, Operator
 from streammix.pipeline.stage import Stage
+from streammix.plan.order import derive
 from streammix.storage.files import printable
 
+_MADE_ON_A_THREAD = 256  # of one input's outputs; a generator may have too many to hold
 
-class Steps:
-    """Stages that an item goes through in one go, before the next item does."""
 
-    def __init__(self, stages: Sequence[tuple[str, Stage]], context: Context, remedy: str = "") -> None:
-        self._stages, self._context = stages, context
-        self._remedy = remedy or 'Mend the sample or the stage, or pass on_error="skip".'
-        self._draws = any(stage.randomness == "global" for _, stage in stages)
+@dataclass(frozen=True)
+class Step:
+    """A stage at work in one lane."""
 
-    def run(self, item: Item) -> Item:
-        if type(value := item.value) is Gap:
-            return item
-        if self._draws and item.draws is not None:
-            randomness.resume(item.draws)
-        for label, stage in self._stages:
-            try:
-                result = stage.function(value)
-                value = (value if result else None) if stage.kind == "filter" else result
-            except Exception as error:
-                value = self._failure(label, item, error)
-                break
-            if value is None:
-                value = REJECTED
-                break
-        item.value = value
-        return item
+    stage: Stage
+    label: str
+    context: Context
+    stream: int  # which of a sample's generators it gets
 
-    def _failure(self, label: str, item: Item, cause: Exception) -> Gap:
+    def apply(self, item: Item) -> Any:
+        """What becomes of the item's value."""
+        stage, value, began = self.stage, item.value, perf_counter()
+        try:
+            result = stage.function(value, self._rng(item)) if stage.randomness == "rng" else stage.function(value)
+            if stage.kind == "filter":
+                result = value if result else None
+            elif stage.kind == "many":
+                result = _outputs(result, stage.threads > 1)
+        except Exception as error:
+            result = self.failure(item, error)
+        self.spent(began)
+        return REJECTED if result is None else result
+
+    def spent(self, began: float) -> None:
+        seconds = perf_counter() - began
+        self.context.seconds[self.label] += seconds
+
+    def failure(self, item: Item, cause: Exception) -> Gap:
         if isinstance(cause, MemoryError | StreamMixError) and not isinstance(cause, SampleError):
             raise cause
         where = ("a sample" if item.key is None else f"sample {item.key}") + (f" of {item.url}" if item.url else "")
         notes = "".join(f" {note}" for note in getattr(cause, "__notes__", ()))
-        why = printable(f"{label} failed on {where}{notes} ({type(cause).__name__}: {cause}).")
+        why = printable(f"{self.label} failed on {where}{notes} ({type(cause).__name__}: {cause}).")
         if isinstance(cause, ImportError):  # no fault of the sample's, so never skipped
             raise ConfigError(f"{why} Install that package.") from cause
-        error = SampleError(f"{why} {self._remedy}")
+        error = about(SampleError(f"{why} {self.context.remedy or self.stage.remedy}"), item.url, item.key)
         error.__cause__ = cause
-        return Gap(error, why if self._context.skips else "")
+        skips = self.context.skips if self.stage.on_error is None else self.stage.on_error == "skip"
+        return Gap(error, why if skips else "")
+
+    def _rng(self, item: Item) -> np.random.Generator:
+        name = item.identity(self.context.folder)
+        seed = derive(self.context.rng_seed, "rng", item.window.piece.pass_number, self.stream, name)
+        return np.random.Generator(np.random.PCG64(seed))
+
+
+def _outputs(result: Any, ahead: bool) -> Iterator[Any]:
+    if isinstance(result, Mapping | str | bytes) or not isinstance(result, Iterable):
+        raise TypeError(f"it must return or yield samples, but gave a {type(result).__name__}; [sample] is one")
+    outputs, made, failure = _copies(result), list[Any](), None
+    if not ahead:
+        return outputs
+    try:
+        for output in islice(outputs, _MADE_ON_A_THREAD):
+            made.append(output)
+    except Exception as error:  # it must come after the outputs before it, as it does without threads
+        failure = error
+
+    def in_order() -> Iterator[Any]:
+        yield from made
+        if failure:
+            raise failure
+        yield from outputs
+
+    return in_order()
+
+
+def _copies(outputs: Iterable[Any]) -> Iterator[Any]:
+    """A generator may change one dict and yield it again."""
+    return (dict(output) if type(output) is dict else output for output in outputs)
 
 
 class Apply:
-    def __init__(self, upstream: Operator, steps: Steps) -> None:
-        self._upstream, self._steps = upstream, steps
+    """An item goes through all the steps before the next one does, and the global generators' draws rest on that.
+
+    Args:
+        pauses: the item's draws go on later, in a generator or after a threaded stage.
+    """
+
+    def __init__(self, upstream: Operator, steps: Sequence[Step], pauses: bool) -> None:
+        self._upstream, self._steps, self._pauses = upstream, steps, pauses
+        self._draws = any(step.stage.randomness == "global" for step in steps)
 
     def take(self, most: int) -> list[Item] | None:
         items = self._upstream.take(most)
-        return items and [self._steps.run(item) for item in items]
+        for item in items or ():
+            draws = item.draws if self._draws else None
+            if draws is not None:
+                randomness.resume(draws)
+            for step in self._steps:
+                if type(item.value) is Gap:
+                    break
+                item.value = step.apply(item)
+            if draws is not None and self._pauses:
+                item.draws = randomness.snapshot()
+        return items
+
+
+class ApplyOnThreads:
+    """Args:
+    reads_ahead: false where what comes before it depends on the batch that is being made.
+    """
+
+    def __init__(self, upstream: Operator, step: Step, reads_ahead: bool) -> None:
+        self._upstream, self._step = upstream, step
+        self._ahead = 2 * step.stage.threads if reads_ahead else 0
+        self._pool = ThreadPoolExecutor(step.stage.threads, "streammix-stage")
+        self._pending: deque[tuple[Item, Future[Any] | None]] = deque()
+        step.context.on_close.append(lambda: self._pool.shutdown(wait=False, cancel_futures=True))
+
+    def take(self, most: int) -> list[Item] | None:
+        pending = self._pending
+        while len(pending) < most + self._ahead and (self._ahead or not pending):
+            if (items := self._upstream.take(most + self._ahead - len(pending))) is None:
+                break
+            pending += [(i, None if type(i.value) is Gap else self._pool.submit(self._step.apply, i)) for i in items]
+        taken = [pending.popleft() for _ in range(min(most, len(pending)) if self._ahead else len(pending))]
+        with randomness.aside():
+            for item, result in taken:
+                if result:
+                    item.value = result.result()
+        return [item for item, _ in taken] or None

@@ -1,44 +1,64 @@
 """Build the operators that run a pipeline on a reader's samples."""
 
+from collections.abc import Callable
+from contextlib import closing
 from itertools import count, repeat
+from time import perf_counter
 from typing import Any
 
 from streammix.catalog.shardset import refusal
-from streammix.errors import SampleError
-from streammix.pipeline.apply import Apply, Steps
-from streammix.pipeline.items import ENTERED, Context, Gap, Item, Operator, OperatorMaker
+from streammix.errors import SampleError, about
+from streammix.pipeline.apply import Apply, ApplyOnThreads, Step
+from streammix.pipeline.flatten import Flatten
+from streammix.pipeline.items import ENTERED, Context, Gap, Item, Operator
 from streammix.pipeline.packing import Pack
-from streammix.pipeline.stage import Pipeline, Stage, StageKind
+from streammix.pipeline.stage import Pipeline, StageKind
 from streammix.plan.deal import Window
 from streammix.readers.reader import Reader
 from streammix.storage.files import printable
 
 # The kinds of stage whose function's results go through an operator of their own.
-_OPERATORS: dict[StageKind, OperatorMaker] = {"packed": Pack}
+_OPERATORS: dict[StageKind, Callable[[Operator, Step], Operator]] = {"many": Flatten, "packed": Pack}
 
 
-def chain(operator: Operator, pipeline: Pipeline, context: Context) -> Operator:
-    stages: list[tuple[str, Stage]] = []
-    for label, stage in zip(pipeline.labels, pipeline.stages, strict=True):
-        stages.append((label, stage))
+def chain(operator: Operator, pipeline: Pipeline, context: Context, by_batch: bool = False) -> Operator:
+    """`by_batch` says that what `operator` gives depends on the batch that is being made, so none may read ahead."""
+    steps, shares_draws = list[Step](), not pipeline.draws_by_item
+
+    def applied(pauses: bool) -> Operator:
+        together, steps[:] = list(steps), []
+        return Apply(operator, together, pauses) if together else operator
+
+    for place, (label, stage) in enumerate(zip(pipeline.labels, pipeline.stages, strict=True)):
+        step = Step(stage, label, context, sum(earlier.randomness == "rng" for earlier in pipeline.stages[:place]))
+        if stage.threads > 1:
+            operator = ApplyOnThreads(applied(pauses=True), step, not by_batch)
+        else:
+            steps.append(step)
         if stage.kind in _OPERATORS:
-            operator, stages = (
-                _OPERATORS[stage.kind](Apply(operator, Steps(stages, context)), stage.settings, context),
-                [],
-            )
-    return Apply(operator, Steps(stages, context)) if stages else operator
+            operator = _OPERATORS[stage.kind](applied(pauses=stage.kind == "many"), step)
+        by_batch |= context.draws if stage.kind == "packed" else stage.randomness == "global" and shares_draws
+    return applied(pauses=False)
 
 
-def each_through(pipeline: Pipeline, items: list[Item], remedy: str, no_drop: str) -> list[Any]:
-    """For samples whose place no other can take. The texts end the errors of a stage that fails or drops one."""
-    steps = Steps(list(zip(pipeline.labels, pipeline.stages, strict=True)), Context(0, False, False), remedy)
-    for item in map(steps.run, items):
+def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_drop: str) -> list[Any]:
+    """For samples whose place no other can take. `no_drop` ends the error for a stage that drops one."""
+    with closing(context):
+        chain(_Given(items), pipeline, context, by_batch=True).take(len(items))
+    for item in items:
         if type(item.value) is Gap:
             name = "transform" if pipeline.labels == ["transform"] else "A map"
-            raise item.value.error or SampleError(
-                printable(f"{name} returned None for sample {item.key}, but {no_drop}")
-            )
+            dropped = SampleError(printable(f"{name} returned None for sample {item.key}, but {no_drop}"))
+            raise item.value.error or about(dropped, item.url, item.key)
     return [item.value for item in items]
+
+
+class _Given:
+    def __init__(self, items: list[Item]) -> None:
+        self._items = items
+
+    def take(self, most: int) -> list[Item] | None:
+        return self._items or None
 
 
 class Intake:
@@ -47,21 +67,30 @@ class Intake:
     Args:
         name: for the samples' `__source__`.
         marks: dicts gain `__pad__`, which is true from the second pass on.
-        seeds: each sample has draws of its own, since a resume runs the stages again on one that is half served.
+        seeded_from: from this pass on each sample has draws of its own, since a resume may run its stages again.
     """
 
-    def __init__(self, reader: Reader, context: Context, name: str | None, marks: bool, seeds: bool) -> None:
-        self._reader, self._context, self._name, self._marks, self._seeds = reader, context, name, marks, seeds
+    def __init__(self, reader: Reader, context: Context, name: str | None, marks: bool, seeded_from: float) -> None:
+        self._reader, self._context, self._name, self._marks, self._seeded_from = (
+            reader,
+            context,
+            name,
+            marks,
+            seeded_from,
+        )
         self._window: Window | None = None
         self._read = 0  # of that window
 
     def take(self, most: int) -> list[Item] | None:
-        if (chunk := self._reader.read(most)) is None:
+        began, chunk = perf_counter(), self._reader.read(most)
+        self._context.seconds["read"] += perf_counter() - began
+        if chunk is None:
             return None
         window, samples, tags, problems = chunk
-        gaps = [Gap(refusal(problem), f"{problem}." if self._context.skips else "") for problem in problems]
+        skips = self._context.skips
+        gaps = [Item(Gap(refusal(text), f"{text}." if skips else ""), window, 0, url) for url, text in problems]
         if window is not self._window:
-            self._window, self._read, gaps = window, 0, [ENTERED, *gaps]
+            self._window, self._read, gaps = window, 0, [Item(ENTERED, window, 0), *gaps]
         dicts = samples if tags is None else [sample for sample in samples if type(sample) is dict]
         stamps: dict[str, Any] = {} if self._name is None else {"__source__": self._name}
         for field, stamp in (stamps | ({"__pad__": bool(window.piece.pass_number)} if self._marks else {})).items():
@@ -73,8 +102,8 @@ class Intake:
             named = [sample if type(sample) is dict else {} for sample in samples]
             urls = [sample.get("__url__") for sample in named]
             keys = [sample.get("__key__", tag) for sample, tag in zip(named, tags, strict=True)]
-        items = list(map(Item, samples, repeat(window), count(self._read), urls, keys))
+        items = list(map(Item, samples, repeat(window), count(self._read), urls, keys, tags or repeat(None)))
         self._read += len(items)
-        for item in items if self._seeds else ():
+        for item in items if window.piece.pass_number >= self._seeded_from else ():
             item.draws = item.seed(self._context.seed)
-        return [Item(gap, window, 0) for gap in gaps] + items
+        return gaps + items

@@ -1,13 +1,14 @@
 """One lane's samples from one source: replace what the stages reject, and keep the cursor."""
 
+import copy
+import math
 import warnings
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from streammix import randomness
-from streammix.errors import SampleError
+from streammix.errors import SampleError, about
 from streammix.pipeline.chain import Intake, chain
 from streammix.pipeline.items import ENTERED, Context, Gap, Item
 from streammix.pipeline.ledger import Ledger, Tally
@@ -18,17 +19,18 @@ from streammix.plan.order import derive
 from streammix.plan.quota import Span
 from streammix.readers.reader import Data, Seat
 
-# After its first pass a source goes on; or goes on with repeats that are marked; or ends, with or without a last row
-# that is not full.
+# What follows a source's last whole row or first pass: the next pass; repeats that are marked; or, where the deal ends,
+# a row that is filled up, or nothing.
 Ending = Literal["endless", "marked", "whole", "trimmed"]
 
-_HOPELESS = 1_000_000  # items of a stream rejected in a row; it need not have an end to wait for
+_HOPELESS = 1_000_000  # items of a stream, or outputs of one sample, rejected in a row; they need not have an end
 _BARREN_PASSES = 10  # of a lane's own share of a stream that splits itself
 
 
 class Source(NamedTuple):
     data: Data
     pipeline: Pipeline
+    only_alone: tuple[str, ...] = ()  # the options that it was given and that a mix decides itself
 
     def __repr__(self) -> str:
         return f"{self.data!r}{self.pipeline!r}"
@@ -45,31 +47,41 @@ class Source(NamedTuple):
 
 class Feed:
     def __init__(self, source: Source, seat: Seat, ending: Ending, quiet: bool = False) -> None:
-        self._source, self._seat, self._ending, self._quiet = source, seat, ending, quiet
-        pipeline, state = source.pipeline, seat.state
+        (data, pipeline, _), state, self._ending = source, seat.state, ending
+        self._source, self._seat, private = source, seat, state.layout.kind == "private"
         self.cursor = state.cursors.get(seat.lane, Cursor())
         self.ledger = Ledger(seat.name, seat.lane, None if quiet else pipeline.limits)
-        self._ends = ending in ("whole", "trimmed")
-        self._reader = source.data.open(seat, self._windows())
-        self._context = Context(seat.seed, pipeline.skips, pipeline.draws, ending == "whole")
-        intake = Intake(self._reader, self._context, seat.name, ending == "marked", pipeline.draws and pipeline.recuts)
-        self._operator = chain(intake, pipeline, self._context)
+        self.ended = False
+        self._ends, self._repeats = state.deal.rounds is not None, ending == "marked" and state.deal.repeats
+        self._reader = data.open(seat, Itinerary(state.layout, state.deal).windows_from(seat.lane, self.cursor))
+        rng_seed = derive(seat.seed, seat.lane) if private else seat.seed  # such lanes number their items alike
+        self._context = Context(seat.seed, rng_seed, data.folder, pipeline.skips, pipeline.draws, ending == "whole")
+        self._context.seconds.update(dict.fromkeys(["read", *pipeline.labels], 0.0))
+        seeded_from = 0 if pipeline.draws_by_item else 1 if self._repeats else math.inf
+        intake = Intake(
+            self._reader, self._context, seat.name, ending == "marked", seeded_from if pipeline.draws else math.inf
+        )
+        self._operator = chain(intake, pipeline, self._context, by_batch=data.draws)
         self._draws = source.draws
+        self._filler: Item | None = None
         self._window: Window | None = None
         self._window_gave = False
-        self._barren_units = self._rejected_in_a_row = 0
-        private = state.layout.kind == "private"
-        self._patience = _BARREN_PASSES if private else -(-state.layout.units // state.deal.lanes)
+        self._barren_units = self._rejected_in_a_row = self._scouted = 0
+        # A scout loads whole windows, so none is sent before as much has been rejected.
+        share = max(-(-state.layout.units // state.deal.lanes), min(state.layout.units, state.deal.window))
+        self._patience = _BARREN_PASSES if private else share
 
     def start(self) -> None:
         self._reader.start()
 
     def close(self) -> None:
         self._reader.close()
+        self._context.close()
 
     def tally(self) -> Tally:
-        passes = self._window.piece.pass_number + 1 if self._window else 0
-        return self.ledger.tally(passes, self._reader.fetched, self._reader.retries)
+        passes = self._window.piece.pass_number + 1 - self._seat.state.deal.passes_left_out if self._window else 0
+        fetched = self._reader.fetched + self._scouted
+        return self.ledger.tally(passes, fetched, self._reader.retries, dict(self._context.seconds))
 
     def take(self, count: int, batch: int) -> list[Item]:
         """`count` items; fewer only where the source ends."""
@@ -77,24 +89,29 @@ class Feed:
         if self._draws:
             randomness.reseed(derive(self._seat.seed, "stages", batch))
         taken: list[Item] = []
-        while len(taken) < count and (items := self._operator.take(count - len(taken))) is not None:
-            taken += self._settled(items)
+        while len(taken) < count and not (self.ended or self._filler):
+            items = self._operator.take(count - len(taken))
+            kept, self.ended = self._settled(items or []), items is None
+            if self._repeats and kept and kept[-1].window.piece.pass_number:
+                self._filler = next(item for item in kept if item.window.piece.pass_number)
+                kept = [item for item in kept if not item.window.piece.pass_number]  # so a resume finds it again
+            taken += kept
         if taken:
             self._move_past(taken[-1])
+        if filler := self._filler:
+            taken += [replace(filler, value=copy.copy(filler.value)) for _ in range(count - len(taken))]
         if self._ending == "marked" and not self._source.pipeline.names_pad:
             for item in taken:
                 item.value = _with_pad(item.value, bool(item.window.piece.pass_number))
         self.ledger.served += len(taken)
         return taken
 
-    def _windows(self) -> Iterator[Window]:
-        state = self._seat.state
-        return Itinerary(state.layout, state.deal).windows_from(self._seat.lane, self.cursor, 1 if self._ends else None)
-
     def _move_past(self, item: Item) -> None:
-        window, served = item.window, item.number + (not item.tokens)
+        window, served, outputs = item.window, item.number, item.path
+        if not item.tokens:
+            served, outputs = (served, (*outputs[:-1], outputs[-1] + 1)) if outputs else (served + 1, ())
         saved = self._reader.saved(window, served)
-        self.cursor = Cursor(window.place, window.served + served, item.tokens, self.cursor.dropped, saved)
+        self.cursor = Cursor(window.place, window.served + served, item.tokens, self.cursor.dropped, saved, outputs)
 
     def _settled(self, items: list[Item]) -> list[Item]:
         """The items that have a value. The gaps are counted, or raised."""
@@ -106,9 +123,9 @@ class Feed:
             elif gap is ENTERED:
                 self._enter(item.window)
             else:
-                self.ledger.note(gap)
+                self.ledger.note(gap, item.url, item.key)
                 if not gap.error or isinstance(gap.error, SampleError):  # damage is not counted to begin with
-                    self._note_drop()
+                    self._note_drop(item)
         return kept
 
     def _enter(self, window: Window) -> None:
@@ -119,7 +136,7 @@ class Feed:
                 self._refuse_if_barren()
         self._window, self._window_gave = window, False
 
-    def _note_drop(self) -> None:
+    def _note_drop(self, item: Item) -> None:
         kind = self._seat.state.layout.kind
         if not self.cursor.dropped:
             if self._source.pipeline.keeps_count and kind == "counted" and not self._ends:
@@ -130,20 +147,23 @@ class Feed:
                 )
             self.cursor = replace(self.cursor, dropped=True)
         self._rejected_in_a_row += 1
-        if self._rejected_in_a_row > _HOPELESS and kind in ("stream", "private"):
-            raise SampleError(f"its stages rejected {_HOPELESS:,} items in a row. Check the filter.")
+        endless = kind in ("stream", "private") or any(number >= _HOPELESS for number in item.path)
+        if self._rejected_in_a_row > _HOPELESS and endless:
+            text = f"its stages rejected {_HOPELESS:,} items in a row, up to sample {item.key!r}. Check the filter."
+            raise about(SampleError(text), item.url, item.key)
 
     def _refuse_if_barren(self) -> None:
         """This lane's share may be barren by chance, so the verdict takes a look through all that it could be dealt."""
         seat, state = self._seat, self._seat.state
         lane, lanes = (seat.lane, state.deal.lanes) if state.layout.kind == "private" else (0, 1)
-        deal = replace(state.deal, lanes=lanes, spans=(Span(0, 0, 0),), planned=None, pool=())
+        deal = replace(state.deal, lanes=lanes, spans=(Span(0, 0, 0),), planned=None, pool=(), rounds=1)
         scout = Feed(self._source, seat._replace(lane=lane, state=replace(state, deal=deal, cursors={})), "whole", True)
         try:
             with randomness.borrowed():
                 usable = scout.take(1, 0)
         finally:
             scout.close()
+        self._scouted += scout.tally().bytes
         if not usable:
             raise scout.ledger.barren(f"lane {lane}'s items" if state.layout.kind == "private" else "")
         self._patience *= 2

@@ -1,7 +1,8 @@
 """What passes from operator to operator. Each item knows its place, so the cursor is that of the last one consumed."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -29,29 +30,43 @@ class Item(msgspec.Struct, gc=False):
     number: int  # of its raw sample, among those that are left of the window
     url: str | None = None
     key: Any = None
+    tag: Any = None  # tells the sample from all others of its source, where its url and key do not
+    path: tuple[int, ...] = ()  # which output of the sample it is, for each flat_map
     tokens: int = 0  # of a document that goes on after this row
     draws: int | Snapshot | None = None  # a seed or state of the global generators, unless the batch's apply
 
     def seed(self, source_seed: int) -> int:
         """By its place in the window, which holds through resumes and new deals."""
         piece = self.window.piece
-        return derive(source_seed, "document", piece.pass_number, piece.start, piece.first + self.number * piece.step)
+        return derive(
+            source_seed, "document", piece.pass_number, piece.start, piece.first + self.number * piece.step, *self.path
+        )
+
+    def identity(self, folder: str) -> str:
+        """The same however the source is dealt, and wherever its `folder` lies."""
+        return ascii((((self.url or "").removeprefix(folder), self.key) if self.tag is None else self.tag, self.path))
 
 
 class Operator(Protocol):
     def take(self, most: int) -> list[Item] | None:
-        """Up to `most` values, with any gaps between them. None at the end."""
+        """Up to `most` values, with any gaps among them; none follows the last that was asked for. None at the end."""
 
 
 @dataclass
 class Context:
     """What the operators of one source in one lane share."""
 
-    seed: int
-    skips: bool
-    draws: bool  # some stage may use the global generators
+    seed: int = 0
+    rng_seed: int = 0
+    folder: str = ""
+    skips: bool = False
+    draws: bool = False  # some stage may use the global generators
     finishes_rows: bool = False  # a last row is filled up where the source ends
+    remedy: str = ""  # where a stage's own would not work
     batch: int = 0  # that is being made
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
+    on_close: list[Callable[[], None]] = field(default_factory=list)
 
-
-OperatorMaker = Callable[[Operator, Any, Context], Operator]  # from what comes before it, and its stage's settings
+    def close(self) -> None:
+        for release in self.on_close:
+            release()

@@ -1,12 +1,15 @@
 """Count what one lane serves and skips of one source, and hold it to the ceiling on skips."""
 
 import logging
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from streammix.errors import SampleError
 from streammix.pipeline.items import Gap
 from streammix.settings import Limits
 
+SKIPS_KEPT = 1000
 _SKIPS_LOGGED = 5
 
 log = logging.getLogger("streammix")
@@ -18,9 +21,20 @@ class Tally(NamedTuple):
     skipped: int = 0
     bytes: int = 0
     retries: int = 0
+    rejected: int = 0
+    seconds: Mapping[str, float] = {}  # by stage, and for reading
 
     def plus(self, other: "Tally") -> "Tally":
-        return Tally(*map(sum, zip(self, other, strict=True)))._replace(passes=max(self.passes, other.passes))
+        seconds = {key: self.seconds.get(key, 0) + other.seconds.get(key, 0) for key in (*self.seconds, *other.seconds)}
+        sums: list[Any] = list(map(sum, zip(self[:-1], other[:-1], strict=True)))
+        return Tally(*sums)._replace(passes=max(self.passes, other.passes), seconds=seconds)
+
+
+class Skip(NamedTuple):
+    source: str | None
+    url: str | None
+    key: Any  # None for damage that cannot be put down to one sample
+    why: str
 
 
 class Ledger:
@@ -28,18 +42,21 @@ class Ledger:
 
     def __init__(self, name: str | None, lane: int, limits: Limits | None) -> None:
         self._name, self._lane, self._limits = name, lane, limits
-        self.served = self.seen = self._skipped = 0
+        self.served = self.seen = self._skipped = self._rejected = 0
+        self.skips: deque[Skip] = deque(maxlen=SKIPS_KEPT)  # that were not reported yet
         self._last_skip = ""
 
-    def tally(self, passes: int, fetched: int, retries: int) -> Tally:
-        return Tally(self.served, passes, self._skipped, fetched, retries)
+    def tally(self, passes: int, fetched: int, retries: int, seconds: dict[str, float]) -> Tally:
+        return Tally(self.served, passes, self._skipped, fetched, retries, self._rejected, seconds)
 
-    def note(self, gap: Gap) -> None:
+    def note(self, gap: Gap, url: str | None, key: Any) -> None:
         if gap.error and not gap.skip:
             raise gap.error
         self.seen += not gap.error or isinstance(gap.error, SampleError)
         if not gap.skip:
+            self._rejected += 1
             return
+        self.skips.append(Skip(self._name, url, key, gap.skip))
         self._skipped, self._last_skip = (skipped := self._skipped + 1), gap.skip
         if not (limits := self._limits):
             return

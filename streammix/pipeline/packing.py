@@ -1,14 +1,16 @@
 """Join documents of tokens into rows of one length."""
 
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
+from streammix.pipeline.apply import Step
 from streammix.pipeline.fields import field_in
-from streammix.pipeline.items import Context, Gap, Item, Operator
+from streammix.pipeline.items import Gap, Item, Operator
 from streammix.plan.order import Numbers, derive
 
 
@@ -39,10 +41,11 @@ class Packing:
 class Pack:
     """A row has the place of its last document, and the name of its first."""
 
-    def __init__(self, upstream: Operator, packing: Packing, context: Context) -> None:
-        self._upstream, self._packing, self._context = upstream, packing, context
+    def __init__(self, upstream: Operator, step: Step) -> None:
+        packing: Packing = step.stage.settings
+        self._upstream, self._packing, self._step = upstream, packing, step
         self._open: Item | None = None  # the last document; `tokens` tells how much of it is packed
-        self._parts: list[tuple[Item, Numbers]] = []  # of the row in the making
+        self._parts: list[tuple[Item, int, Numbers]] = []  # of the row in the making: a document from some token on
         self._room = packing.length
         self._rows = -1, 0  # a batch, and the rows made for it
 
@@ -54,21 +57,26 @@ class Pack:
                 if gaps:
                     return gaps
                 if (items := self._upstream.take(1)) is None:
-                    return [self._row()] if self._parts and self._context.finishes_rows else None
+                    return [self._row()] if self._parts and self._step.context.finishes_rows else None
                 gaps = [item for item in items if type(item.value) is Gap]
                 if len(gaps) == len(items):
                     continue
-                self._open = items[-1]
-                self._open.tokens = 0 if self._open.number else self._open.window.piece.tokens
+                self._open, piece = items[-1], items[-1].window.piece
+                self._open.tokens = piece.tokens if (self._open.number, self._open.path) == (0, piece.outputs) else 0
             document, first = self._open, self._open.tokens
-            self._parts.append((document, part := document.value.tokens[first : first + self._room]))
+            self._parts.append((document, first, part := document.value.tokens[first : first + self._room]))
             self._room -= len(part)
             document.tokens = first + len(part) if first + len(part) < len(document.value.tokens) else 0
         return [*gaps, self._row()]
 
     def _row(self) -> Item:
-        (first, _), (last, _), context = self._parts[0], self._parts[-1], self._context
-        parts, rest = [part for _, part in self._parts], np.zeros(self._room, np.int64)
+        (first, offset, _), last, context, began = (
+            self._parts[0],
+            self._parts[-1][0],
+            self._step.context,
+            perf_counter(),
+        )
+        parts, rest = [part for *_, part in self._parts], np.zeros(self._room, np.int64)
         sizes = [len(part) for part in parts]
         self._parts, self._room = [], self._packing.length
         self._rows = context.batch, (self._rows[1] if self._rows[0] == context.batch else 0) + 1
@@ -78,4 +86,7 @@ class Pack:
             "position_ids": torch.from_numpy(np.concatenate([*map(np.arange, sizes), rest])),
         }
         draws = derive(context.seed, "row", *self._rows) if context.draws else None
-        return replace(last, value=row, url=first.url, key=first.key, draws=draws)
+        self._step.spent(began)
+        return replace(
+            last, value=row, url=first.url, key=first.key, tag=(first.identity(context.folder), offset), draws=draws
+        )

@@ -1,16 +1,21 @@
 """Stages as frozen data, and all that follows from a source's list of them."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import cloudpickle
 
 from streammix.errors import ConfigError
-from streammix.settings import Limits
+from streammix.settings import Limits, whole_number
 
-# one: a sample for each sample. filter: its function says which to keep. packed: its function gives documents.
-StageKind = Literal["one", "filter", "packed"]
+# What a stage's function gives: a sample; whether to keep the sample; any number of samples; a document of tokens.
+StageKind = Literal["one", "filter", "many", "packed"]
+OnError = Literal["raise", "skip"]
+
+_MOST_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,51 @@ class Stage:
     name: str
     function: Callable[..., Any]
     kind: StageKind = "one"
-    randomness: Literal["none", "global"] = "none"  # global: a user's function, which may draw from those generators
+    randomness: Literal["none", "global", "rng"] = "none"  # it may use the global generators; it is handed one
+    threads: int = 1
+    on_error: OnError | None = None  # None leaves it to the source
     settings: Any = None  # for its kind's operator
 
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise ConfigError(f"{self.name} takes a function of one sample, but got {self.function!r}.")
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        function: Callable[..., Any],
+        kind: StageKind = "one",
+        *,
+        custom: bool = True,
+        rng: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """From the public arguments. A `custom` function is a user's, so it may draw unless it is known not to."""
+        if not callable(function):
+            raise ConfigError(f"{name} takes a function of one sample, but got {function!r}.")
+        if not isinstance(rng, bool):
+            raise ConfigError(f"rng must be True, which calls fn(sample, rng), or False, but is {rng!r:.80}.")
+        if whole_number("threads", threads, 1) > _MOST_THREADS:
+            raise ConfigError(f"A stage has at most {_MOST_THREADS} threads, not {threads:,}.")
+        if on_error not in (None, "raise", "skip"):
+            raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
+        if rng and not _takes_two(function):
+            raise ConfigError(f"With rng=True, {name} calls fn(sample, rng), but {function!r:.80} takes no rng.")
+        drawing = custom and threads == 1
+        return cls(name, function, kind, "rng" if rng else "global" if drawing else "none", int(threads), on_error)
+
+    @property
+    def remedy(self) -> str:
+        if self.name in ("map", "select", "flat_map", "decode", "decode_image"):
+            return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
+        return 'Mend the sample or the stage, leave such samples out with select, or give Shards on_error="skip".'
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        with suppress(ValueError):  # a built-in need not have a signature
+            inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -43,6 +87,11 @@ class Pipeline:
     def then(self, stage: Stage) -> "Pipeline":
         if stage.kind == "packed" and self.has("packed"):
             raise ConfigError("This source is packed already. Call pack_tokens once.")
+        if stage.kind == "many" and self.has("packed"):
+            raise ConfigError(
+                "flat_map cannot follow pack_tokens: other ranks would form other rows, so a half-served one could not "
+                "be resumed. Write flat_map first."
+            )
         return replace(self, stages=(*self.stages, stage))
 
     def has(self, *kinds: StageKind) -> bool:
@@ -51,19 +100,27 @@ class Pipeline:
     @property
     def labels(self) -> list[str]:
         """The stages' names in messages and figures: a second map is "map_2"."""
-        names = [stage.name for stage in self.stages]
+        names = [stage.name.rstrip("=") for stage in self.stages]
         earlier = [names[:place].count(name) for place, name in enumerate(names)]
         return [f"{name}_{times + 1}" if times else name for name, times in zip(names, earlier, strict=True)]
 
     @property
     def recuts(self) -> bool:
         """Whether what is served is not stored samples, so that no index counts it."""
-        return self.has("packed")
+        return self.has("many", "packed")
 
     @property
     def keeps_count(self) -> bool:
         """Whether each stored sample gives one served sample, as far as can be told beforehand."""
-        return not (self.skips or self.recuts or self.has("filter"))
+        skips = self.skips or any(stage.on_error == "skip" for stage in self.stages)
+        return not (skips or self.recuts or self.has("filter"))
+
+    @property
+    def draws_by_item(self) -> bool:
+        """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
+        drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]
+        between = self.stages[drawing[0] : drawing[-1]] if drawing else ()
+        return self.recuts or any(stage.threads > 1 for stage in between)
 
     @property
     def draws(self) -> bool:

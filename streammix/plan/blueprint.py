@@ -13,7 +13,9 @@ from streammix.plan.quota import Quota, spans_from
 from streammix.plan.recipe import Recipe
 from streammix.plan.state import SourceState, State
 
-_PASSES_PER_EPOCH = 2**32  # keeps the fresh passes of different epochs apart
+# These keep the fresh passes of different epochs, and of different steps, apart.
+_PASSES_PER_EPOCH, _PASSES_PER_STEP = 2**32, 2**24
+_LAST_STEP = 2**32
 
 
 class Topology(NamedTuple):
@@ -22,7 +24,7 @@ class Topology(NamedTuple):
     workers: int = 1  # on each rank; the trainer's own process counts as one
 
 
-class Blueprint(msgspec.Struct, frozen=True):
+class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
     sources: dict[str, Facts]
     recipe: Recipe
     seed: int
@@ -30,6 +32,7 @@ class Blueprint(msgspec.Struct, frozen=True):
     lanes: int | None
     steps_per_epoch: int | None
     until: str
+    pad: bool = True
 
     def lane_count(self, topology: Topology) -> int:
         least = topology.world_size * topology.workers
@@ -56,22 +59,49 @@ class Blueprint(msgspec.Struct, frozen=True):
         return lanes
 
     def epoch_length(self, topology: Topology) -> int:
-        if self.steps_per_epoch:
-            return self.steps_per_epoch
+        """0 where it is not known."""
+        if self.steps_per_epoch or not self.pad:
+            return self.steps_per_epoch or 0
         samples = {name: facts.samples for name, facts in self.sources.items()}
         lanes = self.lanes or topology.world_size * topology.workers
         return self.recipe.epoch_length(samples, topology.world_size, self.until, lanes)
 
     def start(self, topology: Topology, epoch: int = 0) -> State:
         """The state at the start of `epoch`. There a source that is not computable begins a fresh pass."""
-        step = epoch * (length := self.epoch_length(topology))
+        return self._at(topology, epoch * self.epoch_length(topology), epoch * _PASSES_PER_EPOCH)
+
+    def seek(self, topology: Topology, step: int) -> State:
+        """The state at any step. There a source that is not computable begins a pass that no earlier step used."""
+        if step > _LAST_STEP:
+            raise ConfigError(f"seek goes to step {_LAST_STEP:,} at most, not to {step:,}.")
+        if step and self.until == "once" and not self.computable:
+            raise ConfigError(
+                'Without a state, an until="once" pass over filtered or uncounted data cannot be entered midway. '
+                "Use load_state_dict, or start it anew."
+            )
+        length = self.epoch_length(topology) or 1
+        state = self._at(topology, step % length if self.until == "once" else step, step * _PASSES_PER_STEP)
+        return replace(state, epoch_step=step % length)
+
+    def again(self, before: State, topology: Topology) -> State:
+        """The start of another until="once" pass, which pads as the one before it did."""
+        state = self.start(topology)
+        for name, source in state.sources.items():
+            state.sources[name] = replace(source, deal=replace(source.deal, repeats=before.sources[name].deal.repeats))
+        return state
+
+    @property
+    def computable(self) -> bool:
+        return all(facts.computable for facts in self.sources.values())
+
+    def _at(self, topology: Topology, step: int, first_pass: int) -> State:
         world_size, lanes = topology.world_size, self.lane_count(topology)
-        state = State(self.seed, step, step * world_size, world_size, lanes, {}, 0, length)
+        state = State(self.seed, step, step * world_size, world_size, lanes, {}, 0, self.epoch_length(topology))
         for name, budget in budgets(self.buffer, self.recipe, self.sources).items():
             if self.sources[name].computable:
                 state.sources[name] = self._fresh(name, budget, replace(state, step=0, batch=0))
             else:
-                state.sources[name] = self._fresh(name, budget, state, epoch * _PASSES_PER_EPOCH)
+                state.sources[name] = self._fresh(name, budget, state, first_pass)
         return self._for_rank(state, topology.rank)
 
     def resume(self, saved: State, topology: Topology) -> State:
@@ -91,6 +121,8 @@ class Blueprint(msgspec.Struct, frozen=True):
                 state.sources[name] = self._fresh(name, budget, state)
         length = self.epoch_length(topology)
         done = saved.epoch_step
+        if not self.pad:
+            return self._for_rank(state, topology.rank)
         if done and not self.steps_per_epoch and length != saved.epoch_length:
             done = max(0, length - (saved.epoch_length - done) * saved.world_size // topology.world_size)
         if self.until == "once" and done:
@@ -107,6 +139,8 @@ class Blueprint(msgspec.Struct, frozen=True):
     def check_fit(self, saved: State) -> None:
         if saved.seed != self.seed:
             raise StateError(f"The state was saved with seed={saved.seed}, but this mix has seed={self.seed}.")
+        if saved.ends == self.pad:
+            raise StateError(f"The state was saved with pad={not saved.ends}, but this mix has pad={self.pad}.")
         if not saved.sources.keys() & self.sources.keys():
             raise StateError(
                 f"The state has the sources {list(saved.sources)}, but this mix has {list(self.sources)}. "
@@ -137,6 +171,8 @@ class Blueprint(msgspec.Struct, frozen=True):
         layout = layout_for(facts, budget, state.lanes)
         spans = self.recipe.spans(name, state.step, state.batch, state.world_size)
         deal = Deal(state.lanes, budget, window_for(facts, layout, budget), spans, next_pass=first_pass)
+        repeats = self.until == "once" and self.pad and not facts.computable
+        deal = replace(deal, rounds=None if self.pad else 1, repeats=repeats, passes_left_out=first_pass)
         return SourceState(facts.fingerprint, layout, deal, {})
 
     def _carry_over(self, name: str, budget: int, saved: State, state: State, changed: bool) -> SourceState:
@@ -156,7 +192,11 @@ class Blueprint(msgspec.Struct, frozen=True):
             if len(cursors) == saved.lanes and (known_to_all or not same_lanes):
                 pool, next_pass = Itinerary(old.layout, old.deal).leftovers(cursors)
                 window = window_for(facts, old.layout, budget)
-                return replace(old, deal=Deal(state.lanes, budget, window, spans, None, next_pass, pool), cursors={})
+                rounds, left_out = None if self.pad else len(pool), old.deal.passes_left_out
+                deal = Deal(
+                    state.lanes, budget, window, spans, None, next_pass, pool, rounds, old.deal.repeats, left_out
+                )
+                return replace(old, deal=deal, cursors={})
             # Ranks whose `map` has dropped nothing deal again, so this one may not quietly keep the old deal.
             if not same_lanes or facts.computable:
                 raise StateError(
@@ -191,6 +231,11 @@ class Blueprint(msgspec.Struct, frozen=True):
             for name, source in state.sources.items()
         }
         if lost := [name for name, source in sources.items() if len(source.cursors) < len(lanes)]:
+            if not self.pad:
+                raise StateError(
+                    f"The state lacks rank {rank}'s cursors for {lost}, and with pad=False the step does not tell how "
+                    "far that rank was. Load each rank's own state, or a list of every rank's."
+                )
             warnings.warn(
                 f"The state lacks rank {rank}'s cursors for {lost}, so it replays them from their start, which can "
                 "take long. Save with Loader(gather_state=True), or load each rank's own state.",

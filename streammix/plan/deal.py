@@ -37,9 +37,12 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     last: Count | None = None
     step: Positive = 1
     tokens: Count = 0  # of its first sample that were packed already
+    outputs: tuple[Count, ...] = ()  # of its first sample that were served already, for each flat_map in turn
 
-    def after(self, served: int, tokens: int = 0) -> "Piece":
-        return replace(self, first=self.first + served * self.step, tokens=tokens or (0 if served else self.tokens))
+    def after(self, served: int, tokens: int = 0, outputs: tuple[int, ...] = ()) -> "Piece":
+        if not (served or tokens or outputs):
+            return self
+        return replace(self, first=self.first + served * self.step, tokens=tokens, outputs=outputs)
 
     def within(self, passed: int, size: int) -> slice:
         """Its part of the window's `size` samples that follow the first `passed`."""
@@ -68,6 +71,11 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     tokens: Count = 0  # of the next sample that were packed already
     dropped: bool = False  # a sample was rejected, so the lane is ahead of what the step implies
     saved: Any = None  # a stream's own state
+    outputs: tuple[Count, ...] = ()  # of the next sample; `tokens` are then those of the next output
+
+    @property
+    def format(self) -> int:
+        return 2 if self.outputs else 1
 
 
 class Window(NamedTuple):
@@ -75,8 +83,6 @@ class Window(NamedTuple):
     piece: Piece  # what is left of it
     served: int  # what is not
 
-
-NOWHERE = Window(Place(), Piece(0, 0, 0), 0)  # of a sample that was asked for, not dealt
 
 _Spans = Annotated[tuple[Span, ...], msgspec.Meta(min_length=1)]
 
@@ -89,6 +95,14 @@ class Deal(msgspec.Struct, frozen=True, omit_defaults=True):
     planned: _Spans | None = None  # the counts that the shares were cut for, if the counts have changed since
     next_pass: Count = 0
     pool: tuple[tuple[Piece, ...], ...] = ()
+    rounds: Count | None = None  # after which the source ends
+    repeats: bool = False  # under until="once", a lane pads with one sample instead of making more
+    passes_left_out: Count = 0  # by a seek
+
+    @property
+    def format(self) -> int:
+        begun = any(piece.outputs for pool in self.pool for piece in pool)
+        return 2 if begun or self.repeats or self.rounds is not None else 1
 
 
 class Itinerary:
@@ -103,19 +117,18 @@ class Itinerary:
         self._by_lane = lru_cache(4)(self._quota.by_lane)
         self._edges: dict[int, tuple[Numbers, Numbers]] = {}
 
-    def windows(self, lane: int, place: Place, rounds: int | None = None) -> Iterator[tuple[Place, Piece]]:
-        """From `place` on, without end or through the first `rounds` rounds."""
-        for number, share in self._shares(lane, place.round, rounds):
+    def windows(self, lane: int, place: Place) -> Iterator[tuple[Place, Piece]]:
+        for number, share in self._shares(lane, place.round, self._deal.rounds):
             for index, piece in enumerate(share):
                 if (number, index) >= place[:2]:
                     first = place.window if (number, index) == place[:2] else 0
                     for window in range(first, self._window_count(piece)):
                         yield Place(number, index, window), self._window(piece, window)
 
-    def windows_from(self, lane: int, at: Cursor, rounds: int | None = None) -> Iterator[Window]:
-        for place, piece in self.windows(lane, at.place, rounds):
+    def windows_from(self, lane: int, at: Cursor) -> Iterator[Window]:
+        for place, piece in self.windows(lane, at.place):
             yield (
-                Window(place, piece.after(at.served, at.tokens), at.served)
+                Window(place, piece.after(at.served, at.tokens, at.outputs), at.served)
                 if place == at.place
                 else Window(place, piece, 0)
             )
@@ -139,6 +152,7 @@ class Itinerary:
         """What is left of the open passes, as a new deal's pool, and the first pass that no lane has opened."""
         deal = self._deal
         rounds = max(len(deal.pool), 1 + max(cursor.place.round for cursor in cursors.values()))
+        rounds = rounds if deal.rounds is None else deal.rounds
         if (apart := rounds - min(cursor.place.round for cursor in cursors.values())) > _MOST_OPEN_PASSES:
             raise StateError(
                 f"The state's lanes are {apart:,} passes apart, and at most {_MOST_OPEN_PASSES:,} can be dealt again. "
@@ -168,8 +182,11 @@ class Itinerary:
 
     def _rest(self, piece: Piece, cursor: Cursor) -> list[Piece]:
         window = self._window(piece, cursor.place.window)
-        if cursor.served or cursor.tokens:
-            return [window.after(cursor.served, cursor.tokens), Piece(piece.pass_number, window.stop, piece.stop)]
+        if cursor.served or cursor.tokens or cursor.outputs:
+            return [
+                window.after(cursor.served, cursor.tokens, cursor.outputs),
+                Piece(piece.pass_number, window.stop, piece.stop),
+            ]
         return [replace(piece, start=window.start)]
 
     def _tidy(self, pieces: list[Piece]) -> tuple[Piece, ...]:
@@ -180,10 +197,10 @@ class Itinerary:
                 strided[piece.start, piece.stop, piece.budget, piece.step].append(piece)
         for (*_, step), phases in strided.items():
             if len(phases) == step:  # from the furthest on, the phases together are the whole window again
-                top = max(piece.first + bool(piece.tokens) for piece in phases)
+                top = max(piece.first + bool(piece.tokens or piece.outputs) for piece in phases)
                 joined = set(phases)
                 pieces = [replace(piece, last=top) if piece in joined else piece for piece in pieces]
-                pieces.append(replace(phases[0], first=top, step=1, tokens=0))
+                pieces.append(replace(phases[0], first=top, step=1, tokens=0, outputs=()))
         kept: list[Piece] = []
         for piece in sorted(pieces, key=lambda piece: (not piece.budget, piece.start, piece.last is None, piece.first)):
             if piece.start == piece.stop or ((self._counted or piece.last is not None) and piece.samples <= 0):

@@ -14,7 +14,7 @@ from streammix.plan.deal import Cursor, Deal
 from streammix.plan.layout import Count, Layout, Positive
 from streammix.plan.quota import ONE
 
-FORMAT = 1
+FORMAT = 2  # the newest that is read. A state that needs nothing new is still written as format 1.
 
 
 class SourceState(msgspec.Struct, frozen=True):
@@ -33,6 +33,17 @@ class State(msgspec.Struct, frozen=True):
     sources: dict[str, SourceState]
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
+
+    @property
+    def format(self) -> int:
+        """The oldest whose readers go on with the same batches. They pass over what they do not know."""
+        deals = [source.deal.format for source in self.sources.values()]
+        return max([1, *deals, *(at.format for source in self.sources.values() for at in source.cursors.values())])
+
+    @property
+    def ends(self) -> bool:
+        """Each rank ends when its data does, so the ranks' steps need not agree."""
+        return any(source.deal.rounds is not None for source in self.sources.values())
 
     def first_batch(self, lane: int) -> int:
         return self.batch + (lane - self.batch) % self.lanes
@@ -61,17 +72,19 @@ def _checksum(body: Mapping[str, Any]) -> str:
     return hashlib.blake2b(json.dumps(body, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def seal(body: Any, version: int = FORMAT) -> dict[str, Any]:
+def seal(body: Any, version: int | None = None) -> dict[str, Any]:
     """`body` as plain JSON data, with a format version and a checksum."""
-    plain = {"format": version, **json.loads(json.dumps(msgspec.to_builtins(body, str_keys=True)))}
+    plain = {"format": version or body.format, **json.loads(json.dumps(msgspec.to_builtins(body, str_keys=True)))}
     return plain | {"checksum": _checksum(plain)}
 
 
 def unseal(stored: object, kind: type[Any], version: int = FORMAT) -> Any:
     if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
         raise StateError(f"Expected what state_dict() returned, a dict with a format, but got {stored!r:.80}.")
-    if stored["format"] != version:
-        raise StateError(f"The state has format {stored['format']}; this release reads {version}. Upgrade streammix.")
+    if not 1 <= stored["format"] <= version:
+        raise StateError(
+            f"The state has format {stored['format']}; this release reads up to {version}. Upgrade streammix."
+        )
     body = {key: value for key, value in stored.items() if key != "checksum"}
     try:
         loaded = msgspec.convert(body, kind, str_keys=True)
@@ -87,6 +100,9 @@ def load_state(stored: object) -> State:
     states: list[State] = [unseal(one, State) for one in (stored if isinstance(stored, list | tuple) else [stored])]
     if not states:
         raise StateError("The list of states is empty. Pass every rank's state.")
+    if states[0].ends:
+        furthest = {field: max(getattr(state, field) for state in states) for field in ("step", "batch", "epoch_step")}
+        states = [replace(state, **furthest) for state in states]
     merged = states[0]
     for state in states:
         check_state(state)

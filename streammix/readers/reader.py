@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     window: Window
     samples: list[Any]
     tags: Sequence[Any] | None = None  # for samples that need not have a `__key__`: an index, or an item's number
-    problems: Sequence[str] = ()  # damage that was met on the way
+    problems: Sequence[tuple[str | None, str]] = ()  # damage that was met on the way: the shard, and the words
 
 
 class Reader(ABC):

@@ -36,14 +36,16 @@ class ShardData(Data):
     def open(self, seat: Seat, windows: Iterator[Window]) -> Reader:
         store = Store(self.shards.access)
         reader = open_windows(self.shards, store, seat.crew, seat.seed, seat.state.layout, self.shuffle)
-        return _Prefetcher(store, seat.crew, ((one, load) for one in windows for load in reader.loads(one.piece)))
+        return _Prefetcher(
+            self.shards, store, seat.crew, ((one, load) for one in windows for load in reader.loads(one.piece))
+        )
 
 
 class _Prefetcher(Reader):
     """Serves one load while the next is fetched."""
 
-    def __init__(self, store: Store, crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
-        self._store, self._crew, self._loads = store, crew, loads
+    def __init__(self, shards: ShardSet, store: Store, crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
+        self._shards, self._store, self._crew, self._loads = shards, store, crew, loads
         self._next: Future[tuple[Window, Load] | None] | None = None
         self._ready: tuple[Window, Load] | None = None
 
@@ -64,6 +66,6 @@ class _Prefetcher(Reader):
             if self._ready is None:
                 return None
             self.start()
-            problems = self._ready[1].problems
+            problems = [(self._shards.named_in(text), text) for text in self._ready[1].problems]
         self.fetched, self.retries = self._store.fetched, self._store.retries
         return Chunk(self._ready[0], self._ready[1].samples.take(most), None, problems)

@@ -6,11 +6,15 @@ from typing import Any
 import cloudpickle
 
 from streammix import randomness
-from streammix.errors import ConfigError
+from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.run.collate import Collate, collate
+from streammix.run.lane import Drawn
 from streammix.run.layouts import Layouts
+from streammix.storage.files import printable
 
 CollateFn = Callable[[list[Any]], Any]
+
+_KEYS_SHOWN = 8
 
 
 class Collator:
@@ -39,12 +43,35 @@ class Collator:
     def __setstate__(self, pickled: bytes) -> None:
         vars(self).update(cloudpickle.loads(pickled))
 
-    def __call__(self, samples: dict[str, list[Any]], seed: Callable[[], int]) -> tuple[Any, Layouts]:
+    def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
         if not self._may_draw:
-            return self._collate(samples)
+            return self._collate(drawn.samples)
         with randomness.borrowed():
             randomness.reseed(seed())
-            return self._collate(samples)
+            try:
+                return self._collate(drawn.samples)
+            except (StreamMixError, MemoryError):
+                raise
+            except Exception as error:
+                raise self._failure(drawn, error) from error
+
+    def _failure(self, drawn: Drawn, cause: Exception) -> SampleError:
+        """Names a sample that fails alone, if not all do, and otherwise the batch's first."""
+        origins, failing = [], []
+        for name, samples in drawn.samples.items():
+            for sample, url, key in zip(samples, *drawn.names[name], strict=True):
+                origins.append((url, key, name))
+                try:
+                    self._part({name: [sample]}, {}, "")
+                except Exception:
+                    failing.append(origins[-1])
+        alone = 0 < len(failing) < len(origins)
+        url, key, name = (failing if alone else origins)[0]
+        which = f"sample {key}" + (f" of {url}" if url else "")
+        keys = ", ".join(str(key) for _, key, _ in origins[1:_KEYS_SHOWN]) + ", ..." * (len(origins) > _KEYS_SHOWN)
+        where = which if alone else f"the batch of {which}" + (f" and {keys}" if keys else "")
+        text = f"{name}: collate_fn failed on {where} ({type(cause).__name__}: {cause}). Mend it, or the samples."
+        return about(SampleError(printable(text)), url, key, name)
 
     def _collate(self, samples: dict[str, list[Any]]) -> tuple[Any, Layouts]:
         layouts: Layouts = {}

@@ -1,6 +1,7 @@
 """What a local and a remote mix share, and their life under a plain DataLoader."""
 
 import io
+import math
 import pickle
 import warnings
 from collections.abc import Generator, Iterator
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streammix.errors import StateError
-from streammix.plan.blueprint import Topology
+from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import Count
 from streammix.plan.state import State, check_state, seal, unseal
 from streammix.run.collator import Collator
@@ -39,9 +40,12 @@ class BatchStream(IterableDataset[Any]):
     def __init__(self, job: Job) -> None:
         self._job = job
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._job.supply!r})"
+
     def __len__(self) -> int:
         """The batches that each rank gets in an epoch."""
-        return self._job.supply.blueprint.epoch_length(Topology(*self._job.ranks.current()))
+        return length_of(self._job.supply.blueprint, Topology(*self._job.ranks.current()))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that a plain DataLoader serves next. `Loader` needs no such call."""
@@ -50,6 +54,12 @@ class BatchStream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return _Epoch(self._job)
+
+
+def length_of(blueprint: Blueprint, topology: Topology) -> int:
+    if not blueprint.pad:
+        raise TypeError("With pad=False a mix has no len(): each rank ends when its data does.")
+    return blueprint.epoch_length(topology)
 
 
 def job_of(mix: BatchStream) -> Job:
@@ -72,7 +82,7 @@ class _Epoch:
         self._topology, step = job.ranks.in_worker()
         epoch = 0 if self._once else job.epoch.get()
         start = job.supply.blueprint.start(self._topology, epoch)
-        self._length = start.epoch_length
+        self._length = start.epoch_length or math.inf
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:
@@ -98,15 +108,17 @@ class _Epoch:
         # Put back only after a success: a generator that has raised would end the epoch early, without a word.
         parcels, self._parcels = self._parcels, None
         parcels = parcels or self._run.batches(self._step - self._run.steps)
-        parcel = next(parcels)
-        self._job.layouts.check(parcel.layouts)
-        if not self._run.steps and get_worker_info():
-            with refusing_unpicklable():
-                pickle.dump(parcel.batch, io.BytesIO())
-        self._run.advance(parcel)
-        self._parcels = parcels
-        self._step += self._topology.workers
-        return parcel.batch
+        for parcel in parcels:
+            self._job.layouts.check(parcel.layouts)
+            if not self._run.steps and get_worker_info():
+                with refusing_unpicklable():
+                    pickle.dump(parcel.batch, io.BytesIO())
+            self._run.advance(parcel)
+            self._step += self._topology.workers
+            if not parcel.is_empty:
+                self._parcels = parcels
+                return parcel.batch
+        raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
         _, world_size, workers = self._topology
@@ -115,7 +127,7 @@ class _Epoch:
         state = replace(self._start, sources=self._run.state().sources).only(
             [lane for lane in mine if (lane - first) % stride == 0]
         )
-        return seal(_WorkerState(self._topology, self._step, self._epoch, state))
+        return seal(_WorkerState(self._topology, self._step, self._epoch, state), state.format)
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         saved: _WorkerState = unseal(stored, _WorkerState)

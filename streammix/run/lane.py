@@ -11,20 +11,25 @@ from streammix import randomness
 from streammix.errors import placed
 from streammix.pipeline.feed import Ending, Feed, Source
 from streammix.pipeline.items import Item
-from streammix.pipeline.ledger import Tally
+from streammix.pipeline.ledger import Skip, Tally
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
-from streammix.plan.quota import Quota
+from streammix.plan.quota import ONE, Quota
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
 from streammix.readers.reader import Seat
+
+Names = tuple[list[str | None], list[Any]]  # the urls and the keys of one source's samples
 
 
 class Drawn(NamedTuple):
     samples: dict[str, list[Any]]  # in source order, without the sources whose count is 0
     cursors: dict[str, Cursor]  # of every source, after this batch
     tallies: dict[str, Tally]  # since the lane was opened
+    names: dict[str, Names]
+    skips: list[Skip]  # since the batch before
+    ended: bool = False  # the lane has no more batches
 
 
 class Lane(Protocol):
@@ -52,6 +57,12 @@ class LocalSupply:
     blueprint: Blueprint
     alone: bool = False  # one source, outside a mix
 
+    def __repr__(self) -> str:
+        recipe = self.blueprint.recipe
+        counts = {name: share / ONE for name, share in zip(recipe.names, recipe.shares[0], strict=True)}
+        listed = ", ".join(f"{name}: {counts[name]:.4g} of {source!r}" for name, source in self.sources.items())
+        return listed + ", by a schedule" * (len(recipe.steps) > 1)
+
     def blueprint_for(self, saved: State) -> Blueprint:
         facts = dict(self.blueprint.sources)
         for name, source in saved.sources.items():
@@ -62,8 +73,8 @@ class LocalSupply:
         return replace(self.blueprint, sources=facts)
 
     def open(self, state: State, crew: Crew) -> Lane:
-        ending: Ending = "trimmed" if self.alone else "marked" if self.blueprint.until == "once" else "endless"
-        return _LocalLane(self, state, crew, ending)
+        ending: Ending = "endless" if self.blueprint.until != "once" else "marked" if self.blueprint.pad else "whole"
+        return _LocalLane(self, state, crew, "trimmed" if self.alone else ending)
 
 
 class _LocalLane:
@@ -78,7 +89,8 @@ class _LocalLane:
             )
             for name, source in supply.sources.items()
         }
-        self._tallies = dict.fromkeys(supply.sources, Tally())
+        self._tallies = {name: feed.tally() for name, feed in self._feeds.items()}
+        self._skips: list[Skip] = []
         # A source whose cursor was not saved is replayed from the first batch of its deal.
         self._lost = {name: one.deal.spans[0].batch for name, one in state.sources.items() if lane not in one.cursors}
         for name, feed in self._feeds.items():
@@ -91,18 +103,23 @@ class _LocalLane:
                 name, first = self._lost.popitem()
                 for batch in range(first + (self._batch - first) % self._lanes, self._batch, self._lanes):
                     self._take(name, batch)
-                self._feeds[name].ledger.served = 0
+                self._feeds[name].ledger.served, self._skips = 0, []
             items = {name: taken for name in self._feeds if (taken := self._take(name, self._batch))}
         self._batch += self._lanes
         samples = {name: [item.value for item in taken] for name, taken in items.items()}
-        return Drawn(samples, {name: feed.cursor for name, feed in self._feeds.items()}, dict(self._tallies))
+        names = {name: ([item.url for item in taken], [item.key for item in taken]) for name, taken in items.items()}
+        cursors, skips, self._skips = {name: feed.cursor for name, feed in self._feeds.items()}, self._skips, []
+        ended = all(feed.ended or self._quotas[name].limit == 0 for name, feed in self._feeds.items())
+        return Drawn(samples, cursors, dict(self._tallies), names, skips, ended)
 
     def _take(self, name: str, batch: int) -> list[Item]:
         if not (count := self._quotas[name].count(batch)):
             return []
         with placed(self._names[name]):
-            taken = self._feeds[name].take(count, batch)
-        self._tallies[name] = self._feeds[name].tally()
+            taken = (feed := self._feeds[name]).take(count, batch)
+        self._tallies[name] = feed.tally()
+        self._skips += feed.ledger.skips
+        feed.ledger.skips.clear()
         return taken
 
     def close(self) -> None:

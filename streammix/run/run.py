@@ -2,13 +2,14 @@
 
 from collections.abc import Generator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from streammix.errors import StreamMixError
 from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
@@ -28,6 +29,11 @@ class Parcel(NamedTuple):
     lane: int
     drawn: Drawn  # without its samples
     layouts: Layouts
+
+    @property
+    def is_empty(self) -> bool:
+        """A lane that is running out may have nothing at some step."""
+        return not self.drawn.names
 
 
 class _Progress(NamedTuple):
@@ -64,19 +70,30 @@ class Run:
         with ExitStack() as stack:
             crew, lanes = crew or stack.enter_context(Crew()), {}
             for batch in range(first, first + state.lanes, stride):
-                lane = self._supply.open(replace(state, batch=batch), crew)
-                lanes[batch % state.lanes] = stack.enter_context(closing(lane))
+                opened = self._supply.open(replace(state, batch=batch), crew)
+                lanes[batch % state.lanes] = stack.enter_context(closing(opened))
             self._lanes = lanes
             stack.callback(setattr, self, "_lanes", {})
+            last: dict[int, Drawn] = {}  # of the lanes that have ended
             for batch in count(first, stride):
                 if self._cancelled:
                     raise CancelledError
-                yield self._parcel(lanes[batch % state.lanes].draw(), batch)
+                if len(last) == len(lanes):
+                    return
+                if (lane := batch % state.lanes) not in last:
+                    parcel = self._parcel(lanes[lane].draw(), batch)
+                    last |= {lane: parcel.drawn._replace(names={}, skips=[])} if parcel.drawn.ended else {}
+                else:  # the other workers' batches must keep their turns
+                    parcel = self._parcel(last[lane], batch)
+                yield parcel
+                del parcel
 
     def advance(self, parcel: Parcel) -> None:
         origin, (_, epoch_step, cursors) = self._origin, self._progress
         steps = (parcel.number - origin.batch) // origin.world_size + 1
-        self._progress = _Progress(steps, epoch_step + 1, cursors | {parcel.lane: parcel.drawn.cursors})
+        self._progress = _Progress(
+            steps, epoch_step + (not parcel.is_empty), cursors | {parcel.lane: parcel.drawn.cursors}
+        )
 
     def begin_epoch(self) -> None:
         self._progress = self._progress._replace(epoch_step=0)
@@ -90,6 +107,17 @@ class Run:
             epoch_step=0 if epoch_step == origin.epoch_length else epoch_step,
         )
 
+    def recover_cursors(self) -> None:
+        """Replay, here, the lanes that were resumed without a cursor and have not reported one yet."""
+        state = self.state()
+        for lane in state.lanes_of(self.topology.rank):
+            if lost := [name for name, source in state.sources.items() if lane not in source.cursors]:
+                before = replace(state, batch=state.first_batch(lane) - state.lanes)
+                with Crew() as crew, closing(self._supply.open(before, crew)) as opened, suppress(StreamMixError):
+                    cursors = opened.draw().cursors
+                    for name in lost:
+                        self._origin.sources[name].cursors[lane] = cursors[name]
+
     def cancel(self) -> None:
         """From any thread. A batch in the making is given up at its next read, and must not be used."""
         self._cancelled = True
@@ -98,5 +126,5 @@ class Run:
 
     def _parcel(self, drawn: Drawn, number: int) -> Parcel:
         lane, seed = number % self._origin.lanes, partial(derive, self._origin.seed, "collate", number)
-        batch, layouts = self._collator(drawn.samples, seed) if self._collator else (drawn.samples, {})
+        batch, layouts = self._collator(drawn, seed) if self._collator and drawn.samples else (drawn.samples, {})
         return Parcel(batch, number, lane, drawn._replace(samples={}), layouts)

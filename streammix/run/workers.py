@@ -2,6 +2,7 @@
 
 import os
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,7 +34,8 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
             raise ConfigError(f"Loader takes no {option}=: {why}.")
     if not options.get("in_order", True):
         raise ConfigError("Loader takes no in_order=False: the order of batches would depend on timing.")
-    options.pop("persistent_workers", None)  # they always are
+    if not options.pop("persistent_workers", True) and options.get("num_workers"):
+        warnings.warn("A Loader's workers always live on between epochs. close() stops them.", stacklevel=3)
     # A generator of its own, or starting the workers would draw from the trainer's.
     options = {"generator": torch.Generator(), **options, "batch_size": None, "collate_fn": _same}
     try:
@@ -52,11 +54,12 @@ class Workers:
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
         self.close = weakref.finalize(self, _shut_down, self._live, os.getpid())
 
-    def receive(self) -> Parcel:
-        delivery: Delivery | _Failure = next(self._live)
+    def receive(self) -> Parcel | None:
+        """None once all lanes have ended."""
+        delivery: Delivery | _Failure | None = next(self._live, None)
         if isinstance(delivery, _Failure):
             raise delivery.error from _WorkerTraceback(delivery.trace)
-        return delivery.parcel
+        return delivery.parcel if delivery else None
 
 
 class Delivery:

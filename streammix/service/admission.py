@@ -21,6 +21,7 @@ from streammix.service.protocol import Start, read_cursor
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
 _LONGEST_REPLAY = 100_000  # samples, and batches
+_MOST_OUTPUTS = 100_000_000  # of one sample, which a resume makes again
 _PAST_CHANGES = 1000  # of a source's counts, beyond those of the schedule
 # These two keep the arithmetic of shares within 64 bits.
 _LAST_BATCH = 2**36
@@ -123,6 +124,10 @@ class Admission:
             and all(piece.stop - piece.start <= window_for(facts, layout, piece.budget) for piece in windows)
             and not (counted and any(piece.first + piece.samples > piece.stop - piece.start for piece in windows))
             and batch <= _LAST_BATCH
+            and (deal.rounds is None) == self._blueprint.pad
+            and (deal.rounds or 0) <= max(1, len(deal.pool))
+            and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
+            and all(sum(at.outputs) <= _MOST_OUTPUTS for at in source.cursors.values())
             and all(len(spans) <= len(self._blueprint.recipe.steps) + _PAST_CHANGES for spans in histories)
             and all(spans[-1].batch <= _LAST_BATCH for spans in histories)
             and all(at.saved is None and at.place.round * layout.units <= _LAST_DRAW for at in source.cursors.values())

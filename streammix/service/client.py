@@ -1,5 +1,6 @@
 """The batches of a `streammix serve` process. All planning happens here; the server only reads a lane from a cursor."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ import msgspec
 from streammix import randomness
 from streammix.errors import ConfigError, StorageError, placed
 from streammix.pipeline.chain import each_through
-from streammix.pipeline.items import Item
+from streammix.pipeline.items import Context, Item
 from streammix.pipeline.ledger import Tally
 from streammix.pipeline.stage import Pipeline, Stage
 from streammix.plan.blueprint import Blueprint
-from streammix.plan.deal import NOWHERE
+from streammix.plan.deal import Piece, Place, Window
 from streammix.plan.order import derive
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
 from streammix.run.collator import CollateFn, Collator
 from streammix.run.iterable import BatchStream, Job
-from streammix.run.lane import Drawn, Lane
+from streammix.run.lane import Drawn, Lane, Names
 from streammix.run.ranks import Ranks
 from streammix.service.connection import Answer, Endpoint
 from streammix.service.protocol import FORMAT, CursorWriter, Description, Start
@@ -69,19 +70,21 @@ class RemoteMix(BatchStream):
     ) -> None:
         ranks = Ranks(rank, world_size)
         endpoint = Endpoint.of(url, token, Access.of(None, None, limits).limits)
+        if endpoint.limits != Limits(
+            retry_seconds=endpoint.limits.retry_seconds, stall_seconds=endpoint.limits.stall_seconds
+        ):
+            warnings.warn(
+                "Only retry_seconds and stall_seconds apply here. Set other limits at the server.", stacklevel=2
+            )
         description = _describe(endpoint)
         names = description.blueprint.recipe.names
         if not isinstance(transform, Mapping):
             transform = {} if transform is None else dict.fromkeys(names, transform)
         if unknown := [name for name in transform if name not in names]:
             raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
-        transforms = {name: Pipeline((Stage("transform", fn, randomness="global"),)) for name, fn in transform.items()}
+        transforms = {name: Pipeline((Stage.of("transform", fn),)) for name, fn in transform.items()}
         supply = _RemoteSupply(endpoint, description.id, description.blueprint, transforms)
         super().__init__(Job(supply, Collator(collate_fn, by_source, names), ranks))
-        self._url = endpoint.url
-
-    def __repr__(self) -> str:
-        return f"RemoteMix({self._url!r})"
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,9 @@ class _RemoteSupply:
     identity: str
     blueprint: Blueprint
     transforms: dict[str, Pipeline]
+
+    def __repr__(self) -> str:
+        return repr(self.endpoint.url)
 
     def blueprint_for(self, saved: State) -> Blueprint:
         return self.blueprint
@@ -110,8 +116,10 @@ def _describe(endpoint: Endpoint) -> Description:
 
     text, shown = Store(Access(limits=endpoint.limits)).retrying(endpoint.url, fetch), printable(endpoint.url)
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise StorageError(f"{shown} speaks format {version}; this release speaks {FORMAT}. Upgrade streammix.")
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise StorageError(
+                f"{shown} speaks format {version}; this release speaks up to {FORMAT}. Upgrade streammix."
+            )
         return msgspec.json.decode(text, type=Description)
     except (msgspec.DecodeError, UnicodeError):
         raise StorageError(f"{shown} does not describe a mix. Pass the address of a `streammix serve`.") from None
@@ -137,7 +145,7 @@ class _RemoteLane:
                     if name in self._transforms:
                         randomness.reseed(derive(derive(self._state.seed, name), "stages", self._batch))
                         with placed(name):
-                            samples[:] = _transformed(self._transforms[name], samples)
+                            samples[:] = _transformed(self._transforms[name], samples, drawn.names[name])
         self._batch += self._state.lanes
         return drawn._replace(tallies=self._tallies)
 
@@ -157,8 +165,7 @@ class _RemoteLane:
         self._answer = None
 
 
-def _transformed(transform: Pipeline, samples: list[Any]) -> list[Any]:
-    items = [
-        Item(sample, NOWHERE, 0, key=sample.get("__key__") if isinstance(sample, dict) else None) for sample in samples
-    ]
-    return each_through(transform, items, "Mend it, or leave such samples out at the server.", _NO_DROP)
+def _transformed(transform: Pipeline, samples: list[Any], names: Names) -> list[Any]:
+    window = Window(Place(), Piece(0, 0, 0), 0)
+    items = [Item(sample, window, 0, url, key) for sample, url, key in zip(samples, *names, strict=True)]
+    return each_through(transform, items, Context(remedy="Mend it, or leave such samples out at the server."), _NO_DROP)

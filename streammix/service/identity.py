@@ -9,13 +9,13 @@ from types import CodeType, FunctionType
 import msgspec
 
 from streammix.pipeline.decoding import Decode
-from streammix.pipeline.fields import Fields
+from streammix.pipeline.fields import Fields, MapFields, Rename
 from streammix.pipeline.packing import Packing
 from streammix.pipeline.stage import Stage
 from streammix.run.lane import LocalSupply
 
 _DEPTH = 8
-_OUR_STAGES = (Decode, Fields, Packing)
+_OUR_STAGES = (Decode, Fields, MapFields, Packing, Rename)
 
 
 def identity_of(supply: LocalSupply) -> str:
@@ -27,7 +27,8 @@ def identity_of(supply: LocalSupply) -> str:
 def _described(stage: Stage) -> tuple[object, ...]:
     keep = stage.function
     function = (lambda sample: sample if keep(sample) else None) if stage.kind == "filter" else keep
-    return stage.name, *_traits(function, _DEPTH)
+    options = ["rng"] * (stage.randomness == "rng") + [stage.on_error] * bool(stage.on_error)
+    return stage.name, *_traits(function, _DEPTH), *options
 
 
 def _traits(value: object, depth: int) -> Iterator[object]:

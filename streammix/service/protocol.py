@@ -7,13 +7,13 @@ whole stream and may be large, so it is encoded once. The position is small and 
 import base64
 import re
 import zlib
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from streammix import errors
-from streammix.errors import StateError, StreamMixError
+from streammix.errors import SampleError, StateError, StreamMixError, about
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.layout import Count
@@ -22,10 +22,9 @@ from streammix.storage.files import printable
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2  # the newest. What needs nothing new is still sent as format 1.
 LARGEST_CURSOR = 1 << 20
 _LARGEST_EXPANDED = 4 << 20
-_VERSION = b"%d" % FORMAT
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -39,15 +38,17 @@ class Description(msgspec.Struct, frozen=True):
     blueprint: Blueprint
 
 
-class Failure(msgspec.Struct, frozen=True):
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """The body of a refusal, and the last member of a stream that failed."""
 
     error: str
     message: str
+    sample: tuple[str | None, Any, str | None] | None = None  # its url, key and source
 
     def exception(self) -> StreamMixError:
         kind: type[StreamMixError] = getattr(errors, self.error) if self.error in errors.__all__ else StreamMixError
-        return kind(printable(self.message))
+        error = kind(printable(self.message))
+        return about(error, *self.sample) if self.sample and isinstance(error, SampleError) else error
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -74,12 +75,13 @@ class Start(NamedTuple):
 class CursorWriter:
     def __init__(self, start: Start) -> None:
         state, lane = start.state, start.lane
-        self._front = b"%b.%b." % (_VERSION, _pack(_Plan(start.mix, replace(state.only(()), batch=0))))
+        self._format, self._plan = state.format, _pack(_Plan(start.mix, replace(state.only(()), batch=0)))
         known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
         self.first = self.at(Position(state.batch, known))
 
     def at(self, position: Position) -> bytes:
-        return self._front + _pack(position)
+        version = max(self._format, *(cursor.format for cursor in position.cursors.values()), 1)
+        return b"%d.%b.%b" % (version, self._plan, _pack(position))
 
 
 def read_cursor(cursor: bytes) -> Start:
@@ -89,8 +91,10 @@ def read_cursor(cursor: bytes) -> Start:
     parts = cursor.strip().split(b".", 3)
     if len(parts) != 3 or not re.fullmatch(rb"\d{1,4}", parts[0]):
         raise StateError(f"{cursor[:20]!r} does not begin a cursor. Send a __cursor__ member's content, unchanged.")
-    if parts[0] != _VERSION:
-        raise StateError(f"The cursor has format {int(parts[0])}; this release reads {FORMAT}. Upgrade streammix.")
+    if not 1 <= int(parts[0]) <= FORMAT:
+        raise StateError(
+            f"The cursor has format {int(parts[0])}; this release reads up to {FORMAT}. Upgrade streammix."
+        )
     plan, position = _unpack(parts[1], _Plan), _unpack(parts[2], Position)
     lane = position.batch % plan.state.lanes
     sources = {

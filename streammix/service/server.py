@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from streammix.errors import ConfigError, StateError, StreamMixError
+from streammix.errors import ConfigError, SampleError, StateError, StreamMixError
 from streammix.plan.blueprint import Topology
 from streammix.plan.quota import ONE
 from streammix.readers.crew import Crew
@@ -27,7 +27,7 @@ from streammix.service.body import Body
 from streammix.service.identity import identity_of
 from streammix.service.metrics import Metrics
 from streammix.service.outlet import Written, outlet
-from streammix.service.protocol import FORMAT, LARGEST_CURSOR, Description, Failure
+from streammix.service.protocol import LARGEST_CURSOR, Description, Failure
 from streammix.storage.arena import keep_freed_batches
 from streammix.storage.files import printable
 
@@ -72,8 +72,10 @@ class Server:
             for step, shares in zip(recipe.steps, recipe.shares, strict=True)
         }
         length = blueprint.epoch_length(Topology())
+        # A client of format 1 would drop what it does not know from the states that it saves.
+        version = 2 if not blueprint.pad or any(one.pipeline.has("many") for one in supply.sources.values()) else 1
         self._description = msgspec.json.encode(
-            Description(FORMAT, self.identity, counts, length, caps.lanes, blueprint)
+            Description(version, self.identity, counts, length, caps.lanes, blueprint)
         )
         trial = self._admit({}, None)
         with Crew() as crew, closing(outlet(supply, trial.start, crew)[1]) as batches:
@@ -223,8 +225,8 @@ class Server:
         whole, left = False, math.inf if admitted.batches is None else admitted.batches
         body: Body | None = None
 
-        def begin() -> asyncio.Future[Written] | None:
-            return asyncio.wrap_future(self._drawing.submit(next, batches)) if left else None
+        def begin() -> asyncio.Future[Written | None] | None:
+            return asyncio.wrap_future(self._drawing.submit(next, batches, None)) if left else None
 
         async def write(pieces: wire.Pieces) -> None:
             """Waits for the client to read, so the server is never more than one batch ahead of the socket."""
@@ -246,10 +248,12 @@ class Server:
                         return _answer(500, failure)
                     await write(wire.write_failure(failure))
                     return response
-                (pieces, counts), left = making.result(), left - 1
+                if (made := making.result()) is None:
+                    break
+                (pieces, counts), left = made, left - 1
                 making = begin()
                 await write(pieces)
-                del pieces
+                del pieces, made
                 self._metrics.batches.inc()
                 for name, samples in counts.items():
                     self._metrics.samples.labels(name).inc(samples)
@@ -274,7 +278,12 @@ class Server:
         ours = isinstance(error, StreamMixError)
         log.error("Lane %d failed: %s", admitted.start.lane, printable(str(error)), exc_info=None if ours else error)
         if ours:
-            return Failure(type(error).__name__, printable(str(error)))
+            sample = (
+                (error.url, printable(str(error.key)), error.source)
+                if isinstance(error, SampleError) and error.key is not None
+                else None
+            )
+            return Failure(type(error).__name__, printable(str(error)), sample)
         return Failure("StreamMixError", f"The server failed with {type(error).__name__}. Its log tells more.")
 
 

@@ -16,8 +16,8 @@ import msgspec
 
 from streammix.errors import SampleError
 from streammix.formats.tar.headers import RECORD, padded, parse_header
-from streammix.pipeline.ledger import Tally
-from streammix.run.lane import Drawn
+from streammix.pipeline.ledger import Skip, Tally
+from streammix.run.lane import Drawn, Names
 from streammix.service.protocol import Failure, position_of
 from streammix.service.values import CODECS, codec_for
 from streammix.storage.files import printable
@@ -45,10 +45,14 @@ class _Shape(NamedTuple):
 class _Manifest(msgspec.Struct):
     batch: int
     counts: dict[str, int]
-    tallies: dict[str, Tally]
+    tallies: dict[str, list[int]]  # the figures that format 1 has
     shapes: list[_Shape]
     # A part's bytes and samples. A sample is its shape's number, then each field's text or its range in the part.
     parts: list[tuple[int, list[Any]]]
+    figures: dict[str, Tally] = {}  # all of them
+    names: dict[str, Names] = {}  # where the samples themselves do not tell
+    skips: list[Skip] = []
+    ended: bool = False
 
 
 def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
@@ -156,12 +160,16 @@ def write_batch(batch: int, drawn: Drawn, cursor: bytes) -> Pieces:
     manifest = {
         "batch": batch,
         "counts": {name: len(samples) for name, samples in drawn.samples.items()},
-        "tallies": drawn.tallies,
+        "tallies": {name: tally[:5] for name, tally in drawn.tallies.items()},
         "shapes": [packer.shape for packer in writer.packers.values()],
         "parts": writer.contents,
+        "figures": drawn.tallies,
+        "names": {name: names for name, names in drawn.names.items() if names != _names_in(drawn.samples[name])},
+        "skips": drawn.skips,
+        "ended": drawn.ended,
     }
     # The standard library's JSON, since msgspec refuses the surrogates that stand for a key's undecodable bytes.
-    text = json.dumps(manifest, separators=(",", ":"), check_circular=False).encode()
+    text = json.dumps(manifest, separators=(",", ":"), check_circular=False, default=str).encode()
     # The cursor comes last, so whoever has it has the whole batch.
     return member(b"__batch__/%09d.json" % batch, text) + writer.pieces + member(b"__cursor__/%09d" % batch, cursor)
 
@@ -195,7 +203,14 @@ def read_batch(read: Callable[[int], bytes], batch: int) -> tuple[Drawn, bytes]:
     cursor = _read_member(read, b"__cursor__/%09d" % batch)
     remaining = iter(samples)
     by_source = {name: list(islice(remaining, count)) for name, count in manifest.counts.items()}
-    return Drawn(by_source, position_of(cursor).cursors, manifest.tallies), cursor
+    tallies = manifest.figures or {name: Tally._make([*tally[:5], 0, {}]) for name, tally in manifest.tallies.items()}
+    names = {name: manifest.names.get(name) or _names_in(group) for name, group in by_source.items()}
+    return Drawn(by_source, position_of(cursor).cursors, tallies, names, manifest.skips, manifest.ended), cursor
+
+
+def _names_in(samples: list[Any]) -> Names:
+    dicts = [sample if type(sample) is dict else {} for sample in samples]
+    return [sample.get("__url__") for sample in dicts], [sample.get("__key__") for sample in dicts]
 
 
 def _unwrapped(form: Form, values: Iterable[Any]) -> Any:

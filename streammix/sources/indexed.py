@@ -16,8 +16,8 @@ from streammix.formats.tar.samples import Sample
 from streammix.formats.tar.sequential import TarBytes
 from streammix.pipeline.chain import each_through
 from streammix.pipeline.feed import Source
-from streammix.pipeline.items import Item
-from streammix.plan.deal import NOWHERE
+from streammix.pipeline.items import Context, Item
+from streammix.plan.deal import Piece, Place, Window
 from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
 from streammix.sources.staged import Staged, first_stages
@@ -77,7 +77,7 @@ class IndexedShards(Staged, Dataset[Any]):
         self._lookup = Lookup(shards.index(), access)
         # A mix reads the samples raw and runs the stages itself, so that what they reject is replaced.
         contents = f", names and sizes {shards.digest}, contents {shards.index().digest}"
-        self._source = Source(DatasetData(_Raw(self._lookup, shards), contents, draws=False), pipeline)
+        super().__init__(Source(DatasetData(_Raw(self._lookup, shards), contents, draws=False), pipeline))
 
     def __len__(self) -> int:
         return self._lookup.index.samples
@@ -98,9 +98,10 @@ class IndexedShards(Staged, Dataset[Any]):
         indices = list(indices)
         choices = [self._candidates(index) for index in indices]
         samples = self._lookup.read([position for positions in choices for position in positions])
-        chosen = (samples[self._only(index, found, samples)] for index, found in zip(indices, choices, strict=True))
-        items = [Item(dict(sample), NOWHERE, 0, sample["__url__"], sample["__key__"]) for sample in chosen]
-        return each_through(self._source.pipeline, items, _REMEDY, _NO_DROP)
+        positions = [self._only(index, found, samples) for index, found in zip(indices, choices, strict=True)]
+        window = Window(Place(), Piece(self._epoch.get(), 0, 0), 0)
+        items = [Item(dict(one := samples[at]), window, 0, one["__url__"], one["__key__"], at) for at in positions]
+        return each_through(self._source.pipeline, items, Context(remedy=_REMEDY), _NO_DROP)
 
     def _candidates(self, index: int | str) -> list[int]:
         if isinstance(index, str):

@@ -62,4 +62,5 @@ class Shards(Streamed):
         if index:
             shards.index()  # now, or every worker would wait for it
         counted = shards.size <= COUNTED_FREELY if index is None else bool(index)
-        super().__init__(Source(ShardData(shards, shuffle), pipeline), ranks, seed, counted)
+        only_alone = ("rank=", "world_size=") * bool(ranks.given) + ("seed=",) * bool(seed)
+        super().__init__(Source(ShardData(shards, shuffle), pipeline, only_alone), ranks, seed, counted)

@@ -8,8 +8,9 @@ from typing import Any, Self
 from streammix.errors import ConfigError
 from streammix.pipeline.decoding import Decode, Handler
 from streammix.pipeline.feed import Source
-from streammix.pipeline.fields import Fields
-from streammix.pipeline.stage import Pipeline, Stage
+from streammix.pipeline.fields import Fields, MapFields, Rename
+from streammix.pipeline.stage import OnError, Pipeline, Stage
+from streammix.run.ranks import SharedEpoch
 from streammix.settings import Limits
 
 
@@ -29,17 +30,29 @@ def first_stages(fields: str | Iterable[str] | None, on_error: str, limits: Limi
 class Staged:
     """Each stage returns a new source, and they run in the written order."""
 
-    _source: Source
+    def __init__(self, source: Source) -> None:
+        self._source, self._epoch = source, SharedEpoch()
 
     def __repr__(self) -> str:
         return repr(self._source)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Outside a mix, choose the pass: its order, and the draws of stages with `rng=True`."""
+        self._epoch.set(epoch)
+
     def _then(self, stage: Stage, **changes: Any) -> Self:
-        staged, (data, pipeline) = copy.copy(self), self._source
-        vars(staged).update(_source=Source(data, replace(pipeline.then(stage), **changes)))
+        staged, pipeline = copy.copy(self), replace(self._source.pipeline.then(stage), **changes)
+        vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epoch=SharedEpoch(self._epoch.get()))
         return staged
 
-    def decode(self, *handlers: Handler, only: str | Iterable[str] | None = None, allow_pickle: bool = False) -> Self:
+    def decode(
+        self,
+        *handlers: Handler,
+        only: str | Iterable[str] | None = None,
+        allow_pickle: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
+    ) -> Self:
         """Decode the fields that are still bytes, by their extension: `cls`, `txt`, `json`, `npy` and so on.
 
         Args:
@@ -47,17 +60,34 @@ class Staged:
                 or functions of `(name, data)` that return None for the fields that are not theirs.
             only: the fields to decode now, so that one can filter on `json` before paying for the image.
             allow_pickle: decode `pkl`, `pickle`, `pyd` and `pth` too, which runs whatever code they hold.
+            threads, on_error: as for `map`.
         """
         decode = Decode(handlers, only, allow_pickle, self._source.pipeline.limits.expanded_bytes)
-        return self._then(Stage("decode", decode, randomness="global" if decode.is_custom else "none"))
+        return self._then(Stage.of("decode", decode, custom=decode.is_custom, threads=threads, on_error=on_error))
 
-    def map(self, fn: Callable[[Any], Any]) -> Self:
+    def map(
+        self, fn: Callable[..., Any], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
+    ) -> Self:
         """Replace each sample with `fn(sample)`.
 
-        What `fn` draws from the global generators of `random`, NumPy and torch is reproducible, and leaves the
-        trainer's own draws alone. In a stream, returning None drops the sample, though `select` is the better filter.
+        What `fn` draws from the global generators of `random`, NumPy and torch is reproducible. In a stream, returning
+        None drops the sample, though `select` is the better filter.
+
+        Args:
+            rng: call `fn(sample, rng)` with a NumPy generator that depends only on the seed, the source, the pass and
+                the sample. `fn` must then leave the global generators alone.
+            threads: run it on so many threads, with the same results in the same order. That too rules them out.
+            on_error: "raise" or "skip", for this stage instead of the source's choice.
         """
-        return self._then(Stage("map", fn, randomness="global"))
+        return self._then(Stage.of("map", fn, rng=rng, threads=threads, on_error=on_error))
+
+    def map_dict(self, **fns: Callable[[Any], Any]) -> Self:
+        """Replace each named field with its function's result: `map_dict(image=augment)`."""
+        return self._then(Stage.of("map_dict", MapFields.of(fns).apply))
+
+    def rename(self, **fields: str) -> Self:
+        """Give fields new names, and keep the others: `rename(image="jpg;png")`."""
+        return self._then(Stage("rename", Rename.of(fields).apply))
 
     def to_tuple(self, *fields: str) -> Self:
         """Replace each sample with a tuple of these fields. "jpg;png" takes whichever is there."""

@@ -1,6 +1,6 @@
 """What `Shards` and `Stream` share: the stages that change the number of samples, and a pass outside a mix."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -9,13 +9,13 @@ from torch.utils.data import IterableDataset
 from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
 from streammix.pipeline.packing import Packing
-from streammix.pipeline.stage import Stage
+from streammix.pipeline.stage import OnError, Stage
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.plan.quota import Span
 from streammix.plan.recipe import Recipe
 from streammix.run.lane import LocalSupply
-from streammix.run.ranks import Ranks, SharedEpoch
+from streammix.run.ranks import Ranks
 from streammix.run.run import Run
 from streammix.settings import byte_size, whole_number
 from streammix.sources.staged import Staged
@@ -25,34 +25,45 @@ _TAKEN_AT_ONCE = 32
 
 class Streamed(Staged, IterableDataset[Any]):
     def __init__(self, source: Source, ranks: Ranks, seed: int = 0, counted: bool = False) -> None:
-        self._source, self._ranks, self._seed, self._counted = source, ranks, seed, counted
-        self._epoch = SharedEpoch()
-
-    def __copy__(self) -> Self:
-        copied = object.__new__(type(self))
-        vars(copied).update(vars(self), _epoch=SharedEpoch(self._epoch.get()))
-        return copied
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass, when iterating alone."""
-        self._epoch.set(epoch)
+        super().__init__(source)
+        self._ranks, self._seed, self._counted = ranks, seed, counted
 
     def __iter__(self) -> Iterator[Any]:
         (topology, worker), epoch = self._ranks.in_worker(), self._epoch.get()
         name = str(epoch)  # a source's seed is derived from its name
         facts, recipe = {name: self._source.facts(self._counted)}, Recipe.of([name], [_TAKEN_AT_ONCE])
-        blueprint = Blueprint(facts, recipe, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, 1, "once")
+        blueprint = Blueprint(facts, recipe, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False)
         state = blueprint.start(topology)
         source = state.sources[name]
         state.sources[name] = replace(source, deal=replace(source.deal, planned=(Span(0, 0, 0),), next_pass=epoch))
         for parcel in Run(LocalSupply({name: self._source}, blueprint, alone=True), state, topology).batches(worker):
-            if not parcel.batch:
-                return
-            yield from parcel.batch[name]
+            yield from parcel.batch.get(name, ())
 
-    def select(self, keep: Callable[[Any], object]) -> Self:
-        """Keep the samples for which `keep(sample)` is true. In a mix, the others are replaced from this source."""
-        return self._then(Stage("select", keep, "filter", "global"))
+    def select(
+        self, keep: Callable[..., object], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
+    ) -> Self:
+        """Keep the samples for which `keep(sample)` is true. In a mix, the others are replaced from this source.
+
+        Args:
+            rng, threads, on_error: as for `map`.
+        """
+        return self._then(Stage.of("select", keep, "filter", rng=rng, threads=threads, on_error=on_error))
+
+    def flat_map(
+        self, fn: Callable[..., Iterable[Any]], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
+    ) -> Self:
+        """Replace each sample with the samples that `fn(sample)` returns or yields.
+
+        A resume calls `fn` again on a sample that was half served, so it must give the same outputs again.
+
+        >>> from streammix import Stream
+        >>> list(Stream(["a b", "c"], split=True).flat_map(str.split))
+        ['a', 'b', 'c']
+
+        Args:
+            rng, threads, on_error: as for `map`.
+        """
+        return self._then(Stage.of("flat_map", fn, "many", rng=rng, threads=threads, on_error=on_error))
 
     def pack_tokens(self, length: int, *, field: str, separator: int | None = None) -> Self:
         """Join the token sequences in `field` into rows of exactly `length`, so that counts are exact token shares.

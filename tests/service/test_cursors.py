@@ -44,7 +44,7 @@ def test_a_damaged_cursor_is_refused(url):
     _, plan, position = cursor.split(b".")
     for body, status, message in [
         (b"", 400, "does not begin a cursor"),
-        (b"2" + cursor[1:], 400, "has format 2"),
+        (b"3" + cursor[1:], 400, "has format 3"),
         (cursor[:-5], 400, "damaged"),
         (cursor.replace(plan[40:44], b"AAAA"), 400, "damaged"),
         (b"1.%b.%b" % (packed(b" " * 50_000_000), position), 400, "expands to over"),
