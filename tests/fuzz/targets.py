@@ -183,7 +183,7 @@ def check_state(data: bytes) -> None:
                 node[key] = number >> (0, 0, 0, 4, 24, 44, 56, 61)[how % 8]
     # Work just within the real limit ends, but takes so long under atheris that it would pass for a hang.
     with patch("streammix.plan.deal._MOST_OPEN_PASSES", 100):
-        resume_and_walk(seal(body), choice >> 2 & 1, _TOPOLOGIES[choice >> 3 & 3])
+        resume_and_walk(seal(body, 2), choice >> 2 & 1, _TOPOLOGIES[choice >> 3 & 3])
 
 
 def resume_and_walk(stored: dict, recipe: int, topology: Topology) -> None:
