@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from streammix.mix import Mix
     from streammix.mixfile import MixFile, StageFns
 
-MixWords = Annotated[list[str], typer.Argument(metavar="MIX", help="A mix file, or URLS:COUNT for each source.")]
+MixWords = Annotated[
+    list[str], typer.Argument(metavar="MIX", help="A mix file, URLS:COUNT for each source, or module:name of a Mix.")
+]
 UrlWords = Annotated[
     list[str], typer.Argument(metavar="URLS", help="Shards, folders, quoted patterns or URLs; or a mix file.")
 ]

@@ -1,0 +1,49 @@
+"""A mix that is built in Python, named on the command line as module:name or file.py:name."""
+
+import importlib
+import os
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from streammix.errors import ConfigError, StreamMixError
+
+if TYPE_CHECKING:
+    from streammix.mix import Mix
+
+
+def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "Mix | None":
+    """None if the words name something else."""
+    named = re.fullmatch(r"(.+):((?!\d)\w+)", words[0]) if len(words) == 1 else None
+    if not named or not (named[1].endswith(".py") or all(map(str.isidentifier, named[1].split(".")))):
+        return None
+    if storage_options:
+        raise ConfigError("--storage-option cannot reach a Mix that is built in Python. Pass it to Shards there.")
+    found = _names_in(named[1])
+
+    from streammix.mix import Mix
+
+    if not isinstance(mix := found.get(named[2]), Mix):
+        what = f"is a {type(mix).__name__}" if named[2] in found else "does not exist"
+        mixes = [name for name, value in found.items() if isinstance(value, Mix)]
+        raise ConfigError(f"{words[0]} must be a Mix, but {what}. The module's mixes are {mixes}.")
+    return mix
+
+
+def _names_in(path: str) -> dict[str, Any]:
+    folder, module = os.path.split(path.removesuffix(".py"))
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        return vars(importlib.import_module(module))
+    except StreamMixError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"There is no module {path!r}. Give module:name or file.py:name, or URLS:COUNT with a whole number."
+            ) from None
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if isinstance(error, SyntaxError) else f" in {place.filename}, line {place.lineno}"
+        raise ConfigError(f"Importing {module} failed{where}: {type(error).__name__}: {error}") from None
