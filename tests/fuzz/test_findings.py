@@ -26,7 +26,7 @@ def test_a_lane_countless_passes_ahead_is_refused_not_waited_for(source, round):
     del body["checksum"]
     body["sources"][source]["cursors"]["0"][0][0] = round
     with pytest.raises(StateError, match=r"passes apart|contradicts itself"):
-        targets._blueprint(0).resume(load_state(seal(body)), Topology(0, 1, 3))
+        targets._blueprint(0).resume(load_state(seal(body, 2)), Topology(0, 1, 3))
 
 
 @pytest.mark.parametrize(("samples", "number", "by"), [(3, 0, 512), (3, 5, -512), (1100, 2048, 512), (1100, 7, -512)])
