@@ -95,6 +95,10 @@ class MixFile:
         kept = {option: value for option, value in self.options.items() if option not in replaced}
         return {"sources": sources, **kept, **overrides}
 
+    @property
+    def needs_length(self) -> bool:
+        return bool(self.options.get("pad", True) and not self.options.get("steps_per_epoch"))
+
     def recipe(self) -> Recipe:
         return Recipe.of(list(self.sources), *(self.options.get(key) for key in ("counts", "weights", "batch_size")))
 
@@ -113,6 +117,8 @@ def read_mix_file(path: str | os.PathLike[str]) -> MixFile:
             byte_size("buffer", options["buffer"])
         if options.get("until") == "once" and "steps_per_epoch" in options:
             raise ConfigError('until = "once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
+        if not options.get("pad", True) and options.get("until") != "once":
+            raise ConfigError('pad = false is for evaluation. Add until = "once", or leave pad out.')
         sources = {name: _source(name, table, os.path.dirname(path)) for name, table in tables.items()}
         amounts = _amounts(sources, options.pop("schedule", []))
         mix_file = MixFile(sources, options | amounts)

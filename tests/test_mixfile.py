@@ -6,7 +6,7 @@ import pytest
 
 from streammix import Cache, Limits, Loader, Mix, Schedule, Shards
 from streammix.errors import ConfigError
-from streammix.mixfile import read_mix_file
+from streammix.mixfile import _SOURCE, _TOP, read_mix_file
 from tests.support.runs import keys_of, take
 from tests.support.shards import write_source
 
@@ -53,9 +53,8 @@ def test_the_stored_example_reads_as_it_always_has():
 
 
 def test_every_plain_option_can_be_written_in_a_file():
-    read = read_mix_file(STORED / "mix-format-1.toml")
-    assert inspect.signature(Mix).parameters.keys() - read.options.keys() == {"sources", "weights", "collate_fn"}
-    assert inspect.signature(Shards).parameters.keys() - read.sources["photos"].keys() == {"seed", "rank", "world_size"}
+    assert inspect.signature(Mix).parameters.keys() - _TOP.keys() == {"counts", "weights", "collate_fn"}
+    assert inspect.signature(Shards).parameters.keys() - _SOURCE.keys() == {"seed", "rank", "world_size"}
 
 
 def test_the_shipped_file_gives_the_batches_of_the_same_mix_in_python(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A source's listed shards, and what has been learnt about them so far."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Mapping
@@ -49,7 +50,12 @@ class ShardSet:
 
     @classmethod
     def of(cls, source: Mapping[str, Any]) -> Self:
-        """From the arguments of Shards."""
+        """From the arguments of Shards, in which a set that is `listed` already may stand for all but `index`."""
+        if "listed" in source:
+            shards: Self = copy.copy(source["listed"])
+            if source["index"] != shards.index_option:
+                vars(shards).update(index_option=source["index"], location=source["index"], _index=None)
+            return shards
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"))
 

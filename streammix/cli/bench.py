@@ -2,34 +2,27 @@
 
 import os
 import sys
-import time
-from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from streammix.cli.common.arguments import (
-    ALONE,
-    AsJson,
-    MixWords,
-    StorageOptions,
-    open_mix,
-    read_mix,
-    storage_options_of,
-)
+from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, open_mix, read_mix, storage_options_of
 from streammix.cli.common.output import Report, figure, finish, many, say, table
+from streammix.cli.common.python_mix import python_mix
 from streammix.errors import ConfigError, StreamMixError
 
-if TYPE_CHECKING:
-    from streammix.mix import Mix
-
-_PARTS = {"storage": "read and batch", "decoding": "and decode", "hand-over": "and collate, hand over"}
+_PARTS = {
+    "storage": "read and batch",
+    "decoding": "and decode",
+    "stages": "read, run stages and batch",
+    "hand-over": "and collate, hand over",
+}
 _ADVICE = {
     "storage": "Try more workers. For a bucket, try a larger buffer, or a cache on a local disk.",
     "decoding": "Try more workers, up to the number of cores; or store smaller images, or decode on the GPU.",
+    "stages": "Try more workers, up to the number of cores; or threads= on a stage that waits or frees the GIL.",
     "hand-over": "Make the batches smaller: resize in the workers (try --resize 224), and keep images as uint8.",
 }
 
@@ -38,116 +31,66 @@ def bench(
     words: MixWords,
     workers: Annotated[int, typer.Option(min=0, max=1024, help="num_workers.")] = min(8, os.cpu_count() or 1),
     seconds: Annotated[float, typer.Option(min=0.01, max=86_400, help="The length of each measurement.")] = 5,
-    decode: Annotated[str, typer.Option(help="An image spec such as rgb8, torchrgb or pil; or none.")] = "rgb8",
+    decode: Annotated[
+        str | None, typer.Option(help="A spec of decode, such as torchrgb, pil or audio; or none. [default: rgb8]")
+    ] = None,
     resize: Annotated[
         int | None, typer.Option(min=1, max=16_384, metavar="N", help="Instead, fit images to N x N uint8 RGB.")
     ] = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure samples and MB a second, and name the limit.
+    """Measure samples and MB a second and each stage's seconds, and name the limit.
 
-    It runs the mix three times: reading only, then decoding too, then collating and handing over too.
+    It runs a mix file three times: reading only, then decoding too, then collating and handing over too. A mix that is
+    built in Python runs with its own stages, and then with its collate_fn too.
     """
     options = storage_options_of(storage_option)
-    names = list(read_mix(words, options).sources)
+    if (mix := python_mix(words, options)) is None:
+        if decode and resize:
+            print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
+        decode = "rgb8" if resize else decode or "rgb8"
+        names = list(read_mix(words, options).sources)
 
-    from streammix.pipeline.decoding import Decode
+        from streammix.cli.benching.trials import trials_of_file
 
-    try:
-        Decode([] if decode == "none" else [decode], None, False, 1)
-    except ConfigError as error:
-        raise ConfigError(f"--decode takes none or an image spec: {error}") from None
-    endless = ALONE | {"steps_per_epoch": 10**12, "by_source": False}
-    handler = partial(_resized, resize) if resize else decode
-    stages = None if handler == "none" else dict.fromkeys(names, lambda source: source.decode(handler))
+        trials = trials_of_file(partial(open_mix, words, storage_options=options), names, decode, resize)
+    elif decode or resize:
+        raise ConfigError("A Mix that is built in Python runs its own stages. Leave --decode and --resize out.")
+    else:
+        from streammix.cli.benching.trials import trials_of
 
-    def measure(part: str, collate_fn: Callable[[list[Any]], Any]) -> Report:
-        print(f"Measuring {part} for {seconds:g} s ...", file=sys.stderr)
-        staged = None if part == "storage" else stages
-        mix = open_mix(words, storage_options=options, stages=staged, collate_fn=collate_fn, **endless)
+        trials = trials_of(mix)
+
+    from streammix.cli.benching.trials import measure
+
+    parts = {}
+    for name, trial in trials:
+        print(f"Measuring {name} for {seconds:g} s ...", file=sys.stderr)
         try:
-            return _measure(mix, workers, seconds)
+            parts[name] = measure(trial, workers, seconds, weighs=name == "storage")
         except RuntimeError as error:  # how torch tells that a worker died, or that shared memory ran out
             cause = str(error).strip().rpartition("\n")[2]
-            raise StreamMixError(f"The {part} run failed ({cause}). Try fewer --workers, or --resize.") from None
+            raise StreamMixError(f"The {name} run failed ({cause}). Try fewer --workers, or --resize.") from None
+    finish({"workers": workers, "decode": decode, "resize": resize} | _verdict(parts), as_json, _show)
 
-    parts = {"storage": measure("storage", _weigh)}
-    if stages:
-        parts["decoding"] = measure("decoding", _count)
-    parts["hand-over"] = measure("hand-over", _collate)
-    # Payload is weighed only in the first run, where the fields are still bytes.
-    sample_bytes = parts["storage"]["bytes"] / parts["storage"]["samples"]
+
+def _verdict(parts: dict[str, Report]) -> Report:
+    # Payload is weighed only where the fields are still bytes. A mix with stages of its own has no such run.
+    sample_bytes = parts["storage"]["bytes"] / parts["storage"]["samples"] if "storage" in parts else None
     for part in parts.values():
-        part["bytes"] = round(part["samples"] * sample_bytes)
-        part["mb_per_second"] = part["samples_per_second"] * sample_bytes / 1e6
+        part["bytes"] = sample_bytes and round(part["samples"] * sample_bytes)
+        part["mb_per_second"] = sample_bytes and part["samples_per_second"] * sample_bytes / 1e6
     costs = [0, *(1 / part["samples_per_second"] for part in parts.values())]
     added = [max(0, after - before) for before, after in pairwise(costs)]
     for part, cost in zip(parts.values(), added, strict=True):
         part["share_of_time"] = cost / sum(added)
-    report = {
-        "workers": workers,
-        "decode": "rgb8" if resize else decode,
-        "resize": resize,
-        **{figure: parts["hand-over"][figure] for figure in ("samples_per_second", "mb_per_second")},
-        "limit": max(parts, key=lambda name: parts[name]["share_of_time"]),
-        "parts": parts,
-    }
-    finish(report, as_json, _show)
-
-
-def _resized(side: int, field: str, data: bytes) -> Any:
-    import numpy as np
-    from PIL import ImageOps
-
-    from streammix.cli.common.fields import is_image, open_image
-
-    return np.array(ImageOps.fit(open_image(data).convert("RGB"), (side, side))) if is_image(field) else None
-
-
-def _weigh(samples: list[Any]) -> tuple[int, int, None]:
-    return len(samples), sum(len(data) for sample in samples for data in sample.values() if type(data) is bytes), None
-
-
-def _count(samples: list[Any]) -> tuple[int, int, None]:
-    return len(samples), 0, None
-
-
-def _collate(samples: list[Any]) -> tuple[int, int, list[Any]]:
-    """Samples with other fields are collated apart: making them alike is the trainer's business."""
-    from streammix.run.collate import collate
-
-    alike = defaultdict(list)
-    for sample in samples:
-        alike[frozenset(sample)].append(sample)
-    return len(samples), 0, [collate(group) for group in alike.values()]
-
-
-def _measure(mix: "Mix", workers: int, seconds: float) -> Report:
-    from streammix.loader import Loader
-
-    def fetched() -> float:
-        return sum(value for name, value in loader.stats().items() if name.endswith("/bytes"))
-
-    with Loader(mix, num_workers=workers) as loader:
-        batches, started, turn = iter(loader), time.perf_counter(), max(1, workers)
-        for _ in range(turn):
-            next(batches)
-        began, before, samples, payload = time.perf_counter(), fetched(), 0, 0
-        # Both ends of the measurement follow a whole turn of the workers, so full buffers do not flatter it.
-        while not samples or time.perf_counter() < began + seconds:
-            for _ in range(turn):
-                count, amount, _ = next(batches)
-                samples, payload = samples + count, payload + amount
-        elapsed = time.perf_counter() - began
-        return {
-            "samples": samples,
-            "bytes": payload,
-            "seconds": elapsed,
-            "samples_per_second": samples / elapsed,
-            "fetched_mb_per_second": (fetched() - before) / elapsed / 1e6,
-            "start_seconds": began - started,
-        }
+    limit, last = max(parts, key=lambda name: parts[name]["share_of_time"]), parts["hand-over"]
+    spent = [(stage, amount) for stages in last["stage_seconds"].values() for stage, amount in stages.items()]
+    if limit == "stages" and sum(amount if stage == "read" else -amount for stage, amount in spent) > 0:
+        limit = "storage"
+    figures = {figure: last[figure] for figure in ("samples_per_second", "mb_per_second", "stage_seconds")}
+    return figures | {"limit": limit, "parts": parts}
 
 
 def _show(report: Report) -> None:
@@ -155,7 +98,7 @@ def _show(report: Report) -> None:
         (
             f"{name} ({_PARTS[name]})",
             figure(part["samples_per_second"]),
-            figure(part["mb_per_second"]),
+            "-" if part["mb_per_second"] is None else figure(part["mb_per_second"]),
             figure(part["fetched_mb_per_second"]),
             f"{part['start_seconds']:.1f} s",
             f"{part['share_of_time']:.0%}",
@@ -164,10 +107,16 @@ def _show(report: Report) -> None:
     ]
     table(("up to", "samples/s", "MB/s", "fetched MB/s", "start", "share of time"), rows)
     say()
+    spent = [(name, *pair) for name, stages in report["stage_seconds"].items() for pair in stages.items()]
+    total = sum(amount for *_, amount in spent) or 1
+    shares = [(name, stage, f"{amount:.3f}", f"{amount / total:.0%}") for name, stage, amount in spent]
+    table(("source", "stage", "seconds", "share"), shares, left=2)
+    say()
+    payload = "" if report["mb_per_second"] is None else f" and {figure(report['mb_per_second'])} MB/s"
     say(
-        f"{figure(report['samples_per_second'])} samples/s and {figure(report['mb_per_second'])} MB/s with "
-        f"{many(report['workers'], 'worker')}. The limit is {report['limit']}. {_ADVICE[report['limit']]}"
+        f"{figure(report['samples_per_second'])} samples/s{payload} with {many(report['workers'], 'worker')}. "
+        f"The limit is {report['limit']}. {_ADVICE[report['limit']]}"
     )
-    storage = report["parts"]["storage"]
-    if storage["fetched_mb_per_second"] < storage["mb_per_second"] / 4:
+    storage = report["parts"].get("storage")
+    if storage and storage["fetched_mb_per_second"] < storage["mb_per_second"] / 4:
         say("Most samples came from the buffers or the cache, so this says little of the storage itself.")

@@ -4,12 +4,15 @@ from collections import Counter
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streammix.cli.common.arguments import ALONE, AsJson, MixWords, StorageOptions, open_mix, storage_options_of
-from streammix.cli.common.output import Report, finish, listing, many, say, size, status, table
+from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, storage_options_of
+from streammix.cli.common.output import Report, finish, listing, many, say, size, table
+
+if TYPE_CHECKING:
+    from streammix.run.figures import Origin
 
 _KEYS_SHOWN = 3
 _LONGEST_PREVIEW = 60
@@ -18,56 +21,54 @@ _LONGEST_PREVIEW = 60
 def peek(
     words: MixWords,
     batches: Annotated[int, typer.Option(min=1, max=10_000, help="How many batches to show.")] = 3,
-    step: Annotated[int, typer.Option(min=0, max=10**9, help="The step to begin at, to see a schedule.")] = 0,
+    step: Annotated[int | None, typer.Option(min=0, max=10**9, help="The step to begin at. [default: 0]")] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="The run's world size. [default: 1]")] = None,
+    rank: Annotated[int, typer.Option(min=0, help="Whose batches to show.")] = 0,
+    workers: Annotated[int | None, typer.Option(min=0, max=1024, help="The run's num_workers. [default: 0]")] = None,
+    state: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="STATE.json", help="Go on from it, with its step, ranks and workers. Repeatable."),
+    ] = None,
     image: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Draw the first batch there.")] = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the first batches' composition, keys and fields."""
+    """Show a run's batches: their composition, keys and fields."""
     from streammix.cli.peeking import contact_sheet
-    from streammix.mix import supply_of
-    from streammix.plan.blueprint import Topology
-    from streammix.run.run import Run
+    from streammix.cli.peeking.replay import Viewpoint, batches_from, mix_to_replay, read_states
+    from streammix.cli.peeking.values import as_stored
 
     if image:
         contact_sheet.check_path(image)
-    # Epochs of one step need no count of a large source, and let the stream begin at any step.
-    options = storage_options_of(storage_option)
-    mix = open_mix(words, storage_options=options, steps_per_epoch=1, by_source=True, collate_fn=list, **ALONE)
+    viewpoint = Viewpoint(step, ranks, rank, workers, read_states(state or []))
+    mix = mix_to_replay(words, storage_options_of(storage_option))
     report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
-    parcels = Run(supply_of(mix), supply_of(mix).blueprint.start(Topology(), step), Topology()).batches()
-    with closing(parcels), status("Reading"):
-        for number, parcel in enumerate(islice(parcels, batches), step):
-            batch: dict[str, list[dict[str, Any]]] = parcel.batch
-            if image and number == step:
-                contact_sheet.draw(batch).save(image)
-            report["batches"].append(_describe(number, batch))
+    with closing(batches_from(mix, viewpoint)) as served:
+        for number, batch, origins in islice(served, batches):
+            by_source = {name: [origin for origin in origins if origin.source == name] for name in batch}
+            if image and not report["batches"]:
+                drawn = {name: list(map(as_stored, batch[name], by_source[name])) for name in batch}
+                contact_sheet.draw(drawn).save(image)
+            report["batches"].append({"step": number, "sources": {name: _describe(by_source[name]) for name in batch}})
             for name, samples in batch.items():
                 _count_fields(report["fields"].setdefault(name, {}), samples)
     finish(report, as_json, _show)
 
 
-def _describe(step: int, batch: dict[str, list[dict[str, Any]]]) -> Report:
-    sources = {
-        name: {
-            "count": len(samples),
-            "shards": len({sample["__url__"] for sample in samples}),
-            "keys": [sample["__key__"] for sample in samples],
-        }
-        for name, samples in batch.items()
-    }
-    return {"step": step, "sources": sources}
+def _describe(origins: "list[Origin]") -> Report:
+    shards = {origin.url for origin in origins} - {None}
+    return {"count": len(origins), "shards": len(shards), "keys": [str(origin.key) for origin in origins]}
 
 
-def _count_fields(fields: dict[str, Report], samples: list[dict[str, Any]]) -> None:
-    from streammix.cli.common.fields import payloads, preview
+def _count_fields(fields: dict[str, Report], samples: list[Any]) -> None:
+    from streammix.cli.peeking.values import described, fields_of, weight
 
     for sample in samples:
-        for field, data in payloads(sample).items():
+        for field, value in fields_of(sample).items():
             if field not in fields:
-                fields[field] = {"samples": 0, "bytes": 0, "example": preview(field, data, _LONGEST_PREVIEW)}
+                fields[field] = {"samples": 0, "bytes": 0, "example": described(field, value, _LONGEST_PREVIEW)}
             fields[field]["samples"] += 1
-            fields[field]["bytes"] += len(data)
+            fields[field]["bytes"] += weight(value)
 
 
 def _show(report: Report) -> None:
@@ -77,7 +78,11 @@ def _show(report: Report) -> None:
         served.update(counts)
         say(f"Step {batch['step']:,}: {sum(counts.values()):,} samples")
         rows = [
-            (name, f"{source['count']:,} from {many(source['shards'], 'shard')}", _first(source["keys"]))
+            (
+                name,
+                f"{source['count']:,}" + f" from {many(source['shards'], 'shard')}" * bool(source["shards"]),
+                _first(source["keys"]),
+            )
             for name, source in batch["sources"].items()
         ]
         table(("source", "samples", "keys"), rows, left=3)

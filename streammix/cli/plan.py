@@ -6,6 +6,7 @@ import typer
 
 from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, read_mix, storage_options_of
 from streammix.cli.common.output import Report, figure, finish, many, say, size, table
+from streammix.cli.common.python_mix import python_mix
 from streammix.errors import ConfigError
 
 
@@ -23,11 +24,15 @@ def plan(
     A large source without an index is sampled, not scanned. Figures that rest on that are marked with ~.
     """
     from streammix.cli.planning.forecast import forecast
+    from streammix.cli.planning.outline import outline_of, outline_of_file
 
     if not 0 < steps_per_second < 1e9:
         raise ConfigError(f"--steps-per-second must be a number above 0, but is {steps_per_second}.")
-    mix_file = read_mix(words, storage_options_of(storage_option))
-    finish(forecast(mix_file, ranks, workers, steps, steps_per_second), as_json, _show)
+    options = storage_options_of(storage_option)
+    outline = (
+        outline_of_file(read_mix(words, options)) if (mix := python_mix(words, options)) is None else outline_of(mix)
+    )
+    finish(forecast(outline, ranks, workers, steps, steps_per_second), as_json, _show)
 
 
 def _show(report: Report) -> None:
@@ -49,10 +54,10 @@ def _show(report: Report) -> None:
                 source["kind"] + ", front to back" * source["sequential"],
                 f"{source['shards']:,}",
                 size(source["bytes"]),
-                f"{'~' * source['estimated']}{source['samples']:,}",
+                f"{'~' * source['estimated']}{source['samples']:,}" if source["samples"] else "?",
                 figure(source["served"] / report["steps"] / report["ranks"]),
                 f"{source['served']:,}",
-                "~" * source["estimated"] + figure(source["passes"]),
+                "~" * source["estimated"] + figure(source["passes"]) if source["samples"] else "?",
             )
             for name, source in sources.items()
         ],
@@ -63,6 +68,8 @@ def _show(report: Report) -> None:
         f"Memory: about {size(report['lane_memory'])} a lane and {size(report['rank_memory'])} a rank, before decoding."
     )
     say(f"Storage, over all ranks: about {size(report['fetched_bytes'])} in {many(report['requests'], 'request')}.")
+    if not report["pad"]:
+        say("With pad=False each rank ends when its data does, so some may take a few steps more or fewer.")
     if report["bytes_per_second"]:
         say(
             f"At {report['steps_per_second']:g} step(s) a second: about {size(report['bytes_per_second'])}/s and "

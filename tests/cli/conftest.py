@@ -1,4 +1,6 @@
+import importlib
 import json
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -43,3 +45,22 @@ def refusal(run):
         return ran.err
 
     return refusal
+
+
+@pytest.fixture
+def python_mix(run, monkeypatch, tmp_path):
+    """Writes a module whose `mix` is the given expression. Returns its name for the commands, and the mix."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    modules = []
+
+    def python_mix(expression):
+        modules.append(module := f"recipe_{len(modules)}")
+        code = f"import time\nfrom streammix import *\nmix = {expression}\n"
+        (tmp_path / f"{module}.py").write_text(code)
+        importlib.invalidate_caches()
+        exec(code, names := {})
+        return f"{module}.py:mix", names["mix"]
+
+    yield python_mix
+    for module in modules:
+        sys.modules.pop(module, None)

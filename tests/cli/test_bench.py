@@ -1,3 +1,4 @@
+import re
 import time
 from pathlib import Path
 
@@ -57,3 +58,23 @@ def test_resizing_lets_images_of_any_size_stack(report, monkeypatch):
 
 def test_an_unknown_image_spec_is_refused(refusal):
     assert "torchrgb" in refusal("bench", "a:1", "--decode", "jpeg")
+
+
+def test_a_python_mix_runs_its_own_stages_and_shows_their_seconds(run, report, refusal, python_mix):
+    write_source("a", [40])
+    source = 'Shards("a").decode().map(lambda s: time.sleep(0.002) or s).select(lambda s: len(s["txt"]) % 4)'
+    name, _ = python_mix(f'Mix({{"a/b": {source}, "n": range(9)}}, [3, 1], until="once", pad=False, by_source=True)')
+    measured = report("bench", name, "--workers", 1, "--seconds", 0.05)
+    assert list(measured["parts"]) == ["stages", "hand-over"]
+    assert list(spent := measured["stage_seconds"]["a/b"]) == ["read", "decode", "map", "select"]
+    assert spent["map"] >= 0.002 * 3 / 4 * measured["parts"]["hand-over"]["samples"] > 0
+    assert re.search(r"a/b +map +\d\.\d+ +\d+%", run("bench", name, "--workers", 0, "--seconds", 0.01).out)
+    assert "runs its own stages" in refusal("bench", name, "--resize", 8)
+
+
+def test_a_mix_file_for_evaluation_is_measured_without_end(report):
+    write_source("a", [4])
+    Path("m.toml").write_text('until = "once"\npad = false\nlanes = 3\n[sources.a]\nurls = "a"\ncount = 30')
+    measured = report("bench", "m.toml", "--workers", 0, "--seconds", 0.01)
+    assert list(measured["stage_seconds"]["a"]) == ["read", "decode"]
+    assert measured["parts"]["storage"]["samples"] % 30 == 0

@@ -82,3 +82,14 @@ def test_reports_show_no_signature_and_no_escape_code(run):
                 assert ran.out or command == "index"
                 assert not any(text in ran.out + ran.err for text in ("hunter2", "\x1b"))
     assert r"\x1b[2J[red]k" in run("peek", "0.tar:1").out
+
+
+def test_check_and_index_take_the_shards_of_a_python_mix(run, report, refusal, python_mix):
+    write_source("a", [5, 4])
+    name, _ = python_mix('Mix({"a": Shards("a", fields="jpg;png").decode(), "n": range(9)}, [1, 1])')
+    checked = report("check", name, status=1)
+    assert (list(checked["sources"]), checked["errors"]) == (["a"], 9)
+    assert "n is left out" in run("check", name).err
+    assert report("index", name)["sources"]["a"]["samples"] == 9
+    assert report("index", name, "--to", "elsewhere")["sources"]["a"]["index"].endswith("elsewhere")
+    assert "No source of this mix is a Shards" in refusal("index", python_mix("Mix([range(9)], [1])")[0])

@@ -1,11 +1,15 @@
+import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
-from streammix import Loader, Mix
+from streammix import Loader, Mix, Shards
+from streammix.plan import layout
 from tests.support.pictures import picture
-from tests.support.runs import keys_of, take
+from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import tar_bytes, write_source
 
 MIX = Path(__file__).parents[2] / "shards/mix.toml"
@@ -52,3 +56,78 @@ def test_odd_samples_are_drawn_too(run):
 def test_a_wrong_picture_name_is_refused(refusal):
     assert "ends in .png" in refusal("peek", MIX, "--image", "mix.toml")
     assert "does not exist" in refusal("peek", MIX, "--image", "gone/sheet.png")
+
+
+def shown_keys(shown):
+    return [[key for source in batch["sources"].values() for key in source["keys"]] for batch in shown["batches"]]
+
+
+def write_mix(top="steps_per_epoch = 3", index="false"):
+    write_source("a", [20, 9])
+    write_source("b", [7])
+    Path("m.toml").write_text(f'{top}\n[sources.a]\nurls="a"\ncount=4\nindex={index}\n[sources.b]\nurls="b"\ncount=1')
+    return partial(Mix.from_file, "m.toml", collate_fn=list)
+
+
+@pytest.mark.parametrize(
+    ("top", "index", "workers"),
+    [("steps_per_epoch=3", "false", 2), ("lanes=4", "true", 0), ('until="once"', "true", 0), ("seed=3", "true", 0)],
+)
+def test_any_step_of_any_rank_is_the_runs_own(report, top, index, workers):
+    with Loader(write_mix(top, index)(rank=1, world_size=2), num_workers=workers) as loader:
+        served = take(loader, 13)[11:]
+    shown = report("peek", "m.toml", "--ranks", 2, "--rank", 1, "--workers", workers, "--step", 11, "--batches", 2)
+    assert shown_keys(shown) == [keys_of([batch]) for batch in served]
+    assert [batch["step"] for batch in shown["batches"]] == [11, 12]
+
+
+def test_it_counts_a_large_source_as_the_run_would(report, monkeypatch):
+    monkeypatch.setattr(layout, "COUNTED_FREELY", 0)
+    write_source("a", [30])
+    served = take(Loader(Mix({"a": Shards("a")}, [4], collate_fn=list)), 1)
+    assert shown_keys(report("peek", "a:4", "--batches", 1)) == [keys_of(served)]
+
+
+def test_a_far_step_of_counted_sources_is_reached_at_once(report):
+    loader = Loader(write_mix(index="true")())
+    loader.seek(10**9)
+    assert shown_keys(report("peek", "m.toml", "--step", 10**9, "--batches", 1)) == [keys_of(take(loader, 1))]
+
+
+@pytest.mark.filterwarnings("ignore:This state has only")
+def test_it_goes_on_from_states_on_their_ranks_or_on_others(report, refusal):
+    make = write_mix()
+    _, states = run_ranks(make, 2, 5)
+    for rank, state in enumerate(states):
+        Path(f"{rank}.json").write_text(json.dumps(state), encoding="utf-8-sig")
+    Path("all.json").write_text(json.dumps(states))
+    same, _ = run_ranks(make, 2, 3, state=states)
+    assert shown_keys(report("peek", "m.toml", "--state", "1.json", "--rank", 1)) == [keys_of([b]) for b in same[1::2]]
+    alone, _ = run_ranks(make, 1, 3, state=states)
+    for given in (["--state", "all.json"], ["--state", "0.json", "--state", "1.json"]):
+        shown = report("peek", "m.toml", *given, "--ranks", 1, "--step", 7, "--batches", 1)
+        assert shown_keys(shown) == [keys_of(alone[2:])]
+    assert "at step 5, past --step 2" in refusal("peek", "m.toml", "--state", "all.json", "--step", 2)
+    assert "is not JSON" in refusal("peek", "m.toml", "--state", "a/000.tar")
+    assert "needs --ranks above it" in refusal("peek", "m.toml", "--rank", 1)
+
+
+def test_a_pass_without_padding_is_shown_to_its_end(report, refusal):
+    served = list(Loader(write_mix('until="once"\npad=false')()))
+    assert shown_keys(report("peek", "m.toml", "--batches", 99)) == [keys_of([batch]) for batch in served]
+    assert "has ended by step 8" in refusal("peek", "m.toml", "--step", 8)
+
+
+def test_a_python_mix_is_shown_after_its_stages(run, report, refusal, python_mix):
+    Path("red.tar").write_bytes(tar_bytes([(f"{n}.png", picture("red", (200, 200))) for n in range(9)]))
+    red = 'Shards("red.tar").select(lambda s: s["__key__"] != "3").decode("torchrgb").to_tuple("png", "__key__")'
+    words = 'Stream(["a b", "c"], split=True).flat_map(str.split)'
+    name, mix = python_mix(f'Mix({{"red": {red}, "words": {words}}}, [5, 2], steps_per_epoch=9, by_source=True)')
+    shown = report("peek", name, "--step", 2, "--image", "sheet.png")
+    assert shown["batches"][0]["sources"]["red"]["keys"] == list(take(Loader(mix), 3)[2]["red"][1])
+    assert shown["fields"]["red"]["[0]"]["example"] == "torch.float32 [3, 200, 200]"
+    assert shown["fields"]["words"]["itself"]["example"] == "b"
+    assert colours("sheet.png")[255, 0, 0] == 5 * 96 * 96
+    assert "5 from 1 shard" in run("peek", name).out
+    name, _ = python_mix("Mix([Stream(range(9), split=False)], [2], steps_per_epoch=9)")
+    assert "splits itself" in refusal("peek", name, "--ranks", 2)

@@ -104,3 +104,35 @@ def test_a_run_that_cannot_start_is_refused(refusal):
     assert "lanes=4 cannot be shared by 3 rank(s)" in refusal("plan", "m.toml", "--ranks", 3)
     Path("a/001.tar").write_bytes(b"")
     assert f"a: {Path.cwd()}/a/001.tar is an empty file" in refusal("plan", "m.toml")
+
+
+def test_a_pass_without_padding_serves_each_sample_once(run, report, refusal):
+    write_source("a", [30])
+    write_source("b", [7])
+    sources = '[sources.a]\nurls="a"\ncount=4\nindex=false\n[sources.b]\nurls="b"\ncount=4\n'
+    Path("m.toml").write_text(f'until="once"\npad=false\n{sources}')
+    planned = report("plan", "m.toml")
+    assert planned["epoch_steps"] == sum(1 for _ in Loader(Mix.from_file("m.toml")))
+    assert [source["served"] for source in planned["sources"].values()] == [30, 7]
+    assert planned["warnings"] == []
+    assert [source["served"] for source in report("plan", "m.toml", "--steps", 17)["sources"].values()] == [64, 18]
+    Path("m.toml").write_text(f'until="once"\n{sources}')
+    assert "Set pad = false" in run("plan", "m.toml").out
+    Path("m.toml").write_text(f"pad=false\n{sources}")
+    assert 'Add until = "once"' in refusal("plan", "m.toml")
+
+
+def test_a_python_mix_is_planned_as_its_file_is(report, python_mix):
+    name, _ = python_mix(f"Mix.from_file({str(MIX)!r})")
+    assert report("plan", name, "--ranks", 2) == report("plan", MIX, "--ranks", 2)
+
+
+def test_it_says_what_it_cannot_know_of_a_python_mix(run, report, python_mix):
+    write_source("a", [30])
+    sources = '{"a": Shards("a").select(bool), "d": range(8), "s": Stream(range(5), split=True)}'
+    name, _ = python_mix(f"Mix({sources}, [3, 2, 1], steps_per_epoch=10)")
+    planned = report("plan", name)
+    told = [(source["kind"], source["served"], source["passes"]) for source in planned["sources"].values()]
+    assert told == [("counted", 30, 1), ("dataset", 20, 2.5), ("stream", 10, None)]
+    assert "its stages filter, cut or pack" in planned["warnings"][0]
+    assert "s is not a Shards" in run("plan", name).out

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from streammix.cli.common.python_mix import python_mix, shards_to_inspect
 from streammix.errors import ConfigError
 from streammix.storage.files import is_local, printable, redact
 
@@ -20,7 +21,7 @@ MixWords = Annotated[
     list[str], typer.Argument(metavar="MIX", help="A mix file, URLS:COUNT for each source, or module:name of a Mix.")
 ]
 UrlWords = Annotated[
-    list[str], typer.Argument(metavar="URLS", help="Shards, folders, quoted patterns or URLs; or a mix file.")
+    list[str], typer.Argument(metavar="URLS", help="Shards, folders, quoted patterns or URLs; or a mix.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 StorageOptions = Annotated[
@@ -28,8 +29,8 @@ StorageOptions = Annotated[
     typer.Option("--storage-option", "-o", metavar="KEY=VALUE", help="For fsspec, such as anon=true. Repeatable."),
 ]
 
-# Overrides for a mix that this process reads alone, whatever the file or torchrun's variables say.
-ALONE: dict[str, Any] = {"until": "longest", "rank": 0, "world_size": 1, "lanes": None}
+# Overrides for a mix whose ranks the command chooses, whatever the file or torchrun's variables say.
+ALONE: dict[str, Any] = {"rank": 0, "world_size": 1}
 
 
 def storage_options_of(words: list[str] | None) -> dict[str, Any]:
@@ -87,6 +88,8 @@ def read_mix(words: list[str], storage_options: Mapping[str, Any] | None = None)
 
 def read_sources(words: list[str], storage_options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The arguments of Shards by name. Each word is a source, but a folder's shards, as a shell lists them, are one."""
+    if (mix := python_mix(words, storage_options)) is not None:
+        return shards_to_inspect(mix)
     if any(word.lower().endswith(".toml") or _pair(word) for word in words):
         return read_mix(words, storage_options).sources
     groups: dict[str, list[str]] = {}

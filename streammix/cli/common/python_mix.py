@@ -19,6 +19,8 @@ def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "
     named = re.fullmatch(r"(.+):((?!\d)\w+)", words[0]) if len(words) == 1 else None
     if not named or not (named[1].endswith(".py") or all(map(str.isidentifier, named[1].split(".")))):
         return None
+    if os.path.exists(words[0]):
+        return None
     if storage_options:
         raise ConfigError("--storage-option cannot reach a Mix that is built in Python. Pass it to Shards there.")
     found = _names_in(named[1])
@@ -30,6 +32,32 @@ def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "
         mixes = [name for name, value in found.items() if isinstance(value, Mix)]
         raise ConfigError(f"{words[0]} must be a Mix, but {what}. The module's mixes are {mixes}.")
     return mix
+
+
+def shard_sources(mix: "Mix") -> dict[str, dict[str, Any]]:
+    """The sources that are `Shards`, in the form that a mix file gives them."""
+    from streammix.mix import supply_of
+    from streammix.readers.shards import ShardData
+
+    sources: dict[str, dict[str, Any]] = {}
+    for name, source in supply_of(mix).sources.items():
+        if isinstance(source.data, ShardData):
+            shards, skips = source.data.shards, source.pipeline.skips
+            sources[name] = {"listed": shards, "index": shards.index_option, "on_error": "skip" if skips else "raise"}
+            for stage in source.pipeline.stages:
+                if stage.name == "fields=":
+                    sources[name]["fields"] = [";".join(choice) for choice in stage.function.__self__.choices]  # type: ignore[attr-defined]
+    return sources
+
+
+def shards_to_inspect(mix: "Mix") -> dict[str, dict[str, Any]]:
+    from streammix.mix import supply_of
+
+    if not (sources := shard_sources(mix)):
+        raise ConfigError("No source of this mix is a Shards. Name the shards by their paths or URLs instead.")
+    for name in [name for name in supply_of(mix).sources if name not in sources]:
+        print(f"{name} is left out, since it is not a Shards.", file=sys.stderr)
+    return sources
 
 
 def _names_in(path: str) -> dict[str, Any]:

@@ -2,19 +2,21 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streammix.catalog.fetching import PAGE, PAGES_KEPT
 from streammix.cli.common.output import Report, figure, size
-from streammix.cli.planning.survey import Survey, survey
-from streammix.mixfile import MixFile
-from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import BLOCK_STEP, DEFAULT_BUFFER, LARGEST_SCAN, Facts, chunk_for
+from streammix.cli.planning.outline import Outline
+from streammix.cli.planning.survey import Survey
+from streammix.plan.blueprint import Topology
+from streammix.plan.layout import BLOCK_STEP, LARGEST_SCAN, Facts, chunk_for
 from streammix.plan.quota import ONE, Quota
 from streammix.plan.state import SourceState
-from streammix.settings import byte_size
 
 _HEAVY_PASSES = 4
 _GZIP_READS = 512 << 10  # the least that its decompressor asks for
 _BATCHES_IN_FLIGHT = 3  # for each worker: the DataLoader's two, and the one being made
+_COSTS = ("lane_memory", "fetched_bytes", "requests", "bytes_per_second", "requests_per_second")
 
 
 class _Traffic(NamedTuple):
@@ -22,48 +24,63 @@ class _Traffic(NamedTuple):
     requests: float
 
 
-def forecast(mix_file: MixFile, ranks: int, workers: int, steps: int | None, steps_per_second: float) -> Report:
-    options, surveys = mix_file.options, survey(mix_file)
-    blueprint = Blueprint(
-        sources={name: one.facts for name, one in surveys.items()},
-        recipe=mix_file.recipe(),
-        seed=options.get("seed", 0),
-        buffer=byte_size("buffer", options.get("buffer", DEFAULT_BUFFER)),
-        lanes=options.get("lanes"),
-        steps_per_epoch=options.get("steps_per_epoch"),
-        until=options.get("until", "longest"),
-    )
+def forecast(outline: Outline, ranks: int, workers: int, steps: int | None, steps_per_second: float) -> Report:
+    surveys, pad = outline.surveys, outline.blueprint.pad
+    # A pass without padding takes about the steps of one with it.
+    blueprint = replace(outline.blueprint, sources={name: one.facts for name, one in surveys.items()}, pad=True)
     topology = Topology(0, ranks, max(1, workers))
     state, epoch = blueprint.start(topology), blueprint.epoch_length(topology)
     steps = steps or epoch
+
+    def served(name: str) -> int:
+        quota, most = Quota(state.sources[name].deal.spans, state.lanes), surveys[name].facts.samples
+        if pad:
+            return quota.total(steps * ranks)
+        return steps // epoch * min(most, quota.total(epoch * ranks)) + min(most, quota.total(steps % epoch * ranks))
+
     sources = {
-        name: _source(one, state.sources[name], steps * ranks, ranks * topology.workers, steps_per_second / steps)
+        name: _source(one, state.sources[name], served(name), ranks * topology.workers, steps_per_second / steps)
         for name, one in surveys.items()
     }
-    lane_memory = sum(source["lane_memory"] for source in sources.values())
+    totals = {cost: sum(source[cost] for source in sources.values()) for cost in _COSTS}
+    lane_memory = totals["lane_memory"]
     batch_bytes = sum(blueprint.recipe.largest_share(name) * one.facts.typical for name, one in surveys.items())
-    totals = ("fetched_bytes", "requests", "bytes_per_second", "requests_per_second")
     return {
         "ranks": ranks,
         "workers": workers,
         "lanes": state.lanes,
         "batch_size": sum(blueprint.recipe.shares[0]) // ONE,
         "epoch_steps": epoch,
-        "epoch_estimated": not blueprint.steps_per_epoch and any(one.estimated for one in surveys.values()),
+        "epoch_estimated": not pad
+        or (not blueprint.steps_per_epoch and any(one.estimated for one in surveys.values())),
+        "pad": pad,
         "steps": steps,
         "epochs": steps / epoch,
         "steps_per_second": steps_per_second,
-        "lane_memory": lane_memory,
         "rank_memory": lane_memory * state.lanes // ranks + round(batch_bytes * _BATCHES_IN_FLIGHT * topology.workers),
-        **{total: sum(source[total] for source in sources.values()) for total in totals},
+        **totals,
         "sources": sources,
-        "warnings": _warnings(mix_file, surveys, sources, state.lanes),
+        "warnings": _warnings(outline, sources, state.lanes),
     }
 
 
-def _source(known: Survey, state: SourceState, batches: int, workers: int, runs_per_second: float) -> Report:
-    facts, deal = known.facts, state.deal
-    served, lanes = Quota(deal.spans, deal.lanes).total(batches), deal.lanes
+def _source(known: Survey, state: SourceState, served: int, workers: int, runs_per_second: float) -> Report:
+    facts = known.facts
+    return {
+        "kind": facts.kind if facts.shards else "dataset" if facts.samples else "stream",
+        "sequential": facts.whole,
+        "estimated": known.estimated,
+        "shards": facts.shards,
+        "bytes": facts.size,
+        "samples": facts.samples or None,
+        "served": served,
+        "passes": served / facts.samples if facts.samples else None,
+        **(_costs(known, state, served, workers, runs_per_second) if facts.shards else dict.fromkeys(_COSTS, 0)),
+    }
+
+
+def _costs(known: Survey, state: SourceState, served: int, workers: int, runs_per_second: float) -> Report:
+    facts, deal, lanes = known.facts, state.deal, state.deal.lanes
     extent = facts.samples * facts.typical if facts.whole else facts.size  # after decompression
     passes = served / facts.samples
     # A window ends with its lane's share of a pass. A lane stands, on average, half-way through one and holds the next.
@@ -86,14 +103,6 @@ def _source(known: Survey, state: SourceState, batches: int, workers: int, runs_
         # A worker asks once of each shard that it meets whether it can be entered.
         requests += workers * facts.shards * (1 - (1 - 1 / facts.shards) ** (requests / workers))
     return {
-        "kind": facts.kind,
-        "sequential": facts.whole,
-        "estimated": known.estimated,
-        "shards": facts.shards,
-        "bytes": facts.size,
-        "samples": facts.samples,
-        "served": served,
-        "passes": passes,
         "lane_memory": round(memory),
         "fetched_bytes": round(fetched * a_pass.bytes),
         "requests": round(requests),
@@ -118,10 +127,17 @@ def _pass_traffic(facts: Facts, state: SourceState) -> _Traffic:
     return _Traffic(times * (facts.size + layout.units * beyond), times * (layout.units + facts.shards - 1))
 
 
-def _warnings(mix_file: MixFile, surveys: dict[str, Survey], sources: dict[str, Report], lanes: int) -> list[str]:
-    warnings = []
+def _warnings(outline: Outline, sources: dict[str, Report], lanes: int) -> list[str]:
+    warnings, surveys = [], outline.surveys
     for name, source in sources.items():
-        if source["passes"] > _HEAVY_PASSES:
+        if not source["shards"]:
+            warnings.append(f"{name} is not a Shards, so its memory and traffic are not in these figures.")
+        if name in outline.recounted:
+            warnings.append(
+                f"The figures take each stored sample of {name} for one that is served, but its stages filter, cut or "
+                "pack. `streammix bench` tells what it really fetches."
+            )
+        elif (source["passes"] or 0) > _HEAVY_PASSES:
             warnings.append(
                 f"Each sample of {name} is served about {figure(source['passes'])} times. If that is not meant, lower "
                 "its share, add data or train for fewer steps."
@@ -133,15 +149,15 @@ def _warnings(mix_file: MixFile, surveys: dict[str, Survey], sources: dict[str, 
                 f"{name} has {source['shards']:,} shard(s) that are read front to back, for {lanes:,} lanes, so their "
                 "bytes are fetched several times. `streammix shard` writes them again as plain tars."
             )
-    if "steps_per_epoch" not in mix_file.options:
-        options = {name: source.get("index") for name, source in mix_file.sources.items()}
-        unasked = sum(one.to_scan for name, one in surveys.items() if not options[name])
-        if never := [name for name, index in options.items() if index is False]:
-            warnings.append(f"The mix will refuse to start: {never[0]} has index = false. Set steps_per_epoch.")
+    if outline.blueprint.pad and not outline.blueprint.steps_per_epoch:
+        remedy = "pad = false" if outline.blueprint.until == "once" else "steps_per_epoch"
+        unasked = sum(surveys[name].to_scan for name, index in outline.indexes.items() if not index)
+        if never := [name for name, index in outline.indexes.items() if index is False]:
+            warnings.append(f"The mix will refuse to start: {never[0]} has index = false. Set {remedy}.")
         elif unasked > LARGEST_SCAN:
             warnings.append(
                 f"The mix will refuse to start: the epoch's length needs a scan of {size(unasked)}. Set "
-                "steps_per_epoch, or run `streammix index`."
+                f"{remedy}, or run `streammix index`."
             )
             return warnings
     if to_scan := sum(one.to_scan for one in surveys.values() if one.facts.kind == "counted"):

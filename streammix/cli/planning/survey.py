@@ -32,7 +32,7 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
         with placed(name):
             shards[name] = ShardSet.of(source)
     sizes = {name: (one.size, one.index_option) for name, one in shards.items()}
-    counted = counted_sources(sizes, needs_length="steps_per_epoch" not in mix_file.options)
+    counted = counted_sources(sizes, mix_file.needs_length)
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
         source = mix_file.sources[name]
