@@ -7,10 +7,12 @@ from typing import Any
 
 from streammix.errors import ConfigError
 from streammix.pipeline.fields import Fields, checked_dict
+from streammix.pipeline.media import Audio, Tensors, check_expansion
 
 Handler = str | Callable[[str, bytes], Any]
 
 _PICKLED = ("pkl", "pickle", "pyd", "pth")
+_SPECS: dict[str, Callable[[int], Callable[[str, bytes], Any]]] = {"audio": Audio, "pth": Tensors}
 
 
 class Decode:
@@ -23,11 +25,13 @@ class Decode:
         for handler in handlers:
             if isinstance(handler, str) and handler in autodecode.imagespecs:
                 handler = autodecode.ImageHandler(handler)
+            elif isinstance(handler, str) and handler in _SPECS:
+                handler = _SPECS[handler](expanded_bytes)
             if isinstance(handler, str) or not callable(handler):
-                specs = ", ".join(autodecode.imagespecs)
+                specs = ", ".join([*autodecode.imagespecs, *_SPECS])
                 raise ConfigError(f"decode takes functions of (name, data) and the specs {specs}, but got {handler!r}.")
             self._handlers.append(handler)
-        self.is_custom = not all(isinstance(handler, autodecode.ImageHandler) for handler in self._handlers)
+        self.is_custom = not all(isinstance(one, autodecode.ImageHandler | Audio | Tensors) for one in self._handlers)
         choices = () if not only else Fields.of(only, "only").choices
         self._only = None if only is None else {name.lower() for choice in choices for name in choice}
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
@@ -65,8 +69,5 @@ class Decode:
         expanded = io.BytesIO()
         with gzip.open(io.BytesIO(data)) as stream:
             while expanded.write(stream.read(1 << 20)):
-                if expanded.tell() > self._expanded_bytes:
-                    raise ValueError(
-                        f"it expands to over {self._expanded_bytes:,} bytes; Limits(expanded_bytes=...) allows more"
-                    )
+                check_expansion(expanded.tell(), self._expanded_bytes)
         return expanded.getvalue()

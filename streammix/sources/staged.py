@@ -56,8 +56,10 @@ class Staged:
         """Decode the fields that are still bytes, by their extension: `cls`, `txt`, `json`, `npy` and so on.
 
         Args:
-            handlers: an image spec of webdataset's ("pil", "rgb8", "torchrgb", ...), without which images stay bytes,
-                or functions of `(name, data)` that return None for the fields that are not theirs.
+            handlers: an image spec of webdataset's ("pil", "rgb8", "torchrgb", ...), without which images stay bytes;
+                "audio", for flac, wav, mp3, ogg and opus as `(float32 tensor [channels, frames], rate)`; "pth", for
+                tensors in pth and pt, loaded without running code; or functions of `(name, data)` that return None for
+                the fields that are not theirs.
             only: the fields to decode now, so that one can filter on `json` before paying for the image.
             allow_pickle: decode `pkl`, `pickle`, `pyd` and `pth` too, which runs whatever code they hold.
             threads, on_error: as for `map`.
