@@ -96,6 +96,8 @@ def test_dots_may_belong_to_the_field(run):
         (["README"], [], "no sample, only files such as README"),
         (["a.tar", "a.png"], [], "--from files"),
         (["a.png"], ["--key", "id"], "--key does not apply to files"),
+        (["a.png"], ["--seed", "0", "--no-shuffle"], "--seed has no effect"),
+        (["a.png"], ["--classes", ""], "lies in no sub-folder"),
         (["a.png"], ["--prefix", "../"], "--prefix takes letters"),
     ],
 )

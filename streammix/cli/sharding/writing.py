@@ -19,6 +19,8 @@ from streammix.storage.files import SHARD_NAME, is_http, is_local, redact
 from streammix.storage.listing import normal_url
 from streammix.storage.store import Store, concurrently
 
+_MOST_PADDING = 22 * RECORD  # tar ends a file with two empty records, and fills it up to twenty
+
 
 class Destination:
     """Refuses at once to write where it must not."""
@@ -41,7 +43,7 @@ class Destination:
     def write(self, source: Imported, most_bytes: int, most_samples: int) -> Report:
         names: list[str] = []
         fields: Counter[str] = Counter()
-        written = 0
+        written = oversized = 0
         self._clear_staging()  # of a run that was killed
         try:
             with progress_bar("Writing", source.size) as advance:
@@ -49,11 +51,13 @@ class Destination:
                     names.append(f"{self._prefix}{len(names):06}.tar")
                     self._store.write(f"{self._staging}/{names[-1]}", data)
                     written += samples
+                    oversized += samples == 1 and len(data) > most_bytes + _MOST_PADDING
             if not names:
                 if not source.skipped:
                     raise SampleError("INPUT is empty, so there is nothing to write. Check the path.")
                 raise SampleError(
-                    f"INPUT holds no sample, only files such as {source.skipped[0]}. A name needs an extension."
+                    f"INPUT holds no sample, only files such as {source.skipped[0]}. A name needs an extension, and "
+                    "no dot in front."
                 )
             self._install(names)
         finally:
@@ -73,10 +77,12 @@ class Destination:
             "fields": dict(fields.most_common()),
             "classes": source.classes,
             "skipped": source.skipped,
-            "warnings": [*source.warnings, *self._warnings(fields, written)],
+            "warnings": [*source.warnings, *self._warnings(fields, written, oversized)],
         }
 
-    def _warnings(self, fields: Counter[str], samples: int) -> Iterator[str]:
+    def _warnings(self, fields: Counter[str], samples: int, oversized: int) -> Iterator[str]:
+        if oversized:
+            yield f"{oversized:,} sample(s) are larger than --shard-size, and each got a shard of its own."
         if uneven := [field for field, count in fields.items() if count < samples]:
             yield (
                 f"Only some samples have {', '.join(uneven[:10])}. Before batching, make them alike with map, or with "
