@@ -1,4 +1,4 @@
-"""Turn a folder of files, or other tars into samples that are ready to be written."""
+"""Turn a folder of files or other tars into samples that are ready to be written."""
 
 import os
 import re
