@@ -10,12 +10,13 @@ import msgspec
 
 from streammix.pipeline.decoding import Decode
 from streammix.pipeline.fields import Fields, MapFields, Rename
+from streammix.pipeline.images.decoder import DecodeImage
 from streammix.pipeline.packing import Packing
 from streammix.pipeline.stage import Stage
 from streammix.run.lane import LocalSupply
 
 _DEPTH = 8
-_OUR_STAGES = (Decode, Fields, MapFields, Packing, Rename)
+_OUR_STAGES = (Decode, DecodeImage, Fields, MapFields, Packing, Rename)
 
 
 def identity_of(supply: LocalSupply) -> str:

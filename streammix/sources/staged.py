@@ -1,14 +1,15 @@
 """The stages that keep one sample for each sample."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from streammix.errors import ConfigError
 from streammix.pipeline.decoding import Decode, Handler
 from streammix.pipeline.feed import Source
 from streammix.pipeline.fields import Fields, MapFields, Rename
+from streammix.pipeline.images.decoder import RATIO, SCALE, DecodeImage, Sides
 from streammix.pipeline.stage import OnError, Pipeline, Stage
 from streammix.run.ranks import SharedEpoch
 from streammix.settings import Limits
@@ -66,6 +67,42 @@ class Staged:
         """
         decode = Decode(handlers, only, allow_pickle, self._source.pipeline.limits.expanded_bytes)
         return self._then(Stage.of("decode", decode, custom=decode.is_custom, threads=threads, on_error=on_error))
+
+    def decode_image(
+        self,
+        field: str,
+        size: Sides | Callable[[Any], Sides],
+        *,
+        to: str = "image",
+        box: str | None = None,
+        crop: Literal["center", "random"] = "center",
+        scale: Sequence[float] = SCALE,
+        ratio: Sequence[float] = RATIO,
+        flip: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """Replace the image file in `field` with `to`: an upright, antialiased uint8 RGB tensor [3, height, width].
+
+        >>> from streammix import IndexedShards
+        >>> IndexedShards("shards/printed").decode_image("jpg;png", 32, crop="random", flip=True)[0]["image"].shape
+        torch.Size([3, 32, 32])
+
+        Args:
+            size: a side, (height, width), or a function of the sample alone that gives either.
+            box: a field for [height, width, top, left, crop height, crop width, flipped] in the upright original.
+            crop: "center" takes the largest middle part of that shape. "random" takes a share of the area within
+                `scale`, whose width over its height is within `ratio`.
+            flip: mirror half of the images. The draws are those of `map(rng=True)`.
+            threads, on_error: as for `map`.
+        """
+        most_pixels = self._source.pipeline.limits.image_pixels
+        decode = DecodeImage(
+            field, size, to=to, box=box, crop=crop, scale=scale, ratio=ratio, flip=flip, most_pixels=most_pixels
+        )
+        return self._then(
+            Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
+        )
 
     def map(
         self, fn: Callable[..., Any], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
