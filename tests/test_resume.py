@@ -274,3 +274,38 @@ def test_a_stored_state_of_format_1_goes_on_with_the_same_batches(world_size):
     example = json.loads((STORED / "example.json").read_text())
     batches, _ = run_ranks(stored_mix, world_size, 8, state=example["states"])
     assert outline(batches) == example[f"batches on {world_size} ranks"]
+
+
+@pytest.mark.filterwarnings("ignore:This state has only", "ignore:The state lacks")
+@pytest.mark.parametrize("steps", [0, 1])
+def test_states_that_are_saved_soon_after_a_replay_go_on_over_other_ranks(tmp_path, steps):
+    keys = write_source(tmp_path / "a", [120], payload=(20, 20))
+
+    def make(lanes=4, **ranks):
+        return Mix(
+            [Shards(tmp_path / "a", index=False)], [2], steps_per_epoch=99, lanes=lanes, collate_fn=list, **ranks
+        )
+
+    before, states = run_ranks(make, 2, 5)
+    replayed, states = run_ranks(make, 2, steps, state=states[0])
+    after, _ = run_ranks(lambda **ranks: make(None, **ranks), 1, 50 - 2 * steps, state=states)
+    assert sorted(keys_of(before + replayed + after)) == keys
+
+
+@pytest.mark.filterwarnings("ignore:This state has only")
+@pytest.mark.parametrize("rare", [0.01, 0.03])
+def test_ranks_with_their_own_states_agree_though_only_some_drew_from_a_source(tmp_path, rare):
+    keys = write_source(tmp_path / "a", [90], payload=(20, 20))
+    sources = {"rare": Shards(tmp_path / "a", index=False), "web": [{"__key__": n} for n in range(99)]}
+
+    def make(weight, **ranks):
+        return Mix(sources, weights=[weight, 1], batch_size=6, steps_per_epoch=99, collate_fn=list, **ranks)
+
+    served, states = run_ranks(lambda **ranks: make(rare, **ranks), 3, 4)
+    assert 0 < len(keys_of(served, "rare")) < 3
+    for rank in range(3):
+        (loader := Loader(make(1, rank=rank, world_size=3))).load_state_dict(states[rank])
+        served += take(loader, 5)
+        states[rank] = loader.state_dict()
+    served += run_ranks(lambda **ranks: make(1, **ranks), 1, 50, state=states)[0]
+    assert sorted(keys_of(served, "rare")[:180]) == sorted(keys * 2)

@@ -262,3 +262,13 @@ def test_a_mixs_state_notices_other_shards_of_as_many_samples(folder, tmp_path):
 
     with pytest.raises(StateError, match="is not the data"):
         Loader(Mix([IndexedShards(tmp_path)], [8])).load_state_dict(state)
+
+
+def test_in_and_get_go_by_key_and_in_reads_no_sample(tmp_path):
+    keys, staged = write_source(tmp_path / "a", [5, 4]), []
+    shards = IndexedShards(tmp_path / "a").map(lambda one: staged.append(one["__key__"]) or one["cls"])
+    assert all(key in shards for key in keys)
+    assert not any(key in shards for key in ("", "a-000", f"{keys[0]}.cls", keys[0].upper(), 0, None, b"a", "\udcff"))
+    assert staged == []
+    assert (shards.get(keys[6]), shards.get("gone"), shards.get("gone", 7)) == (b"1", None, 7)
+    assert staged == [keys[6]]
