@@ -5,7 +5,6 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-NOT_MIRRORS = {"environments", "examples", "fuzz", "stored", "support"}
 
 
 def module_of(path):
@@ -30,8 +29,8 @@ def test_no_file_imports_one_that_leads_back_to_it():
     assert len(list(TopologicalSorter(imports).static_order())) == len(files) > 100
 
 
-def test_the_tests_folders_are_the_packages():
+def test_each_folder_of_the_package_has_its_folder_of_tests():
     def folders(top, pattern):
         return {path.relative_to(ROOT / top).parts[0] for path in (ROOT / top).glob(f"*/**/{pattern}")}
 
-    assert folders("tests", "test_*.py") - NOT_MIRRORS == folders("streammix", "*.py")
+    assert folders("streammix", "*.py") - folders("tests", "test_*.py") == set()

@@ -1,19 +1,20 @@
-"""States of format 1 go on with the batches and the draws that the release which wrote them gave."""
+"""Stored states go on with the batches and the draws that the release which wrote them gave."""
 
 import json
 
 import pytest
 
-from tests.support.recorded import RECORD, following, mixes
+from tests.support.recorded import MIXES, RECORDS, following
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
 
-STOPS = json.loads(RECORD.read_text())
+STOPS = {version: json.loads(path.read_text()) for version, path in RECORDS.items()}
 
 
-@pytest.mark.parametrize("name", STOPS)
-def test_a_recorded_state_goes_on_with_the_same_batches_and_draws(name):
-    make = mixes()[name]
-    for stop in STOPS[name]:
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in STOPS for name in STOPS[version]])
+def test_a_recorded_state_goes_on_with_the_same_batches_and_draws(version, name):
+    make = MIXES[version]()[name]
+    assert max(state["format"] for stop in STOPS[version][name] for state in stop["states"]) == version
+    for stop in STOPS[version][name]:
         for world_size, batches in stop["following"].items():
             assert following(make, int(world_size), stop["states"]) == batches

@@ -1,10 +1,11 @@
-"""The mixes behind the stored states of format 1, and the walks through ranks and workers that led to those.
+"""The mixes behind the stored states, and the walks through ranks and workers that led to those.
 
-`python -m tests.support.recorded` writes the record. It is run once, with the release whose format it shows.
+`python -m tests.support.recorded FORMAT` writes a record. It is run once, with the release whose format it shows.
 """
 
 import json
 import random
+import sys
 import warnings
 import zlib
 from functools import partial
@@ -17,7 +18,7 @@ from streammix import IndexedShards, Mix, Schedule, Shards, Stream
 from tests.support.runs import run_ranks
 
 FOLDER = Path(__file__).parents[1] / "stored" / "state-1"
-RECORD = FOLDER / "walks.json"
+RECORDS = {1: FOLDER / "walks.json", 2: FOLDER.with_name("state-2.json")}
 PLAIN, COMPRESSED = FOLDER / "plain", FOLDER / "compressed"
 STEPS = 6  # that are compared after each state
 
@@ -87,6 +88,28 @@ def mixes():
     }
 
 
+def halves(sample):
+    return [draw(sample | {"half": half}) for half in range(1 + len(sample["txt"]) % 3)]
+
+
+def with_rng(sample, rng):
+    return sample | {"rng": int(rng.integers(1000))}
+
+
+def mixes_of_format_2():
+    mix = partial(Mix, buffer="200kB", collate_fn=list)
+    cut = both(lambda source: source.flat_map(halves).select(coin).flat_map(halves).map(with_rng, rng=True, threads=2))
+    return {
+        "cut": partial(
+            mix, cut | {"stream": Stream(numbers, split=True).flat_map(halves)}, [3, 2, 2], steps_per_epoch=5
+        ),
+        "without padding": partial(mix, cut, [1, 1], until="once", pad=False),
+    }
+
+
+MIXES = {1: mixes, 2: mixes_of_format_2}
+
+
 def outline(batch):
     """The keys, and a checksum of all else but the shards' place."""
     values = [{name: value for name, value in sample.items() if name != "__url__"} for sample in batch]
@@ -111,4 +134,6 @@ def record(name, make):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    RECORD.write_text(json.dumps({name: record(name, make) for name, make in mixes().items()}, separators=(",", ":")))
+    version = int(sys.argv[1])
+    walks = {name: record(name, make) for name, make in MIXES[version]().items()}
+    RECORDS[version].write_text(json.dumps(walks, separators=(",", ":")))

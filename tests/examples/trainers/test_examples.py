@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from streammix import Mix, Shards
+from tests.examples.trainers.launch import ROOT, run_recorded, torchrun
 from tests.support.runs import run_ranks
-from tests.trainers.launch import ROOT, run_recorded, torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This state has only this rank")]
 

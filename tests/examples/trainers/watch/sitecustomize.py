@@ -9,7 +9,7 @@ def _look_up_recording(name):
     # Lazy, so that a framework's helper processes do not import torch.
     if name != "Loader":
         return _look_up(name)
-    from tests.trainers.recording import RecordingLoader
+    from tests.examples.trainers.recording import RecordingLoader
 
     return RecordingLoader
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 
+from tests.examples.trainers.job import COUNTS, SAVED_AT, STEPS, make_mix
+from tests.examples.trainers.launch import run, torchrun
 from tests.support.runs import assert_fair_at_every_step, keys_of, run_ranks
 from tests.support.shards import write_source
-from tests.trainers.job import COUNTS, SAVED_AT, STEPS, make_mix
-from tests.trainers.launch import run, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
@@ -22,7 +22,10 @@ def keys(tmp_path):
 
 
 def run_job(folder, ranks, start_method, tensor_parallel=1):
-    run([*torchrun(ranks), "-m", "tests.trainers.job", folder, start_method, str(tensor_parallel)], folder / "log.txt")
+    run(
+        [*torchrun(ranks), "-m", "tests.examples.trainers.job", folder, start_method, str(tensor_parallel)],
+        folder / "log.txt",
+    )
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "semi_supervised.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "semi_supervised.py"
 
 
 def test_the_example_learns_from_a_few_labels_beside_unlabelled_shards(monkeypatch, capsys):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "train_digits.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 
 
 def test_the_demo_learns_digits_from_exact_batches(tmp_path):
@@ -18,6 +18,6 @@ def test_the_demo_learns_digits_from_exact_batches(tmp_path):
 
 
 def test_the_readmes_example_runs(monkeypatch):
-    monkeypatch.chdir(root := Path(__file__).parents[1])
+    monkeypatch.chdir(root := Path(__file__).parents[2])
     exec(re.search(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[1], names := {})
     assert (names["images"].shape, names["labels"].shape, names["state"]["step"]) == ((126, 8, 8), (126,), 100)

@@ -27,7 +27,7 @@ from streammix import FixedCountSampler, Mix, Schedule, Shards, TupleIndexDatase
 from streammix.errors import ConfigError, SampleError, StateError
 from tests.support.runs import stored, take
 
-STORED_STATE = Path(__file__).parent / "stored" / "sampler-state-1.json"
+STORED_STATE = Path(__file__).parents[1] / "stored" / "sampler-state-1.json"
 
 
 def indices_of(batches, which):
@@ -399,7 +399,7 @@ def test_wrong_arguments_are_refused_at_once(samplers, counts, options, words):
 
 
 def test_streams_are_sent_to_a_mix():
-    shards = Shards(Path(__file__).parent.parent / "shards" / "printed")
+    shards = Shards(Path(__file__).parents[2] / "shards" / "printed")
 
     with pytest.raises(ConfigError, match="Use IndexedShards"):
         TupleIndexDataset([shards])
