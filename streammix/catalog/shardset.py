@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,13 +15,11 @@ from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe
 from streammix.formats.registry import format_of
 from streammix.plan.layout import BLOCK_STEP, Facts
-from streammix.storage.files import printable, redact
+from streammix.storage.files import File, printable, redact
 from streammix.storage.listing import Urls, list_files, relative_names, warn_of_idle_options
-from streammix.storage.store import Access, Store
+from streammix.storage.store import Access, Store, concurrently
 
 IndexOption = bool | str | os.PathLike[str] | None
-
-_PROBED = 3  # shards
 
 
 def refusal(problem: str) -> ShardError:
@@ -46,6 +44,7 @@ class ShardSet:
         self.size = int(self.starts[-1])
         self._probe: Probe | None = None
         self._index: Index | None = None
+        self._open_bytes: int | None = None
         self.wholes: dict[int, bool] = {}  # by shard, as readers find out
 
     @classmethod
@@ -72,7 +71,7 @@ class ShardSet:
         """What planning needs. Unless the source `skips`, damage that is known already is refused here."""
         problems = self.indexed_problems() if counted else self.probe().problems
         if problems and not skips:
-            can_skip = self.index().samples if counted else self.probe().sound or len(self.files) > _PROBED
+            can_skip = self.index().samples if counted else self.probe().sound or self.files != self._probed
             raise refusal(problems[0]) if can_skip else ShardError(f"{problems[0]}.")
         if not counted:
             (typical, whole, content, *_), samples = self.probe(), 0
@@ -92,12 +91,20 @@ class ShardSet:
             whole=whole,
         )
 
+    @property
+    def _probed(self) -> list[File]:
+        return [self.files[place] for place in sorted({0, len(self.files) // 2, len(self.files) - 1})]
+
     def probe(self) -> Probe:
         if self._probe is None:
-            places = sorted({0, len(self.files) // 2, len(self.files) - 1})
             with Store(self.access) as store:
-                self._probe = self.format.probe(store, [self.files[place] for place in places])
+                self._probe = self.format.probe(store, self._probed)
         return self._probe
+
+    def open_bytes(self, store: Store) -> int:
+        if self._open_bytes is None:
+            self._open_bytes = max(concurrently(partial(self.format.open_bytes, store), self._probed))
+        return self._open_bytes
 
     def census(self, store: Store) -> Census:
         return Census(store, self.files, self.location, self.format)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streammix.formats.expanding import Expanded
+from streammix.formats.expanding import Expanded, decompressor_bytes
 from streammix.formats.protocol import Advance, Bench, Bounds, Contents, Found, Opened, ShardFormat
+from streammix.plan.layout import MOST_EXPANSION
 from streammix.storage.arena import Room
 from streammix.storage.files import File
 from streammix.storage.store import Store
@@ -22,6 +23,9 @@ class ByteFormat(ShardFormat):
     @abstractmethod
     def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
         """`data` lies at `start`, and holds whole samples."""
+
+    def open_bytes(self, store: Store, file: File) -> int:
+        return min(MOST_EXPANSION * file.size, decompressor_bytes(store.read(file, 0, 64)))
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         source = Expanded(store, file, SCAN_CHUNK, advance)

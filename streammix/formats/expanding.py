@@ -26,6 +26,16 @@ class Damage(NamedTuple):
     remedy: str = "Copy or write it again"
 
 
+def decompressor_bytes(head: bytes) -> int:
+    """About the memory that reading a file with this start takes: for bzip2 and xz, at their default levels."""
+    if not (magic := _MAGIC.match(head)):
+        return 0
+    frame = head.partition(b"(\xb5/\xfd")[2]
+    if magic.lastgroup == "zst" and len(frame) > 1 and not frame[0] & 0x20:  # its header gives its window
+        return 600_000 + (1 << 10 + (frame[1] >> 3))
+    return {"gz": 600_000, "bz2": 4_000_000}.get(magic.lastgroup or "", 9_000_000)
+
+
 class _Ranges(io.RawIOBase):
     """A file as a series of ranged reads, so that a retry goes on from the byte where the last one broke."""
 

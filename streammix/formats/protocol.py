@@ -106,6 +106,9 @@ class ShardFormat(Protocol):
     def is_whole(self, store: Store, file: File) -> bool:
         """Whether the shard can only be read from its start."""
 
+    def open_bytes(self, store: Store, file: File) -> int:
+        """About how much memory it takes to have the shard open, beside what has been read from it."""
+
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
         """From front to back, about `chunk` bytes at a time."""
 

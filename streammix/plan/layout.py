@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from streammix.plan.recipe import Recipe
 
@@ -19,6 +20,8 @@ COUNTED_FREELY = 256_000_000  # bytes of a mix's smallest sources
 LARGEST_SCAN = 20_000_000_000  # that a mix makes unasked
 OPEN_SHARDS = 16  # that a window reads front to back at once
 BLOCK_STEP = 512  # bytes. In every format a block may start at any multiple, and stored layouts rest on it
+_LEAST_FOR_OPEN_SHARDS = 4_000_000  # bytes
+MOST_EXPANSION = 8  # that a decompressor's memory is taken to have over its shard's size
 _BLOCK_BYTES = 4 << 20
 _BLOCK_SAMPLES = 32  # an uncounted block reads about two samples past its end
 _WINDOW_BLOCKS = 32
@@ -47,6 +50,7 @@ class Layout(msgspec.Struct, frozen=True):
     units: Positive
     block: Count = 1  # samples if counted, else bytes; 0 for whole shards
     typical: Count = 0
+    thrifty: bool | UnsetType = UNSET  # open shards count against the budget. In older states they do not
 
 
 def counted_sources(shards: Mapping[str, tuple[int, object]], needs_length: bool) -> set[str]:
@@ -72,7 +76,9 @@ def layout_for(facts: Facts, budget: int, lanes: int) -> Layout:
     if not typical:
         return Layout(facts.kind, max(1, facts.samples))
     if facts.whole:
-        return Layout(facts.kind, facts.samples if facts.kind == "counted" else facts.shards, 0, typical)
+        thrifty = open_at_most(budget, MOST_EXPANSION * facts.size // facts.shards) < OPEN_SHARDS
+        units = facts.samples if facts.kind == "counted" else facts.shards
+        return Layout(facts.kind, units, 0, typical, thrifty or UNSET)
     size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, facts.size // (lanes * _WINDOW_BLOCKS))
     if facts.kind == "counted":
         return Layout(facts.kind, facts.samples, max(1, size // typical), typical)
@@ -89,6 +95,11 @@ def window_for(facts: Facts, layout: Layout, budget: int) -> int:
         across = 0 if layout.block else OPEN_SHARDS * layout.units // facts.shards
         return max(1, budget // layout.typical, across)
     return max(1, budget // layout.block) if layout.block else max(OPEN_SHARDS, budget * facts.shards // facts.size)
+
+
+def open_at_most(budget: int, memory: int) -> int:
+    """How many shards that each take this much memory a lane may have open."""
+    return max(1, min(OPEN_SHARDS, max(budget, _LEAST_FOR_OPEN_SHARDS) // max(1, memory)))
 
 
 def chunk_for(budget: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from streammix.catalog.shardset import ShardSet
 from streammix.formats.protocol import Bench
 from streammix.plan.deal import Piece
-from streammix.plan.layout import OPEN_SHARDS, Layout, chunk_for
+from streammix.plan.layout import Layout, chunk_for, open_at_most
 from streammix.plan.order import Numbers, derive, shuffled
 from streammix.readers.crew import Crew
 from streammix.readers.stock import Stock
@@ -49,4 +49,5 @@ class WindowReader(ABC):
         return (shuffled(size, seed) if self._shuffle else np.arange(size))[piece.within(passed, size)]
 
     def _open_at_once(self, piece: Piece) -> int:
-        return max(1, min(OPEN_SHARDS, piece.budget // (2 * self._layout.typical))) if self._shuffle else 1
+        most = open_at_most(piece.budget, self._shards.open_bytes(self._bench.store) if self._layout.thrifty else 0)
+        return max(1, min(most, piece.budget // (2 * self._layout.typical))) if self._shuffle else 1
