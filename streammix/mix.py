@@ -192,4 +192,4 @@ def _counted(sources: dict[str, Source], blueprint: Blueprint) -> set[str]:
                 f"The epoch's length needs the number of samples, and counting them would scan {size / 1e9:,.0f} GB. "
                 f"Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
             )
-    return counted_sources({name: (one.size, one.index_option) for name, one in shards.items()}, needs_length)
+    return counted_sources({name: (one.bulk, one.index_option) for name, one in shards.items()}, needs_length)

@@ -54,6 +54,8 @@ _SOURCE = {
     "urls": _TEXTS,
     "count": _Kind(_COUNT.type, f"{_COUNT.words} (for other shares, use weight)"),
     "weight": _NUMBER,
+    "format": _Kind(Literal["tar", "parquet", "jsonl"], '"tar", "parquet" or "jsonl"'),
+    "columns": _TEXTS,
     "shuffle": _FLAG,
     "index": _Kind(bool | _Text, "true, false or the index's location"),
     "fields": _TEXTS,

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from streammix import IndexedShards, Loader, Mix, Shards, Stream
 from tests.support.runs import stored, take
-from tests.support.shards import write_source
+from tests.support.shards import write_rows, write_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only", "ignore:The state lacks")
 
@@ -33,6 +33,10 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("composition")
     write_source(root / "compressed", SIZES, name="a", compress=["gz", None, "zst"])
     write_source(root / "plain", SIZES, name="a")
+    rows = [[{"name": key} for key in KEYS if key.startswith(f"a-{shard:03}")] for shard in range(len(SIZES))]
+    write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
+    write_rows(root / "lines", rows, ".jsonl")
+    write_rows(root / "compressed lines", rows, ".jsonl.zst")
     return root
 
 
@@ -43,12 +47,18 @@ SOURCES = {
     "uncounted and compressed": lambda root: Shards(root / "compressed", index=False),
     "stream": lambda root: Stream(lambda: ({"__key__": key} for key in KEYS), split=True),
     "indexed": lambda root: IndexedShards(root / "plain"),
+    "indexed Parquet": lambda root: IndexedShards(root / "parquet"),
+    **{
+        f"{folder}, index={index}": lambda root, folder=folder, index=index: Shards(root / folder, index=index)
+        for folder in ("parquet", "lines", "compressed lines")
+        for index in (True, False)
+    },
 }
 
 
 def numbered(sample):
     """From here on a sample is known by `n`."""
-    _, shard, number = sample["__key__"].split("-")
+    _, shard, number = sample.get("name", sample["__key__"]).split("-")
     return sample | {"n": 100 * int(shard) + int(number)}
 
 

@@ -10,10 +10,10 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from streammix.catalog.index import Index
-from streammix.catalog.tables import Entry, IndexFolder, mark_of, scan
+from streammix.catalog.tables import Entry, IndexFolder, scan
 from streammix.errors import StorageError
 from streammix.formats.protocol import Advance, ShardFormat
-from streammix.formats.registry import format_of
+from streammix.formats.registry import FORMATS
 from streammix.storage.files import File, is_http, printable, redact
 from streammix.storage.listing import normal_url, relative_names
 from streammix.storage.store import Store, concurrently
@@ -37,7 +37,7 @@ class Census:
     def __init__(
         self, store: Store, files: Sequence[File], location: Location = None, format: ShardFormat | None = None
     ) -> None:
-        self._store, self._files, self._format = store, files, format or format_of(files)
+        self._store, self._files, self._format = store, files, format or FORMATS[0]()
         folder, names = relative_names(files)
         self._names = [printable(name) for name in names]
         self.published = IndexFolder(f"{folder}/{BESIDE_SHARDS}" if location is None else normal_url(location))
@@ -61,7 +61,7 @@ class Census:
 
     @property
     def bytes_to_scan(self) -> int:
-        return sum(self._files[shard].size for shard in self.missing)
+        return self._bytes_of(self.missing)
 
     def index(self) -> Index:
         """Scan the shards that are not known yet, into this machine's cache."""
@@ -91,6 +91,13 @@ class Census:
         folder.write_manifest(self._store, list(self.manifest.values()))
         return len(mine), True
 
+    def _bytes_of(self, shards: list[int]) -> int:
+        return sum(self._format.bytes_to_count(self._files[shard]) for shard in shards)
+
+    def _listed(self, shard: int) -> Entry | None:
+        entry = (self.manifest or {}).get(self._names[shard])
+        return entry if entry and entry.format == self._format.name else None
+
     def _fill(self, find: Callable[[int], Entry | None], shards: list[int], threads: int = 32) -> list[int]:
         """Returns the shards that still have no entry."""
         for shard, entry in zip(shards, concurrently(find, shards, threads), strict=True):
@@ -98,13 +105,13 @@ class Census:
         return [shard for shard in shards if not self.entries[shard]]
 
     def _published_entry(self, shard: int) -> Entry | None:
-        file, entry = self._files[shard], (self.manifest or {}).get(self._names[shard])
+        file, entry = self._files[shard], self._listed(shard)
         return entry if entry and file.identity and (entry.size, entry.identity) == (file.size, file.identity) else None
 
     def _known_entry(self, shard: int) -> Entry | None:
         """A copy has a new identity, so it is told by its size and its ends. Every later read checks the offsets."""
-        file, entry = self._files[shard], (self.manifest or {}).get(self._names[shard])
-        if entry and entry.size == file.size and entry.mark == mark_of(self._store, file):
+        file, entry = self._files[shard], self._listed(shard)
+        if entry and entry.size == file.size and entry.mark == self._format.mark(self._store, file):
             return replace(entry, identity=file.identity)
         self._homes[shard] = self._cached
         return self._stored_entry(shard)
@@ -113,7 +120,8 @@ class Census:
         file, entry = self._files[shard], None
         with suppress(*[StorageError] if self._homes[shard] is self._cached else []):
             entry = self._homes[shard].entry(self._store, file)
-        return entry if entry and (file.identity or entry.mark == mark_of(self._store, file)) else None
+        entry = entry if entry and entry.format == self._format.name else None
+        return entry if entry and (file.identity or entry.mark == self._format.mark(self._store, file)) else None
 
     def _scan(self, what: str, shards: list[int]) -> None:
         def once(shard: int) -> Entry:
@@ -124,7 +132,7 @@ class Census:
                     if home is self._cached:
                         stack.enter_context(FileLock(os.path.join(home.url, "locks", file.key[:3])))
                 if entry := self._stored_entry(shard):
-                    advance(file.size)
+                    advance(self._bytes_of([shard]))
                     return entry
                 entry, table = scan(self._store, self._format, file, self._names[shard], advance)
                 try:
@@ -137,7 +145,7 @@ class Census:
                     self._held[entry.table] = table
                 return entry
 
-        with progress_bar(what, sum(self._files[shard].size for shard in shards)) as advance:
+        with progress_bar(what, self._bytes_of(shards)) as advance:
             self._fill(once, shards, _SCANS_AT_ONCE)
 
 

@@ -47,28 +47,31 @@ def locate(index: Index, bench: Bench, pages: Pages, numbers: Numbers) -> Locate
 
 
 def fetch(index: Index, bench: Bench, opened: dict[int, Opened], load: Located, wanted: Numbers) -> list[Any]:
-    """A list as long as the load, with the samples at the places in `wanted`. Whole shards stay in `opened`."""
+    """A list as long as the load, with the samples at the places in `wanted`. Unfinished sections stay in `opened`."""
     fetched: list[Any] = [None] * len(load.shards)
+    sections = index.sections.searchsorted(load.numbers, "right") - 1
 
     def read(ranges: list[tuple[int, int]]) -> None:
-        shard = int(load.shards[ranges[0][0]])
+        shard, section = int(load.shards[ranges[0][0]]), int(sections[ranges[0][0]])
         file, whole = index.files[shard], index.is_whole(shard)
-        source = opened.get(shard) or index.format.open(bench._replace(chunk=bench.chunk * whole), file)
+        source = opened.get(section) or index.format.open(bench._replace(chunk=bench.chunk * whole), file)
         for low, high in ranges:
             found = source.read(load.bounds[low:high], bench.room)
             if len(samples := found.samples()) != high - low or found.ends != load.bounds[low:high, 1].tolist():
                 raise index.mismatch(shard, int(load.bounds[low, 0]))
             fetched[low:high] = samples
-        if load.numbers[ranges[-1][1] - 1] + 1 == index.firsts[shard + 1]:
-            opened.pop(shard, source).verify(not index.entries[shard].damaged)
+        if load.numbers[ranges[-1][1] - 1] + 1 == index.sections[section + 1]:
+            opened.pop(section, source).verify(not index.entries[shard].damaged)
         elif whole:
-            opened[shard] = source
+            opened[section] = source
 
     def reader(where: tuple[int, int]) -> object:
-        """The ranges of a whole shard go to one thread, in order."""
-        return shard if index.is_whole(shard := int(load.shards[where[0]])) else where
+        """The ranges of a section go to one thread, in order."""
+        return int(sections[where[0]]) if index.is_whole(int(load.shards[where[0]])) else where
 
-    list(bench.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, wanted), reader)]))
+    starts, ends = load.bounds.T
+    apart = (np.diff(sections) != 0) | ((starts[1:] != ends[:-1]) & index.format.has_table)
+    list(bench.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, apart, wanted), reader)]))
     return fetched
 
 
@@ -77,10 +80,10 @@ def runs(apart: Any) -> list[tuple[int, int]]:
     return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(apart) + 1]))
 
 
-def _ranges(load: Located, wanted: Numbers) -> Iterator[tuple[int, int]]:
-    """Stretches of the load that adjoin in a shard and together cover `wanted`."""
+def _ranges(load: Located, apart: Any, wanted: Numbers) -> Iterator[tuple[int, int]]:
+    """Stretches of the load that can be read at once and together cover `wanted`."""
     starts, ends = load.bounds.T
-    stretch = np.append(0, np.cumsum((np.diff(load.shards) != 0) | (starts[1:] != ends[:-1])))
+    stretch = np.append(0, np.cumsum(apart))
     far = starts[wanted[1:]] - ends[wanted[:-1]] > _CHEAPER_THAN_A_REQUEST
     for low, high in runs((np.diff(stretch[wanted]) != 0) | far):
         run = wanted[low:high]

@@ -1,13 +1,12 @@
 """A counted source: how many samples each shard holds, and where they lie."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from streammix.catalog.tables import BOUNDS_BYTES, Entry, IndexFolder, could_be_bounds, is_table_of, scan
 from streammix.errors import ShardError, StorageError
-from streammix.formats.protocol import Bounds, ShardFormat
+from streammix.formats.protocol import Bounds, ShardFormat, digest_of
 from streammix.storage.files import File, is_local, printable, redact
 from streammix.storage.store import Store
 
@@ -31,19 +30,26 @@ class Index:
         self.firsts = np.cumsum([0, *(entry.samples for entry in entries)])  # each shard's first sample, then the total
         self.samples = int(self.firsts[-1])
         self.extent = sum(entry.extent for entry in entries)
-        self.digest = hashlib.blake2b("".join(entry.table for entry in entries).encode(), digest_size=8).hexdigest()
+        self.digest = digest_of(*((f"{one.mark} " if one.sections else one.table).encode() for one in entries))
+        self.sections = self.firsts  # the same for the parts that are each read from their start, if shards are whole
+        if not format.has_table:
+            sizes, times = np.array([(0, 1), *(run for entry in entries for run in entry.sections)]).T
+            self.sections = np.cumsum(np.repeat(sizes, times))
         self._homes, self._held = homes, held
 
     def is_whole(self, shard: int) -> bool:
-        return self.entries[shard].compressed or not self.files[shard].ranges
+        """Whether it, or each of its sections, can only be read from its start."""
+        return self.entries[shard].compressed or not self.files[shard].ranges or not self.format.has_table
 
     def keys(self, store: Store, shard: int) -> list[str]:
-        entry = self.entries[shard]
+        entry, prefix = self.entries[shard], self.format.prefix(self.files[shard])
+        if not self.format.has_table:
+            return [f"{prefix}{row}" for row in range(entry.samples)]
         stored = self._table(store, shard, entry.samples * BOUNDS_BYTES, entry.table_size)
         keys = stored.decode("utf-8", "surrogateescape").split("\0")[:-1]
         if len(keys) != entry.samples:
             raise self.mismatch(shard, 0)
-        return keys
+        return [prefix + key for key in keys] if prefix else keys
 
     def bounds(self, store: Store, shard: int, first: int, stop: int) -> Bounds:
         """Where a shard's samples from `first` to `stop` lie.
@@ -51,6 +57,8 @@ class Index:
         A small table is checked by its digest, and a part of a large one against its neighbours.
         """
         entry = self.entries[shard]
+        if not self.format.has_table:
+            return (np.arange(first, min(stop, entry.samples))[:, None] + (0, 1)) * (entry.extent // entry.samples)
         before, after = max(0, first - 1), min(stop + 1, entry.samples)
         entire = after - before == entry.samples and entry.table_size <= _SMALL_TABLE
         table = self._table(store, shard, before * BOUNDS_BYTES, entry.table_size if entire else after * BOUNDS_BYTES)

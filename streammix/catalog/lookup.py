@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from streammix.catalog.fetching import Pages, fetch, locate, pages_of
 from streammix.catalog.index import Index
+from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError
 from streammix.formats.bytewise import SCAN_CHUNK
-from streammix.formats.expanding import Expanded
+from streammix.formats.expanding import Expanded, decompressor_bytes
 from streammix.formats.protocol import Bench, Sample
 from streammix.storage.arena import Room
 from streammix.storage.cache import CHUNK
@@ -22,6 +23,25 @@ from streammix.storage.store import Access, Store, concurrently
 
 _LOCAL_READS = 4
 _REMOTE_READS = 64
+_LARGEST_SECTION = 128_000_000  # bytes of memory
+
+
+def check_reach(shards: ShardSet) -> None:
+    """Refuse shards in which a single sample costs far too much. The usual case is told before a long scan."""
+    if shards.format.has_table:
+        with Store(shards.access) as store:
+            first = shards.files[0]
+            if not store.cache and (not first.ranges or decompressor_bytes(store.read(first, 0, 512))):
+                raise needs_cache(first)
+        return
+    for file, entry in zip(shards.files, shards.index().entries, strict=True):
+        rows = max((size for size, _ in entry.sections), default=0)
+        if (size := rows * entry.extent // max(1, entry.samples) * shards.expansion) > _LARGEST_SECTION:
+            raise ConfigError(
+                f"{printable(file.shown)} has a row group of about {size:,.0f} bytes, over {_LARGEST_SECTION:,}, and a "
+                "row can only be read from its group's start. Write smaller row groups, ask for fewer columns, or "
+                "stream the files with Shards."
+            )
 
 
 def needs_cache(file: File) -> ConfigError:
@@ -85,7 +105,7 @@ class Lookup:
     def _check_cache(self) -> None:
         index, cache = self.index, self._access.cache
         shards = [shard for shard, entry in enumerate(index.entries) if entry.samples and index.is_whole(shard)]
-        if not shards:
+        if not shards or not index.format.has_table:
             return
         if cache is None:
             raise needs_cache(index.files[shards[0]])

@@ -2,50 +2,72 @@
 
 import copy
 import hashlib
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from streammix.catalog.counting import Census
+from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
 from streammix.errors import ConfigError, ShardError
-from streammix.formats.protocol import Probe
-from streammix.formats.registry import format_of
+from streammix.formats.protocol import Probe, ShardFormat
 from streammix.plan.layout import BLOCK_STEP, Facts
 from streammix.storage.files import File, printable, redact
-from streammix.storage.listing import Urls, list_files, relative_names, warn_of_idle_options
+from streammix.storage.listing import Urls, relative_names, warn_of_idle_options
 from streammix.storage.store import Access, Store, concurrently
 
 IndexOption = bool | str | os.PathLike[str] | None
+Columns = str | Iterable[str] | None
+
+_BULK_OF_A_FILE = 256_000
 
 
 def refusal(problem: str) -> ShardError:
     return ShardError(f'{problem}, or pass on_error="skip".')
 
 
+def _column_names(columns: Columns, kind: type[ShardFormat]) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    if not kind.has_rows:
+        raise ConfigError(f"columns= is for rows, but these shards are read as {kind.name}. Pick fields with to_tuple.")
+    names = (columns,) if isinstance(columns, str) or not isinstance(columns, Iterable) else tuple(columns)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ConfigError(f'columns must be a list of different names, such as ["text"], but is {columns!r}.')
+    return names
+
+
 class ShardSet:
     """Lists the shards at once. The probe and the index are made when first asked for, and kept."""
 
-    def __init__(self, urls: Urls, access: Access, index: IndexOption = None) -> None:
+    def __init__(
+        self, urls: Urls, access: Access, index: IndexOption = None, format: str | None = None, columns: Columns = None
+    ) -> None:
         if not isinstance(index, bool | str | os.PathLike | None):
             raise ConfigError(f"index must be True, False or the index's location, but is {index!r}.")
         self.access = access
         self.index_option = index
         self.location = None if isinstance(index, bool) else index
         with Store(access) as store:
-            self.files = list_files(urls, store)
+            self.files, kind = find_shards(urls, store, format)
         warn_of_idle_options([*(file.url for file in self.files), str(self.location or self.files[0].url)], access)
-        self.format = format_of(self.files)
+        self.format = kind(relative_names(self.files)[0] if kind.has_rows else "", _column_names(columns, kind))
         # The shards laid end to end. An empty file takes room too, so that some block comes across it.
         self.starts = np.cumsum([0, *(max(1, -(-file.size // BLOCK_STEP)) for file in self.files)]) * BLOCK_STEP
         self.size = int(self.starts[-1])
+        # What counting weighs when a mix decides on it: many small files take as long as a few large ones.
+        self.bulk = max(self.size, len(self.files) * _BULK_OF_A_FILE * kind.has_rows)
         self._probe: Probe | None = None
         self._index: Index | None = None
         self._open_bytes: int | None = None
         self.wholes: dict[int, bool] = {}  # by shard, as readers find out
+        if kind.has_rows:
+            self.probe()  # it settles the columns that every shard must have
 
     @classmethod
     def of(cls, source: Mapping[str, Any]) -> Self:
@@ -56,7 +78,11 @@ class ShardSet:
                 vars(shards).update(index_option=source["index"], location=source["index"], _index=None)
             return shards
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
-        return cls(source["urls"], access, source.get("index"))
+        return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
+
+    @property
+    def expansion(self) -> float:
+        return self.probe().expansion if self.format.has_rows else 1
 
     def __repr__(self) -> str:
         return f"{len(self.files):,} shard(s) in {printable(redact(relative_names(self.files)[0]))}"
@@ -67,20 +93,28 @@ class ShardSet:
         listing = list(zip(relative_names(self.files)[1], [file.size for file in self.files], strict=True))
         return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
 
-    def facts(self, counted: bool, *, skips: bool, shuffle: bool) -> Facts:
-        """What planning needs. Unless the source `skips`, damage that is known already is refused here."""
-        problems = self.indexed_problems() if counted else self.probe().problems
-        if problems and not skips:
-            can_skip = self.index().samples if counted else self.probe().sound or self.files != self._probed
+    def refuse_damage(self, counted: bool) -> None:
+        """That is known already."""
+        problems = self.counted_problems() if counted else []
+        if problems := problems + (self.probe().problems if self.format.has_rows or not counted else []):
+            can_skip = self.probe().sound or self.files != self._probed if not counted else self.index().samples
             raise refusal(problems[0]) if can_skip else ShardError(f"{problems[0]}.")
+
+    def facts(self, counted: bool, *, skips: bool, shuffle: bool) -> Facts:
+        """What planning needs."""
+        if not skips:
+            self.refuse_damage(counted)
         if not counted:
-            (typical, whole, content, *_), samples = self.probe(), 0
+            (typical, whole, content, *_, density, section), samples = self.probe(), 0
+            more = {"density": density, "section": section}
         elif (index := self.index()).samples:
-            content, samples, typical = index.digest, index.samples, -(-index.extent // index.samples)
+            content, samples = index.digest, index.samples
+            typical = math.ceil(-(-index.extent // samples) * self.expansion)
             whole = any(map(index.is_whole, range(len(self.files))))
+            more = {"sections": len(index.sections) - 1}
         else:  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
             return self.facts(False, skips=skips, shuffle=shuffle)
-        return Facts(
+        facts = Facts(
             kind="counted" if counted else "uncounted",
             fingerprint=f"{len(self.files):,} shard(s) of {self.size:,} bytes, names and sizes {self.digest}, "
             f"contents {content}, shuffle={shuffle}",
@@ -90,6 +124,9 @@ class ShardSet:
             typical=typical,
             whole=whole,
         )
+        if not self.format.has_rows:
+            return facts
+        return replace(facts, fingerprint=f"{facts.fingerprint}, columns={self.format.columns}", **more)
 
     @property
     def _probed(self) -> list[File]:
@@ -133,7 +170,7 @@ class ShardSet:
     def _addresses(self) -> set[str]:
         return {printable(file.shown) for file in self.files}
 
-    def indexed_problems(self) -> list[str]:
+    def counted_problems(self) -> list[str]:
         """One text for each problem that the scan met. The index keeps only the words of a shard's first."""
         pairs = zip(self.files, self.index().entries, strict=True)
         return [printable(file.shown + entry.problem) for file, entry in pairs for _ in range(min(entry.damaged, 1000))]

@@ -9,7 +9,6 @@ An index is a folder:
 
 import hashlib
 import logging
-import zlib
 from typing import Annotated
 
 import msgspec
@@ -18,13 +17,13 @@ import numpy as np
 from streammix.errors import ShardError, StorageError
 from streammix.formats.bytewise import SMALL_GAP
 from streammix.formats.protocol import Advance, ShardFormat
+from streammix.formats.registry import FORMATS
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, is_http, printable, redact
 from streammix.storage.store import Store
 
 FORMAT = 1
 BOUNDS_BYTES = 16
-_MARKED_BYTES = 16 << 10
 _LARGEST_MANIFEST = 1 << 30
 
 log = logging.getLogger("streammix")
@@ -38,7 +37,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     name: str  # relative to the shards' common folder
     size: _Count
     identity: str
-    mark: int  # a checksum of both ends, which recognises a copy
+    mark: int  # a checksum, which recognises a copy
     samples: _Count
     extent: _Count  # the size after decompression
     table: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
@@ -46,6 +45,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     compressed: bool = False
     damaged: _Count = 0  # how many problems the scan met...
     problem: str = ""  # ...and the first of them
+    format: str = FORMATS[0].name
+    sections: tuple[tuple[_Count, _Count], ...] = ()  # so many samples, so many times; with these it has no table
 
 
 class _ForeignError(ShardError):
@@ -70,7 +71,9 @@ def decode_manifest(data: bytes, shown: str) -> list[Entry]:
             raise ShardError(f"The index {shown} has format {version}; this release reads {FORMAT}. Upgrade streammix.")
         entries = msgspec.json.decode(data, type=_Manifest).shards
         for entry in entries:
-            if entry.samples * BOUNDS_BYTES > entry.table_size or entry.samples > entry.extent:
+            listed = sum(size * times for size, times in entry.sections if size)
+            held = listed == entry.samples if entry.sections else entry.samples * BOUNDS_BYTES <= entry.table_size
+            if not held or entry.samples > entry.extent or sum(times for _, times in entry.sections) > entry.size:
                 raise ValueError(f"{entry.name!r} cannot hold {entry.samples} samples")
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise (ShardError if data.startswith(b'{"format"') else _ForeignError)(
@@ -79,17 +82,13 @@ def decode_manifest(data: bytes, shown: str) -> list[Entry]:
     return entries
 
 
-def mark_of(store: Store, file: File) -> int:
-    tail = store.read(file, max(_MARKED_BYTES, file.size - _MARKED_BYTES), file.size)
-    return zlib.crc32(store.read(file, 0, _MARKED_BYTES) + tail)
-
-
 def scan(store: Store, format: ShardFormat, file: File, name: str, advance: Advance) -> tuple[Entry, bytes]:
     """Count a shard's samples, and return its entry and its table."""
-    samples, table, extent, compressed, problems = format.count(store, file, advance)
+    samples, table, extent, compressed, problems, sections = format.count(store, file, advance)
     problem = problems[0].removeprefix(printable(file.shown)) if problems else ""
-    of_file = printable(name), file.size, file.identity, mark_of(store, file)
-    return Entry(*of_file, samples, extent, _digest(table), len(table), compressed, len(problems), problem), table
+    of_file = printable(name), file.size, file.identity, format.mark(store, file)
+    of_table = samples, extent, _digest(table), len(table)
+    return Entry(*of_file, *of_table, compressed, len(problems), problem, format.name, tuple(sections)), table
 
 
 def _digest(table: bytes) -> str:
@@ -141,14 +140,16 @@ class IndexFolder:
             return None
 
     def write_entry(self, store: Store, file: File, entry: Entry, table: bytes) -> None:
-        store.write(self.table(entry).url, table)
+        if not entry.sections:
+            store.write(self.table(entry).url, table)
         store.write(f"{self.url}/entries/{file.key}.json", encode_manifest([entry]))
 
     def table(self, entry: Entry) -> File:
         return File(f"{self.url}/tables/{entry.table}", entry.table_size)
 
     def holds_table(self, store: Store, entry: Entry) -> bool:
-        return is_table_of(self._read(store, f"tables/{entry.table}", entry.table_size) or b"", entry)
+        table = self._read(store, f"tables/{entry.table}", entry.table_size) if entry.table_size else b""
+        return not entry.table_size or is_table_of(table or b"", entry)
 
     def _entries(self, store: Store, name: str) -> list[Entry] | None:
         data = self._read(store, name, _LARGEST_MANIFEST)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from streammix.formats.expanding import Expanded, decompressor_bytes
-from streammix.formats.protocol import Advance, Bench, Bounds, Contents, Found, Opened, ShardFormat
+from streammix.formats.protocol import Advance, Bench, Bounds, Contents, Found, Note, Opened, ShardFormat
 from streammix.plan.layout import MOST_EXPANSION
 from streammix.storage.arena import Room
 from streammix.storage.files import File
@@ -24,20 +24,28 @@ class ByteFormat(ShardFormat):
     def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
         """`data` lies at `start`, and holds whole samples."""
 
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+        yield from self.entries(Expanded(store, file, chunk))
+
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+        yield from self.entries(source := Expanded(store, file, SCAN_CHUNK, advance))
+        if source.compressed:
+            note("sequential", " (compressed)")
+
     def open_bytes(self, store: Store, file: File) -> int:
         return min(MOST_EXPANSION * file.size, decompressor_bytes(store.read(file, 0, 64)))
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         source = Expanded(store, file, SCAN_CHUNK, advance)
         bounds: list[int] = []
-        keys, problems, joined = [], [], False
+        keys, problems, joined, prefix = [], [], False, len(self.prefix(file))
         for found in self.entries(source):
             problems += found.problems()
             for entry, start, end in zip(*found, strict=True):
                 if type(entry) is dict:
                     # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
                     bounds += bounds[-1] if joined and start - bounds[-1] <= SMALL_GAP else start, end
-                    keys.append(entry["__key__"] + "\0")
+                    keys.append(entry["__key__"][prefix:] + "\0")
                 joined = type(entry) is dict
         if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
             bounds, keys = [], []

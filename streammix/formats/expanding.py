@@ -61,11 +61,11 @@ class Expanded:
         self.position = 0
         self.damage: Damage | None = None  # why decompression ended early
         self.corrupt = False  # not merely cut, so the bytes before the damage may be wrong too
-        self._store, self._advance, self._careful = store, advance, False
+        self.store, self._advance, self._careful = store, advance, False
         self._stream, self.compressed = self._open()
 
     def _open(self) -> tuple[Any, bool]:
-        stored = io.BufferedReader(_Ranges(self._store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
+        stored = io.BufferedReader(_Ranges(self.store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
         magic: Any = _MAGIC.match(stored.peek())
         return xopen(stored, "rb", threads=0, format=magic.lastgroup) if magic else stored, bool(magic)
 

@@ -1,7 +1,10 @@
 """What the catalog, the readers and the commands need of a shard format."""
 
+import hashlib
 import operator
 import re
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -17,6 +20,8 @@ Sample = dict[str, Any]
 Bounds = NDArray[np.int64]  # for each sample, its start and its end in the shard
 Advance = Callable[[int], None]  # is told of the stored bytes as they are read
 Note = Callable[[str, str], None]  # takes a kind of finding of `streammix check`, and what follows the shard's name
+
+_MARKED_BYTES = 16 << 10
 
 
 class Problem(NamedTuple):
@@ -53,11 +58,14 @@ Part = Found | Offsets | Iterator[Found]  # an iterator is not read until a load
 
 
 class Probe(NamedTuple):
-    typical: int  # bytes for each sample
+    typical: int  # bytes of memory for each sample
     whole: bool  # the shards should be read front to back, not cut into blocks
     digest: str  # of the samples seen
     problems: list[str]
     sound: bool  # whether it saw a sample
+    expansion: float = 1  # bytes of memory for each byte between a sample's bounds
+    density: float = 1  # and for each stored byte
+    section: int = 0  # the stored bytes of a part of a shard that can only be read from its start, if it has such
 
 
 class Contents(NamedTuple):
@@ -66,6 +74,7 @@ class Contents(NamedTuple):
     extent: int  # the size after decompression
     compressed: bool
     problems: list[str]
+    sections: Sequence[tuple[int, int]] = ()  # if it has any: so many samples, so many times
 
 
 class Block(NamedTuple):
@@ -80,6 +89,7 @@ class Bench(NamedTuple):
     store: Store
     typical: int = 0
     chunk: int = 0  # what a shard that is read front to back takes in at a time; 0 to read it in any order
+    slack: int = 0  # how far a block's border may move to meet a section's
     room: Room | None = None
     turn: AbstractContextManager[object] = nullcontext()  # to hold while parsing
     each: Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]] = map  # on several threads
@@ -88,36 +98,73 @@ class Bench(NamedTuple):
 
 class Opened(Protocol):
     def read(self, bounds: Bounds, room: Room | None) -> Found:
-        """The samples within these bounds, which adjoin."""
+        """The samples within these bounds, which adjoin if the format has a table."""
 
     def verify(self, was_sound: bool) -> None:
         """The last sample has been read, so check the shard's own checksum."""
 
 
-class ShardFormat(Protocol):
-    """The same bytes always give the same entries, in the same parts: states rest on it."""
+class ShardFormat(ABC):
+    """One source's way to read its shards. The same bytes always give the same entries in the same parts.
 
+    Args:
+        folder: that all the shards lie in.
+        columns: of a format that has rows; None for all.
+        stored_keys: a row's own `__key__` is kept.
+    """
+
+    name: ClassVar[str]
     names: ClassVar[re.Pattern[str]]  # of its files
-    grain: ClassVar[int]  # that divides all bounds
+    keys: ClassVar[str]  # what a sample's key is, for messages
+    grain: ClassVar[int] = 1  # that divides all bounds
+    has_rows: ClassVar[bool] = False  # its samples have columns of any type, and keys that tell their place
+    has_table: ClassVar[bool] = True  # else a shard's samples are taken to be all of one size
 
+    def __init__(self, folder: str = "", columns: tuple[str, ...] | None = None, stored_keys: bool = False) -> None:
+        self.folder, self.columns, self.stored_keys = folder, columns, stored_keys
+
+    @abstractmethod
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
         """Look into these few of a source's shards."""
 
+    @abstractmethod
     def is_whole(self, store: Store, file: File) -> bool:
         """Whether the shard can only be read from its start."""
 
+    @abstractmethod
     def open_bytes(self, store: Store, file: File) -> int:
-        """About how much memory it takes to have the shard open, beside what has been read from it."""
+        """About how much memory it takes to have a section of the shard open, beside what has been read from it."""
 
+    @abstractmethod
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
         """From front to back, about `chunk` bytes at a time."""
 
+    @abstractmethod
     def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
         """Like `read`, with every check that the format has."""
 
+    @abstractmethod
     def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
         """What belongs to each block. Every entry of a shard belongs to just one of the blocks that it is cut into."""
 
+    @abstractmethod
     def count(self, store: Store, file: File, advance: Advance) -> Contents: ...
 
+    @abstractmethod
     def open(self, bench: Bench, file: File) -> Opened: ...
+
+    def bytes_to_count(self, file: File) -> int:
+        return file.size
+
+    def mark(self, store: Store, file: File) -> int:
+        """A checksum that is quick to get, by which an index recognises a copy of the shard."""
+        tail = store.read(file, max(_MARKED_BYTES, file.size - _MARKED_BYTES), file.size)
+        return zlib.crc32(store.read(file, 0, _MARKED_BYTES) + tail)
+
+    def prefix(self, file: File) -> str:
+        """Of the keys of the shard's samples. An index leaves it out, since it depends on the other shards."""
+        return f"{file.shown[len(self.folder) + 1 :]}:" if self.has_rows else ""
+
+
+def digest_of(*parts: bytes) -> str:
+    return hashlib.blake2b(b"".join(parts), digest_size=8).hexdigest()

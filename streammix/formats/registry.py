@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from streammix.formats.jsonl import JsonLines
+from streammix.formats.parquet.format import Parquet
 from streammix.formats.protocol import ShardFormat
 from streammix.formats.tar.format import Tar
 from streammix.storage.files import File
 
-FORMATS: list[type[ShardFormat]] = [Tar]
+FORMATS: list[type[ShardFormat]] = [Tar, Parquet, JsonLines]
 
 
-def format_of(files: Sequence[File]) -> ShardFormat:
-    """The first format that some file's name shows, or else the first of all."""
-    return next((one for one in FORMATS if any(one.names.search(file.shown) for file in files)), FORMATS[0])()
+def kinds_of(files: Sequence[File]) -> list[type[ShardFormat]]:
+    """The formats that the files' names show."""
+    shown = [file.shown for file in files]
+    return [kind for kind in FORMATS if any(map(kind.names.search, shown))]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from streammix.errors import ConfigError
+from streammix.formats.rows import embedded_file
 from streammix.pipeline.fields import Fields, checked_dict
 from streammix.pipeline.media import Audio, Tensors, check_expansion
 
@@ -41,13 +42,10 @@ class Decode:
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         decoded = dict(checked_dict(sample))
         for field, value in sample.items():
-            if (
-                type(value) is bytes
-                and not field.startswith("__")
-                and (self._only is None or field.lower() in self._only)
-            ):
+            file = (field, value) if type(value) is bytes else embedded_file(value)
+            if file and not field.startswith("__") and (self._only is None or field.lower() in self._only):
                 try:
-                    decoded[field] = self._decode("." + field, value)
+                    decoded[field] = self._decode("." + file[0], file[1])
                 except Exception as error:
                     error.add_note(f"in field {field!r}")
                     raise

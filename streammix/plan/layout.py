@@ -26,6 +26,8 @@ _BLOCK_BYTES = 4 << 20
 _BLOCK_SAMPLES = 32  # an uncounted block reads about two samples past its end
 _WINDOW_BLOCKS = 32
 _FEWEST_WINDOW_BLOCKS = 12
+_SECTIONS_FOR_EACH_LANE = 8  # with fewer, lanes could not get even shares of whole ones
+_FINE_BLOCKS = 256  # for each lane, where sections are shared
 _WINDOW_IN_MEMORY = 4096  # indices of a map-style dataset
 
 
@@ -38,9 +40,13 @@ class Facts(msgspec.Struct, frozen=True):
     samples: Count = 0  # if counted
     shards: Count = 0
     size: Count = 0  # bytes, with each shard rounded up to BLOCK_STEP
-    typical: Count = 0  # bytes for each sample; 0 for a source that takes no buffer
+    typical: Count = 0  # bytes of memory for each sample; 0 for a source that takes no buffer
     whole: bool = False  # its shards are read front to back
     bare: bool = False  # an iterable that may or may not split itself
+    # The service's id holds these facts as JSON, in which what is unset does not show.
+    density: float | UnsetType = UNSET  # bytes of memory for each stored byte, if not 1
+    section: Count | UnsetType = UNSET  # if uncounted: the stored bytes of a part that is read from its start
+    sections: Count | UnsetType = UNSET  # if counted: the number of those, if not that of the shards
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -72,19 +78,26 @@ def budgets(buffer: int, recipe: Recipe, sources: dict[str, Facts]) -> dict[str,
 
 
 def layout_for(facts: Facts, budget: int, lanes: int) -> Layout:
-    typical = facts.typical
+    typical, counted = facts.typical, facts.kind == "counted"
     if not typical:
         return Layout(facts.kind, max(1, facts.samples))
     if facts.whole:
-        thrifty = open_at_most(budget, MOST_EXPANSION * facts.size // facts.shards) < OPEN_SHARDS
-        units = facts.samples if facts.kind == "counted" else facts.shards
-        return Layout(facts.kind, units, 0, typical, thrifty or UNSET)
-    size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, facts.size // (lanes * _WINDOW_BLOCKS))
-    if facts.kind == "counted":
+        thrifty = facts.sections or open_at_most(budget, MOST_EXPANSION * facts.size // facts.shards) < OPEN_SHARDS
+        return Layout(facts.kind, facts.samples if counted else facts.shards, 0, typical, bool(thrifty) or UNSET)
+    if counted:
+        size = facts.samples * typical if facts.sections else facts.size
+        size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, size // (lanes * _WINDOW_BLOCKS))
         return Layout(facts.kind, facts.samples, max(1, size // typical), typical)
-    fits = min(budget, max(budget // _FEWEST_WINDOW_BLOCKS, 4 * typical), facts.size // lanes)
-    block = max(1, min(max(size, _BLOCK_SAMPLES * typical), fits) // BLOCK_STEP) * BLOCK_STEP
-    return Layout(facts.kind, -(-facts.size // block), block, typical)
+    budget, stored = _stored(facts, budget), _stored(facts, typical)
+    size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, facts.size // (lanes * _WINDOW_BLOCKS))
+    fits = min(budget, max(budget // _FEWEST_WINDOW_BLOCKS, 4 * stored), facts.size // lanes)
+    size = min(max(size, _BLOCK_SAMPLES * stored), fits)
+    if facts.section and facts.size >= lanes * _SECTIONS_FOR_EACH_LANE * facts.section:
+        size = max(min(size, facts.size // (lanes * _SECTIONS_FOR_EACH_LANE)), facts.section + BLOCK_STEP)
+    elif facts.section:
+        size = facts.size // (lanes * _FINE_BLOCKS)
+    block = max(1, size // BLOCK_STEP) * BLOCK_STEP
+    return Layout(facts.kind, -(-facts.size // block), block, typical, bool(facts.section) or UNSET)
 
 
 def window_for(facts: Facts, layout: Layout, budget: int) -> int:
@@ -92,9 +105,21 @@ def window_for(facts: Facts, layout: Layout, budget: int) -> int:
     if not layout.typical:
         return _WINDOW_IN_MEMORY
     if layout.kind == "counted":
-        across = 0 if layout.block else OPEN_SHARDS * layout.units // facts.shards
+        across = 0 if layout.block else OPEN_SHARDS * layout.units // (facts.sections or facts.shards)
         return max(1, budget // layout.typical, across)
-    return max(1, budget // layout.block) if layout.block else max(OPEN_SHARDS, budget * facts.shards // facts.size)
+    budget = _stored(facts, budget)
+    if not layout.block:
+        return max(OPEN_SHARDS, budget * facts.shards // facts.size)
+    return max(1, budget // layout.block, kept_together(layout, facts.section or 0))
+
+
+def kept_together(layout: Layout, section: int) -> int:
+    """The number of blocks that hold as many sections as a lane reads at once."""
+    return -(-OPEN_SHARDS * section // layout.block)
+
+
+def _stored(facts: Facts, memory: int) -> int:
+    return max(1, int(memory / facts.density)) if facts.density else memory
 
 
 def open_at_most(budget: int, memory: int) -> int:

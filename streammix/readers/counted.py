@@ -7,8 +7,9 @@ import numpy as np
 
 from streammix.catalog.fetching import Located, fetch, locate, pages_of, runs
 from streammix.formats.protocol import Opened, Sample
+from streammix.formats.rows import own_copy
 from streammix.plan.deal import Piece
-from streammix.plan.order import Numbers, block_order, shuffled
+from streammix.plan.order import Numbers, block_order, derive, permuted, shuffled
 from streammix.readers.stock import Listed
 from streammix.readers.windows import Load, WindowReader
 
@@ -22,7 +23,7 @@ class CountedReader(WindowReader):
         self._pages = pages_of(self._index, self._bench.store)
         self._open: dict[int, Opened] = {}
         self._held: dict[int, Sample] = {}  # a source that fits its budget is fetched only once
-        self._problems = self._shards.indexed_problems()
+        self._problems = self._shards.counted_problems()
 
     def loads(self, piece: Piece) -> Iterator[Load]:
         # The index leaves out what is damaged, so the lane that begins a pass reports it.
@@ -31,7 +32,7 @@ class CountedReader(WindowReader):
         self._open.clear()
         for numbers, shards_go_on in self._parts(piece):
             if range(len(numbers))[piece.within(passed, len(numbers))]:
-                for load in self._fitting(locate(self._index, bench, self._pages, numbers), piece.budget):
+                for load in self._fitting(locate(self._index, bench, self._pages, numbers), self._reach(piece)):
                     chosen = self._chosen(piece, passed, len(load.numbers))
                     passed += len(load.numbers)
                     if len(chosen):
@@ -51,20 +52,29 @@ class CountedReader(WindowReader):
                 numbers = np.sort(block_order(piece.start, piece.stop, layout.units, layout.block, seed))
             yield numbers, False
             return
-        # The pass permutes whole shards. A few at once each give a slice to every part, from front to back.
-        firsts = self._index.firsts
+        # The pass permutes whole sections. A few at once each give a slice to every part, from front to back.
+        firsts = self._index.sections
         order = shuffled(len(firsts) - 1, seed) if self._shuffle else np.arange(len(firsts) - 1)
         edges = np.append(0, np.cumsum(np.diff(firsts)[order]))
         lows = firsts[order] + np.maximum(piece.start, edges[:-1]) - edges[:-1]
         highs = firsts[order] + np.minimum(piece.stop, edges[1:]) - edges[:-1]
-        stretches = list(zip(lows[lows < highs].tolist(), highs[lows < highs].tolist(), strict=True))
+        stretches = np.column_stack([lows, highs, order])[lows < highs].tolist()
         groups = -(-len(stretches) // self._open_at_once(piece))
         for group in range(groups):
-            together = sorted(stretches[len(stretches) * group // groups : len(stretches) * (group + 1) // groups])
-            parts = -(-sum(high - low for low, high in together) * layout.typical // piece.budget)
+            chosen = sorted(stretches[len(stretches) * group // groups : len(stretches) * (group + 1) // groups])
+            together = [self._numbers(low, high, section, seed) for low, high, section in chosen]
+            parts = -(-sum(map(len, together)) * layout.typical // piece.budget)
             for part in range(parts):
-                cuts = [[low + (high - low) * edge // parts for edge in (part, part + 1)] for low, high in together]
-                yield np.concatenate([np.arange(low, high) for low, high in cuts]), part + 1 < parts
+                cuts = [one[len(one) * part // parts : len(one) * (part + 1) // parts] for one in together]
+                cuts = [np.arange(cut.start, cut.stop) if isinstance(cut, range) else cut for cut in cuts]
+                yield np.concatenate(cuts), part + 1 < parts
+
+    def _numbers(self, low: int, high: int, section: int, seed: int) -> Any:
+        """Lanes that share a row group each take rows from all over it, since a sorted table may be just one."""
+        first, stop = self._index.sections[section : section + 2].tolist()
+        if self._index.format.has_table or not self._shuffle or high - low == stop - first:
+            return range(low, high)
+        return first + np.sort(permuted(np.arange(low, high) - first, stop - first, derive(seed, section)))
 
     @staticmethod
     def _fitting(part: Located, budget: int) -> Iterator[Located]:
@@ -76,8 +86,8 @@ class CountedReader(WindowReader):
             yield Located(part.numbers[low:high], part.shards[low:high], part.bounds[low:high])
 
     def _samples(self, load: Located, chosen: Numbers, piece: Piece) -> Listed:
-        fits = self._index.extent <= piece.budget
-        bench = self._bench_for(piece, with_room=not fits and self._layout.typical >= _WORTH_A_VIEW)
+        fits, has_rows = self._index.extent <= self._reach(piece), self._index.format.has_rows
+        bench = self._bench_for(piece, with_room=not (fits or has_rows) and self._layout.typical >= _WORTH_A_VIEW)
         if not fits:
             fetched = fetch(self._index, bench, self._open, load, np.sort(chosen))
             return Listed([fetched[place] for place in chosen.tolist()], has_views=bool(bench.room))
@@ -85,4 +95,5 @@ class CountedReader(WindowReader):
         if missing := sorted(place for place in chosen.tolist() if numbers[place] not in self._held):
             fetched = fetch(self._index, bench, self._open, load, np.array(missing))
             self._held.update({numbers[place]: fetched[place] for place in missing})
-        return Listed([dict(self._held[numbers[place]]) for place in chosen.tolist()])
+        copy: Any = own_copy if has_rows else dict
+        return Listed([copy(self._held[numbers[place]]) for place in chosen.tolist()])

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from streammix.catalog.fetching import runs
 from streammix.formats.protocol import Bench, Block, Found, Offsets, Part, Sample
 from streammix.plan.deal import Piece
-from streammix.plan.order import permuted
+from streammix.plan.layout import kept_together
+from streammix.plan.order import block_order, permuted, shuffled
 from streammix.readers.stock import count_of, stock_of
 from streammix.readers.windows import Load, WindowReader
 
@@ -23,7 +25,8 @@ _Gathered = tuple[list[list[Sample] | Offsets], list[str]]  # a load's samples a
 class UncountedReader(WindowReader):
     def loads(self, piece: Piece) -> Iterator[Load]:
         # A block's overlap stays in the room with it, so it must be small beside the block.
-        bench = self._bench_for(piece, with_room=self._layout.block >= _ROOMY_BLOCK_SAMPLES * self._layout.typical)
+        roomy = self._layout.block >= _ROOMY_BLOCK_SAMPLES * self._layout.typical
+        bench = self._bench_for(piece, with_room=roomy and not self._shards.format.has_rows)
         passed = 0
         for parts, problems in self._unshuffled(piece, bench):
             size = sum(map(count_of, parts))
@@ -33,23 +36,36 @@ class UncountedReader(WindowReader):
                 return
 
     def _unshuffled(self, piece: Piece, bench: Bench) -> Iterator[_Gathered]:
-        units, shards = np.arange(piece.start, piece.stop), self._shards
-        if self._shuffle:
-            units = permuted(units, self._layout.units, self._pass_seed(piece))
-        if self._layout.block:
-            parts = self._read([block for unit in units.tolist() for block in self._blocks(unit)], bench)
+        units, shards, layout = np.arange(piece.start, piece.stop), self._shards, self._layout
+        section, seed = shards.probe().section if shards.format.has_rows else 0, self._pass_seed(piece)
+        if 0 < layout.block < section:
+            # Lanes share sections. A section's blocks stay together, or each of them would decode it again.
+            if self._shuffle:
+                units = np.sort(
+                    block_order(piece.start, piece.stop, layout.units, kept_together(layout, section), seed)
+                )
+            stretches = [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(np.diff(units) != 1)]
+            parts = self._read([block for stretch in stretches for block in self._blocks(*stretch)], bench)
+            parts = [parts[place] for place in shuffled(len(parts), seed)] if self._shuffle else parts
         else:
-            parts = [shards.format.read(bench.store, shards.files[unit], bench.chunk) for unit in units]
+            units = permuted(units, layout.units, seed) if self._shuffle else units
+            if layout.block:
+                blocks = [block for unit in units.tolist() for block in self._blocks(unit, unit + 1)]
+                parts = self._read(blocks, bench._replace(slack=layout.block))
+            else:
+                parts = [shards.format.read(bench.store, shards.files[unit], bench.chunk) for unit in units]
         # In stored order, blocks and whole shards must keep their turns. Shuffled, they are served together.
         groups = [list(group) for _, group in groupby(parts, lambda part: self._shuffle or isinstance(part, Iterator))]
         del parts
+        if not groups:  # a row group may belong to none of these blocks, but every window gives a load
+            yield [], []
         while groups:
             yield from self._fill(groups.pop(0), piece)
 
-    def _blocks(self, unit: int) -> Iterator[tuple[int, Block]]:
-        """A unit of the shards laid end to end, as a block in each shard that it touches."""
-        starts, low = self._shards.starts, unit * self._layout.block
-        high = min(low + self._layout.block, self._shards.size)
+    def _blocks(self, first: int, last: int) -> Iterator[tuple[int, Block]]:
+        """Units of the shards laid end to end, as a block in each shard that they touch."""
+        starts, low = self._shards.starts, first * self._layout.block
+        high = min(last * self._layout.block, self._shards.size)
         for shard in range(int(starts.searchsorted(low, "right")) - 1, int(starts.searchsorted(high))):
             start, stop = int(starts[shard]), int(starts[shard + 1])
             yield shard, Block(self._shards.files[shard], max(low, start) - start, min(high, stop) - start)
@@ -81,7 +97,7 @@ class UncountedReader(WindowReader):
                 size += _gather(founds, load)
                 while waiting and len(reading) < self._open_at_once(piece):
                     reading.append(waiting.popleft())
-                if not reading or size >= piece.budget * 7 // 8:
+                if not reading or size >= self._reach(piece) * 7 // 8:
                     break
                 results = list(self._bench.each(_next_entries, reading))
                 reading = [shard for shard, found in zip(reading, results, strict=True) if found]

@@ -40,6 +40,10 @@ class WindowReader(ABC):
         room = self._arena.room(piece.budget * 5 // 4) if self._arena and with_room else None
         return self._bench._replace(chunk=chunk_for(piece.budget), room=room)
 
+    def _reach(self, piece: Piece) -> int:
+        """The budget in the bytes that lie between samples' bounds."""
+        return max(1, int(piece.budget / self._shards.expansion))
+
     def _pass_seed(self, piece: Piece) -> int:
         return derive(self._seed, "pass", piece.pass_number)
 

@@ -1,4 +1,4 @@
-"""WebDataset tar shards as a map-style dataset."""
+"""Shards as a map-style dataset."""
 
 import logging
 import operator
@@ -8,21 +8,19 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from streammix.catalog.lookup import Lookup, needs_cache
-from streammix.catalog.shardset import IndexOption, ShardSet, refusal
+from streammix.catalog.lookup import Lookup, check_reach
+from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.errors import ConfigError
-from streammix.formats.tar.headers import RECORD
-from streammix.formats.tar.samples import Sample
-from streammix.formats.tar.sequential import TarBytes
+from streammix.formats.protocol import Sample
 from streammix.pipeline.chain import each_through
 from streammix.pipeline.feed import Source
 from streammix.pipeline.items import Context, Item
 from streammix.plan.deal import Piece, Place, Window
 from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
-from streammix.sources.staged import Staged, first_stages
+from streammix.sources.staged import Staged, first_stages, refusing_flaws
 from streammix.storage.listing import Urls
-from streammix.storage.store import Access, Store
+from streammix.storage.store import Access
 
 _REMEDY = 'Mend the sample or the stage, or use on_error="skip" within a Mix.'
 _NO_DROP = "random access cannot drop a sample. Return one, or filter with Shards.select."
@@ -31,7 +29,7 @@ log = logging.getLogger("streammix")
 
 
 class IndexedShards(Staged, Dataset[Any]):
-    """Random access into tar shards, on a disk or in a bucket, by position or by key.
+    """Random access into shards, on a disk or in a bucket, by position or by key.
 
     Positions follow the stored order. The shards are counted at once, by a published index or a cached scan.
 
@@ -43,6 +41,7 @@ class IndexedShards(Staged, Dataset[Any]):
 
     Args:
         urls: a path, folder, glob, brace pattern or fsspec URL, or a list of them.
+        format, columns: as for `Shards`. Parquet's row groups must be small, since each is read from its start.
         index: the index's path or URL. It is built there if it is missing.
         fields: the fields that every sample must have; "jpg;png" accepts either.
         on_error: "skip" leaves damaged samples out. One that fails in a stage can be replaced only in a `Mix`.
@@ -54,6 +53,8 @@ class IndexedShards(Staged, Dataset[Any]):
         self,
         urls: Urls,
         *,
+        format: Literal["tar", "parquet", "jsonl"] | None = None,
+        columns: Columns = None,
         index: IndexOption = None,
         fields: str | Iterable[str] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -65,18 +66,18 @@ class IndexedShards(Staged, Dataset[Any]):
             raise ConfigError("Random access needs an index, so index cannot be False. Stream with Shards instead.")
         access = Access.of(storage_options, cache, limits)
         pipeline = first_stages(fields, on_error, access.limits)
-        shards = ShardSet(urls, access, index)
-        if access.cache is None:  # the usual case is told before a long scan
-            with Store(access) as store:
-                if not (first := shards.files[0]).ranges or TarBytes(store, first, RECORD).compressed:
-                    raise needs_cache(first)
-        if problems := shards.indexed_problems():
-            if not pipeline.skips:
-                raise refusal(problems[0])
+        shards = ShardSet(urls, access, index, format, columns)
+        check_reach(shards)
+        if shards.format.has_rows:
+            pipeline = refusing_flaws(pipeline)
+        if not pipeline.skips:
+            shards.refuse_damage(counted=True)
+        if problems := shards.counted_problems():
             log.warning("IndexedShards leaves out %d damaged place(s). The first: %s.", len(problems), problems[0])
         self._lookup = Lookup(shards.index(), access)
         # A mix reads the samples raw and runs the stages itself, so that what they reject is replaced.
         contents = f", names and sizes {shards.digest}, contents {shards.index().digest}"
+        contents += f", columns={shards.format.columns}" * shards.format.has_rows
         super().__init__(Source(DatasetData(_Raw(self._lookup, shards), contents, draws=False), pipeline))
 
     def __len__(self) -> int:
@@ -117,9 +118,7 @@ class IndexedShards(Staged, Dataset[Any]):
         if isinstance(index, str):
             positions = [position for position in positions if samples[position]["__key__"] == index]
             if not positions:
-                raise KeyError(
-                    f"{self} has no key {index!r:.200}. A key is a member's path up to its name's first dot."
-                )
+                raise KeyError(f"{self} has no key {index!r:.200}. A key is {self._lookup.index.format.keys}.")
             if len(positions) > 1:
                 raise KeyError(f"{len(positions)} samples have the key {index!r}. Use a position: {positions[:8]}.")
         return positions[0]

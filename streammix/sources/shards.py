@@ -1,24 +1,24 @@
-"""WebDataset tar shards as a source."""
+"""Shards of any format as a source."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from streammix.catalog.shardset import IndexOption, ShardSet
+from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
 from streammix.plan.layout import COUNTED_FREELY
 from streammix.readers.shards import ShardData
 from streammix.run.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
-from streammix.sources.staged import first_stages
+from streammix.sources.staged import first_stages, refusing_flaws
 from streammix.sources.streamed import Streamed
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 
 
 class Shards(Streamed):
-    """WebDataset tar shards, on a disk or in a bucket, read where they lie.
+    """WebDataset tars, Parquet or JSON Lines, on a disk or in a bucket, read where they lie.
 
     Iterated alone it yields one pass: each sample once over all ranks and workers. In a `Mix`, the mix's seed and
     ranks apply. The shards are listed at once, so a wrong path fails here.
@@ -29,6 +29,8 @@ class Shards(Streamed):
 
     Args:
         urls: a path, folder, glob, brace pattern or fsspec URL, or a list of them.
+        format: "tar", "parquet" or "jsonl". By default the files' names tell.
+        columns: of Parquet or JSON Lines, the ones to read. By default a row has all of them.
         shuffle: False keeps the stored order within each worker's share.
         index: True counts the samples, by a published index or a cached scan. A path or URL names the index, which is
             built there if it is missing. False never counts. By default only small sources are counted.
@@ -42,6 +44,8 @@ class Shards(Streamed):
         self,
         urls: Urls,
         *,
+        format: Literal["tar", "parquet", "jsonl"] | None = None,
+        columns: Columns = None,
         shuffle: bool = True,
         seed: int = 0,
         index: IndexOption = None,
@@ -58,9 +62,11 @@ class Shards(Streamed):
         ranks, seed = Ranks(rank, world_size), whole_number("seed", seed, 0)
         access = Access.of(storage_options, cache, limits)
         pipeline = first_stages(fields, on_error, access.limits)
-        shards = ShardSet(urls, access, index)
+        shards = ShardSet(urls, access, index, format, columns)
+        if shards.format.has_rows:
+            pipeline = refusing_flaws(pipeline)
         if index:
             shards.index()  # now, or every worker would wait for it
-        counted = shards.size <= COUNTED_FREELY if index is None else bool(index)
+        counted = shards.bulk <= COUNTED_FREELY if index is None else bool(index)
         only_alone = ("rank=", "world_size=") * bool(ranks.given) + ("seed=",) * bool(seed)
         super().__init__(Source(ShardData(shards, shuffle), pipeline, only_alone), ranks, seed, counted)

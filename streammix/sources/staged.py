@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from streammix.errors import ConfigError
+from streammix.formats.rows import sound
 from streammix.pipeline.decoding import Decode, Handler
 from streammix.pipeline.feed import Source
 from streammix.pipeline.fields import Fields, MapFields, Rename
@@ -26,6 +27,11 @@ def first_stages(fields: str | Iterable[str] | None, on_error: str, limits: Limi
         raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
     stages = () if fields is None else (Stage("fields=", Fields.of(fields, "fields").require),)
     return Pipeline(stages, on_error == "skip", limits)
+
+
+def refusing_flaws(pipeline: Pipeline) -> Pipeline:
+    """For a source whose reader may give samples with a flaw. The stage's time counts as reading."""
+    return replace(pipeline, stages=(Stage("read=", sound), *pipeline.stages))
 
 
 class Staged:
@@ -55,6 +61,8 @@ class Staged:
         on_error: OnError | None = None,
     ) -> Self:
         """Decode the fields that are still bytes, by their extension: `cls`, `txt`, `json`, `npy` and so on.
+
+        A column of `bytes` and `path`, as the Hugging Face Hub stores images and audio, is decoded by its content.
 
         Args:
             handlers: an image spec of webdataset's ("pil", "rgb8", "torchrgb", ...), without which images stay bytes;

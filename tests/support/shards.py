@@ -1,6 +1,7 @@
 """Small shards for tests."""
 
 import io
+import json
 import random
 import tarfile
 from pathlib import Path
@@ -41,3 +42,20 @@ def write_source(folder, sizes, *, payload=(20, 900), compress=None, name=None):
         with xopen(folder / f"{shard:03}.tar", "wb", format=format, threads=0) as file:
             file.write(tar_bytes(members))
     return keys
+
+
+def write_rows(folder, files, suffix, **options):
+    """One file for each list of rows: Parquet, with pyarrow's `options`, or JSON Lines compressed as `suffix` says."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number:03}{suffix}" for number in range(len(files))]
+    for path, rows in zip(paths, files, strict=True):
+        if suffix == ".parquet":
+            import pyarrow.parquet
+
+            schema = pyarrow.Table.from_pylist(rows or max(files, key=len)).schema
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), path, **options)
+        else:
+            with xopen(path, "wb", threads=0) as file:
+                file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    return paths

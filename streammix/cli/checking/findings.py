@@ -28,7 +28,7 @@ KINDS = {
     "no-samples": _Kind(
         "error",
         "no sample in any shard",
-        "A sample is a run of members named like KEY.jpg and KEY.cls. `streammix shard` writes them so.",
+        "A sample is a run of members named like KEY.jpg and KEY.cls, as `streammix shard` writes them, or a row.",
     ),
     "bad-index": _Kind(
         "error", "an index that does not fit the shards", "Delete the index's folder, and run `streammix index` again."
@@ -64,7 +64,7 @@ KINDS = {
     "sequential": _Kind(
         "note",
         "shards that can only be read front to back",
-        "None is needed. Plain tars, as `streammix shard` writes them, shuffle better and resume faster.",
+        "None is needed. Files that are not compressed, as `streammix shard` writes, shuffle better and resume faster.",
     ),
     "numbered-fields": _Kind(
         "note",

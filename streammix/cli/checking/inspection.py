@@ -13,6 +13,7 @@ from streammix.cli.common.fields import extension, is_image, payloads, why_undec
 from streammix.cli.common.output import Report, size
 from streammix.errors import ShardError
 from streammix.formats.protocol import Advance, Sample, ShardFormat
+from streammix.formats.rows import FLAW
 from streammix.pipeline.fields import Fields
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.settings import byte_size
@@ -90,7 +91,7 @@ def _inspect(
             for problem in found.problems():
                 findings.add("damage", f"{name}{problem.removeprefix(file.shown)}.")
             for sample in found.samples():
-                _inspect_sample(sample, name, required, decode, tally)
+                _inspect_sample(sample, name, required, decode, tally, format.has_rows)
     except (ShardError, MissingError) as error:  # an outage ends the check instead: it says nothing of the shard
         findings.add("unreadable", str(error).replace(file.shown, name, 1))
     if not tally.samples and not findings.counts.keys() & {"damage", "unreadable"}:
@@ -100,10 +101,14 @@ def _inspect(
     return tally
 
 
-def _inspect_sample(sample: Sample, shard: str, required: Fields | None, decode: bool, tally: _Tally) -> None:
+def _inspect_sample(
+    sample: Sample, shard: str, required: Fields | None, decode: bool, tally: _Tally, is_row: bool
+) -> None:
     key, fields, add = sample["__key__"], payloads(sample), tally.findings.add
     tally.samples += 1
-    for field in _torn_names(key, fields):
+    if FLAW in sample:
+        return add("missing-field", f"{key} {sample[FLAW]}.")
+    for field in () if is_row else _torn_names(key, fields):
         add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
     for field, data in fields.items():
         tally.add_field(field, 1, len(data))

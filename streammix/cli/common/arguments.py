@@ -94,7 +94,11 @@ def read_sources(words: list[str], storage_options: Mapping[str, Any]) -> dict[s
         return read_mix(words, storage_options).sources
     groups: dict[str, list[str]] = {}
     for word in words:
-        is_file = os.path.isfile(word) if is_local(word) else bool(re.fullmatch(r"[^*{\[]*\.t[\w.]+", redact(word)))
+        is_file = (
+            os.path.isfile(word)
+            if is_local(word)
+            else bool(re.fullmatch(r"[^*{\[]*\.(t|parq|pq|(nd)?json)[\w.]*", redact(word)))
+        )
         groups.setdefault(posixpath.dirname(redact(word)) + "/\0" if is_file else word, []).append(word)
     sources: dict[str, dict[str, Any]] = {}
     for urls in groups.values():
@@ -117,7 +121,9 @@ def _pair(word: str) -> re.Match[str] | None:
 def _name_for(url: str, taken: Container[str]) -> str:
     """The last word of the path that is not a shard's number: 'data/photos/{00..99}.tar' is "photos"."""
     path = os.path.abspath(url) if is_local(url) else redact(url)
-    parts = [re.sub(r"[-_.\d]*([*?\[{].*|\.t(ar|gz|bz|xz|zst)\b.*)", "", part) for part in path.split("/")]
+    parts = [
+        re.sub(r"[-_.\d]*([*?\[{].*|\.(t(ar|gz|bz|xz|zst)|parquet|jsonl?)\b.*)", "", part) for part in path.split("/")
+    ]
     name = stem = printable(next(filter(None, reversed(parts)), "shards"))
     number = 1
     while name in taken:

@@ -3,9 +3,14 @@
 import io
 import json
 from collections.abc import Callable, Mapping
+from datetime import date
+from numbers import Number
 from typing import Any
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
+
+from streammix.formats.rows import embedded_file
 
 _IMAGES = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"}
 # By content, since a PNG is often named .jpg; but not every format, since Pillow hands EPS to another program.
@@ -17,20 +22,37 @@ _TEXTS: dict[str, Callable[[str], object]] = {
 }
 
 
+class Value(bytes):
+    """A row's value as bytes, which knows the extension that a tar's member would have."""
+
+    extension = "txt"
+
+
 def payloads(sample: Mapping[str, Any]) -> dict[str, bytes]:
-    return {field: data for field, data in sample.items() if type(data) is bytes}
+    found = {field: _payload(value) for field, value in sample.items() if not str(field).startswith("__")}
+    return {field: data for field, data in found.items() if data is not None}
 
 
-def extension(field: str) -> str:
-    return field.rpartition(".")[2]
+def _payload(value: Any) -> bytes | None:
+    if type(value) is bytes:
+        return value
+    if embedded := embedded_file(value):
+        data = Value(embedded[1])
+        data.extension = embedded[0]
+        return data
+    if isinstance(value, np.ndarray) and value.ndim != 1:
+        return None
+    plain = value.tolist() if isinstance(value, np.ndarray) else value
+    shown = isinstance(plain, str | Number | list | dict | date | None)
+    return Value(str(plain).encode(errors="backslashreplace")) if shown else None
 
 
-def is_image(field: str) -> bool:
-    return extension(field) in _IMAGES
+def extension(field: str, data: object = None) -> str:
+    return data.extension if isinstance(data, Value) else field.rpartition(".")[2]
 
 
-def is_text(field: str) -> bool:
-    return extension(field) in _TEXTS
+def is_image(field: str, data: object = None) -> bool:
+    return extension(field, data) in _IMAGES
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -40,10 +62,10 @@ def open_image(data: bytes) -> Image.Image:
 def why_undecodable(field: str, data: bytes) -> str | None:
     """Judges images, text, labels and JSON as `decode` would. Other fields pass."""
     try:
-        if is_image(field):
+        if is_image(field, data):
             open_image(data).load()
-        elif is_text(field):
-            _TEXTS[extension(field)](data.decode())
+        elif parse := _TEXTS.get(extension(field, data)):
+            parse(data.decode())
     except UnidentifiedImageError:
         return "it is not an image"
     except Exception as error:  # each of Pillow's decoders has its own classes
@@ -51,13 +73,14 @@ def why_undecodable(field: str, data: bytes) -> str | None:
     return None
 
 
-def preview(field: str, data: bytes, longest: int) -> str:
+def preview(field: str, value: Any, longest: int) -> str:
+    data = value if isinstance(value, bytes) else _payload(value) or b""
     if why := why_undecodable(field, data):
         return f"undecodable: {why}"
-    if is_image(field):
+    if is_image(field, data):
         image = open_image(data)
         return f"{image.format} {image.width} x {image.height} {image.mode}"
-    if not is_text(field):
+    if extension(field, data) not in _TEXTS:
         return f"{len(data):,} bytes"
     text = " ".join(data[: 8 * longest].decode(errors="ignore").split())
     return text if len(text) <= longest else text[: longest - 3] + "..."

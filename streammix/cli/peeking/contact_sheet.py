@@ -65,7 +65,7 @@ def _columns(counts: list[int]) -> int:
 
 def _picture(sample: Sample) -> Image.Image | None:
     for field, data in payloads(sample).items():
-        if is_image(field):
+        if is_image(field, data):
             with suppress(Exception):  # its card says why
                 image = open_image(data)
                 if image.mode.startswith(("I", "F")):  # 16-bit and float images would clip to white
@@ -90,7 +90,11 @@ def _card(sample: Sample, side: int, font: Any) -> Image.Image:
     """For a sample without a picture: its text, or else what its fields hold."""
     fields = payloads(sample)
     told = [f"{field}: {preview(field, data, 120)}" for field, data in fields.items()]
-    text = preview("txt", fields["txt"], 120) if "txt" in fields and not any(map(is_image, fields)) else " ".join(told)
+    text = (
+        preview("txt", fields["txt"], 120)
+        if "txt" in fields and not any(map(is_image, fields, fields.values()))
+        else " ".join(told)
+    )
     card = Image.new("RGB", (side, side), "white")
     lines = textwrap.wrap(printable(text), side // 6, max_lines=side // 13, placeholder="...")
     ImageDraw.Draw(card).multiline_text((3, 1), "\n".join(lines), "black", font, spacing=2)

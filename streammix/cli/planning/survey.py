@@ -31,7 +31,7 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
     for name, source in mix_file.sources.items():
         with placed(name):
             shards[name] = ShardSet.of(source)
-    sizes = {name: (one.size, one.index_option) for name, one in shards.items()}
+    sizes = {name: (one.bulk, one.index_option) for name, one in shards.items()}
     counted = counted_sources(sizes, mix_file.needs_length)
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
@@ -52,7 +52,8 @@ def _facts(shards: ShardSet, exact: bool, counted: bool, skips: bool) -> Facts:
     facts = shards.facts(exact and counted, skips=skips, shuffle=True)
     if not (samples := _estimate(shards) if samples is None else samples):
         raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
-    typical = -(-shards.size // samples) if counted and not exact and not facts.whole else facts.typical
+    stored_as_is = not (facts.whole or shards.format.has_rows)
+    typical = -(-shards.size // samples) if counted and not exact and stored_as_is else facts.typical
     return replace(facts, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
 
 
@@ -67,6 +68,8 @@ def _estimate(shards: ShardSet) -> int:
         shard = int(shards.starts.searchsorted(at, "right")) - 1
         file = shards.files[shard]
         with Store(shards.access) as store:
+            if not shards.format.has_table:
+                return shards.format.count(store, file, lambda _: None).samples / max(1, file.size)
             if whole or shards.format.is_whole(store, file):
                 return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), reach)
             start = max(0, min(at - int(shards.starts[shard]), file.size - reach)) // BLOCK_STEP * BLOCK_STEP

@@ -23,7 +23,9 @@ _IGNORED = re.compile(r"(.*/)?(\.[^/]*|[^./]*)|__[^/]*__/.*", re.DOTALL)
 
 
 class Tar(ByteFormat):
+    name = "tar"
     names = SHARD_NAME
+    keys = "a member's path up to its name's first dot"
     grain = RECORD
     probe = staticmethod(probe)
     is_whole = staticmethod(is_whole)

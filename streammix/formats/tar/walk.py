@@ -1,6 +1,5 @@
 """Follow a tar's chain of headers through bytes that arrive in chunks."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from streammix.errors import ShardError
 from streammix.formats.expanding import Damage
+from streammix.formats.impostors import impostor
 from streammix.formats.tar.headers import (
     EXTENDED,
     RECORD,
@@ -28,8 +28,6 @@ from streammix.storage.files import printable
 
 _ZEROS = bytes(RECORD)
 _REGULAR = b"07\0"
-# Text that names a shard, in quotes, on a line of its own or before a count.
-_LIST = re.compile(rb"[^\0]*[\w}*]\.(tar(\.\w+)?|tgz|parquet|jsonl(\.\w+)?)([?\"',\]\r\n\t]|:? \d|\Z)", re.IGNORECASE)
 _UNREADABLE = {
     b"1": "is a hard link, which holds no data. Write the shard again with `tar --hard-dereference`",
     b"2": "is a symbolic link, which holds no data. Write the shard again with `tar --dereference`",
@@ -199,20 +197,4 @@ class Walker:
 
 
 def _not_a_tar(head: bytes) -> Damage:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if not head:
-        return Damage(0, "is an empty file (0 bytes), not a tar")
-    if text.startswith(b"version https://git-lfs"):
-        return Damage(0, "looks like a Git LFS pointer, not a tar", "Fetch the real file with `git lfs pull`")
-    if text.startswith(b"<"):
-        return Damage(0, f"looks like {'an XML error' if text.startswith(b'<?xml') else 'an HTML'} page, not a tar")
-    if text.startswith(b"PAR1"):
-        return Damage(0, "looks like Parquet, not a tar", "Name only the tars, as in '*.tar'")
-    if text.startswith(b"PK\3\4"):
-        return Damage(0, "looks like a zip file, not a tar", "Unpack it, and write shards with `streammix shard`")
-    if b"\0" not in head and _LIST.match(text):
-        remedy = "Pass the paths or URLs in it as a list, or put them in a mix file's urls"
-        return Damage(0, "looks like a list of shards, not a tar", remedy)
-    if text.startswith((b"{", b"[")):
-        return Damage(0, "looks like JSON, not a tar", "If it should be one, copy it again")
-    return Damage(0, "is not a tar, or has a damaged header at byte 0")
+    return impostor(head, "a tar") or Damage(0, "is not a tar, or has a damaged header at byte 0")

@@ -1,0 +1,1 @@
+"""Parquet, by pyarrow, which is imported only when a file is read."""

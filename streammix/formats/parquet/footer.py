@@ -1,0 +1,131 @@
+"""A Parquet file's footer, which tells where its row groups lie and what they hold."""
+
+import io
+import os
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streammix.errors import ConfigError
+from streammix.formats.expanding import Damage
+from streammix.formats.impostors import impostor
+from streammix.formats.rows import ROW_BYTES
+from streammix.storage.faults import describe
+from streammix.storage.files import File
+from streammix.storage.store import Store
+
+_USUAL_BYTES = 4 << 10
+_LARGEST = 256 << 20
+_KEPT_BYTES = 16 << 20  # as they are stored
+_LEAST_SECTION = 1 << 20
+_LOCKS = 256
+
+
+def parquet_module() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ConfigError(f"Reading Parquet needs pyarrow ({error}). Run: pip install 'streammix[parquet]'") from None
+    return pyarrow.parquet
+
+
+class Footer:
+    def __init__(self, stored: bytes, file_size: int) -> None:
+        self.size, self.mark, self._file_size = len(stored), zlib.crc32(stored), file_size
+        self.metadata = parquet_module().read_metadata(io.BytesIO(b"PAR1" + stored))
+        self.schema = self.metadata.schema.to_arrow_schema()
+        groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
+        counts = np.array([group.num_rows for group in groups], np.int64)
+        if (counts < 0).any() or counts.sum() != self.metadata.num_rows or counts.sum() > 2**40:
+            raise ValueError("its row groups do not add up")
+        self.firsts = np.append(0, np.cumsum(counts))  # each row group's first row, then the total
+        self.rows = int(self.firsts[-1])
+        # Rows have no offsets, so a row is taken to be as wide as its group's mean before compression.
+        self.widths = ROW_BYTES + np.array([max(0, group.total_byte_size) for group in groups]) // np.maximum(1, counts)
+        self.offsets = np.append(0, np.cumsum(counts * self.widths)).astype(np.int64)
+
+    @cached_property
+    def owners(self) -> list[str]:
+        """For each stored column, the column of the rows that it is part of."""
+        return [field.name for field in self.schema for _ in range(_leaves(field.type))]
+
+    def chunks(self, group: int, columns: Sequence[str] | None) -> Iterator[Any]:
+        stored = self.metadata.row_group(group)
+        return (stored.column(at) for at, owner in enumerate(self.owners) if not columns or owner in columns)
+
+    @cached_property
+    def edges(self) -> Any:
+        """Where each row group starts, and then the end, stretched over the whole file."""
+        groups = (self.metadata.row_group(group) for group in range(len(self.widths)) if self.owners)
+        edges = np.array([*(range_of(group.column(0))[0] for group in groups), self._file_size - self.size])
+        if len(edges) != len(self.firsts) or (np.diff(edges) <= 0).any():
+            edges = self.offsets
+        return (edges - edges[0]) / max(1, edges[-1] - edges[0]) * self._file_size
+
+    @cached_property
+    def sections(self) -> list[int]:
+        """The first row of each, then the total. Small row groups are taken together."""
+        steps = self.edges // max(1, min(_LEAST_SECTION, self._file_size // 32))
+        return sorted({0, *self.firsts[1:][np.diff(steps) > 0].tolist(), self.rows})
+
+
+def range_of(chunk: Any) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset or 2**62)
+    return start, start + chunk.total_compressed_size
+
+
+def _leaves(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaves(kind.field(at).type) for at in range(kind.num_fields)) or 1
+
+
+class Footers:
+    """The most recently used ones. Threads may share it, and each footer is fetched by one of them."""
+
+    def __init__(self) -> None:
+        self._kept: dict[File, Footer] = {}
+        self._bytes = 0
+        self._locks: dict[tuple[int, int], threading.Lock] = {}  # by process, since a fork may find one held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, ()
+
+    def get(self, store: Store, file: File) -> Footer | Damage:
+        with self._lock(hash(file) % _LOCKS):
+            footer = self._kept.get(file) or _fetch(store, file)
+            with self._lock(_LOCKS):
+                if isinstance(footer, Footer):
+                    self._bytes += 0 if self._kept.pop(file, None) else footer.size + _USUAL_BYTES
+                    self._kept[file] = footer
+                while self._bytes > _KEPT_BYTES and len(self._kept) > 1:
+                    self._bytes -= self._kept.pop(next(iter(self._kept))).size + _USUAL_BYTES
+        return footer
+
+    def _lock(self, number: int) -> threading.Lock:
+        return self._locks.setdefault((os.getpid(), number), threading.Lock())
+
+
+def _fetch(store: Store, file: File) -> Footer | Damage:
+    parquet_module()
+    if not file.ranges:
+        return Damage(0, "is on a server that ignores ranges, and Parquet is read from its end", "Copy it to a disk")
+    tail = store.read(file, max(0, file.size - _USUAL_BYTES), file.size)
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail.endswith(b"PARE"):
+        return Damage(0, "is encrypted Parquet", "Write it again without encryption")
+    if not tail.endswith(b"PAR1") or size + 4 > file.size:
+        cut = Damage(file.size, f"ends at byte {file.size:,} without Parquet's footer, so it is cut short or damaged")
+        return impostor(store.read(file, 0, 512), "Parquet") or cut
+    if size > _LARGEST:
+        return Damage(0, f"has a footer of {size:,} bytes, over {_LARGEST:,}", "Write it with larger row groups")
+    stored = store.read(file, file.size - size, file.size - len(tail)) + tail[-size:]
+    try:
+        return Footer(stored, file.size)
+    except MemoryError:
+        raise
+    except Exception as error:  # pyarrow has many classes
+        return Damage(file.size - size, f"has a damaged footer at byte {file.size - size:,} ({describe(error)})")

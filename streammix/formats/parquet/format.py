@@ -1,0 +1,221 @@
+"""Parquet. A block takes the same fraction of a row group's rows as it has of its bytes, or the nearest whole ones."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from streammix.formats.expanding import Damage
+from streammix.formats.parquet.footer import Footer, Footers
+from streammix.formats.parquet.groups import RowReader
+from streammix.formats.protocol import (
+    Advance,
+    Bench,
+    Block,
+    Bounds,
+    Contents,
+    Found,
+    Note,
+    Opened,
+    Part,
+    Probe,
+    Problem,
+    Sample,
+    ShardFormat,
+    digest_of,
+)
+from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
+from streammix.plan.order import Numbers
+from streammix.storage.arena import Room
+from streammix.storage.files import File, printable
+from streammix.storage.store import Store, concurrently
+
+_SCAN_CHUNK = 4 << 20
+_PAGE_ROWS, _PAGE_BYTES = 1024, 1 << 20  # pyarrow ends a page at this size, but looks only once in so many values
+_GROUPS_PROBED = 16
+_LONGEST_STATISTIC = 4096
+_KINDS = {"number": "u?int|float|double|half", "text": "(large_)?string", "bytes": ".*binary", "list": r"\w*list"}
+
+
+class Parquet(ShardFormat):
+    name = "parquet"
+    names = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+    keys = "FILE:ROW"
+    has_rows = True
+    has_table = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._footers = Footers()
+        self._first: tuple[str, dict[str, str]] | None = None  # a file and its columns, which the others must have
+
+    def probe(self, store: Store, files: Sequence[File]) -> Probe:
+        """From the footers."""
+        concurrently(partial(self._footers.get, store), files)
+        checked = [(file, self._footer(store, file)) for file in files]
+        problems = [_told(file, footer) for file, footer in checked if isinstance(footer, Damage)]
+        sound = [(file, footer) for file, footer in checked if isinstance(footer, Footer) and footer.rows]
+        digest = digest_of(*(b"%d " % footer.mark for _, footer in sound))
+        if not sound:
+            return Probe(4096, False, digest, problems, False, section=max(1, *(file.size for file in files)))
+        rows, size = sum(footer.rows for _, footer in sound), sum(file.size for file, _ in sound)
+        memory = sum(footer.rows * self._row_bytes(store, file, footer) for file, footer in sound)
+        # A block needs its file's footer, which must be small beside it.
+        section = max(max(np.diff(one.edges).max(), min(file.size, 16 * one.size)) for file, one in sound)
+        expansion = memory / sum(int(footer.offsets[-1]) for _, footer in sound)
+        return Probe(memory // rows, False, digest, problems, True, expansion, memory / size, int(section))
+
+    def is_whole(self, store: Store, file: File) -> bool:
+        return False
+
+    def open_bytes(self, store: Store, file: File) -> int:
+        """A page and the dictionary of each column, before and after decompression."""
+        if isinstance(footer := self._footer(store, file), Damage) or not footer.rows:
+            return 0
+        group = int(np.diff(footer.offsets).argmax())
+        pages = max(1, int(np.diff(footer.firsts)[group]) // _PAGE_ROWS)
+        sizes = [chunk.total_uncompressed_size for chunk in footer.chunks(group, self.columns)]
+        return 2 * sum(min(size, 2 * max(_PAGE_BYTES, size // pages)) for size in sizes)
+
+    def mark(self, store: Store, file: File) -> int:
+        return footer.mark if isinstance(footer := self._footers.get(store, file), Footer) else 0
+
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+        for part in self._parts(Bench(store, chunk=chunk), Block(file, 0, file.size)):
+            yield from part
+
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+        yield from self.read(store, file, _SCAN_CHUNK)
+        advance(file.size)
+
+    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
+        return list(bench.each(partial(self._parts, bench), blocks))
+
+    def count(self, store: Store, file: File, advance: Advance) -> Contents:
+        footer = self._footers.get(store, file)
+        advance(self.bytes_to_count(file))
+        if isinstance(footer, Damage):
+            return Contents(0, b"", 0, False, [_told(file, footer)])
+        sizes = np.diff(footer.sections).tolist()
+        extent = int(footer.offsets[-1]) // max(1, footer.rows) * footer.rows
+        return Contents(footer.rows, b"", extent, False, [], [(size, len([*run])) for size, run in groupby(sizes)])
+
+    def bytes_to_count(self, file: File) -> int:
+        return min(file.size, 64 << 10)
+
+    def open(self, bench: Bench, file: File) -> Opened:
+        footer = self._footer(bench.store, file)
+        return _Opened(self, bench, file, footer)
+
+    def labelled(self, file: File, rows: list[Sample], numbers: Numbers) -> list[Sample]:
+        prefix, url = self.prefix(file), file.shown
+        for row, number in zip(rows, numbers.tolist(), strict=True):
+            if not (self.stored_keys and "__key__" in row):
+                row["__key__"] = f"{prefix}{number}"
+            row["__url__"] = url
+        return rows
+
+    def _footer(self, store: Store, file: File) -> Footer | Damage:
+        """Or why the file's rows are not like the others. The probe comes first, so all compare with the same."""
+        if isinstance(footer := self._footers.get(store, file), Damage):
+            return footer
+        if why := lacking(self.columns or (), footer.schema.names):
+            return Damage(0, why, "Leave that out of columns=")
+        kinds = {one.name: _kind(one.type) for one in footer.schema if not self.columns or one.name in self.columns}
+        if sum(name in kinds for name in footer.schema.names) > len(kinds):
+            return Damage(0, f"has two columns of one name in {footer.schema.names[:50]}", "Name others in columns=")
+        other, usual = self._first = self._first or (file.shown, kinds)
+        if kinds.keys() != usual.keys() or any(len({kinds[name], usual[name]} - {"null"}) > 1 for name in kinds):
+            remedy = "Name those that are alike in columns=, or make each kind a source of its own"
+            return Damage(0, f"has the columns {kinds}, but {printable(other)} has {usual}", remedy)
+        return footer
+
+    def _row_bytes(self, store: Store, file: File, footer: Footer) -> int:
+        """Of memory. A column of repeated values is far smaller as it is stored."""
+        groups = np.flatnonzero(np.diff(footer.firsts))
+        groups = groups[:: -(-len(groups) // _GROUPS_PROBED)]
+        total, unknown = 0, False
+        for chunk in (chunk for group in groups.tolist() for chunk in footer.chunks(group, self.columns)):
+            each = 8
+            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+                if (known := chunk.statistics) and known.has_min_max:
+                    each = (len(known.min_raw) + len(known.max_raw)) // 2
+                else:
+                    unknown |= chunk.total_uncompressed_size < _LONGEST_STATISTIC * chunk.num_values
+            total += max(chunk.total_uncompressed_size, each * chunk.num_values)
+        size = total // int(np.diff(footer.firsts)[groups].sum()) + 64 * len(self.columns or footer.schema)
+        if unknown:
+            reader = RowReader(Bench(store, typical=1 << 16), file, footer, self.columns)
+            rows = reader.take(np.arange(min(4, footer.rows)))
+            size = max(size, weight_of(rows) // len(rows))
+        return ROW_BYTES + size
+
+    def _parts(self, bench: Bench, block: Block) -> list[Iterator[Found]]:
+        file, start, stop = block
+        if isinstance(footer := self._footer(bench.store, file), Damage):
+            return [iter([Found([Problem(_told(file, footer))], [0], [1])])] * (not start)
+        low, high = (_row_at(footer, file.size, border, bench.slack) for border in (start, stop))
+        cuts = [low, *(row for row in footer.sections if low < row < high), high]
+        return [self._stretch(bench, file, first, last) for first, last in pairwise(cuts) if first < last]
+
+    def _stretch(self, bench: Bench, file: File, first: int, stop: int) -> Iterator[Found]:
+        footer = self._footer(bench.store, file)
+        assert isinstance(footer, Footer)
+        reader, told = RowReader(bench, file, footer, self.columns), ""
+        step = max(1, bench.chunk // (bench.typical or int(footer.widths.max())))
+        for low in range(first, stop, step):
+            numbers = np.arange(low, min(stop, low + step))
+            entries: list[Any] = self.labelled(file, reader.take(numbers), numbers)
+            for at in [at for at, row in enumerate(entries) if FLAW in row]:
+                flaw, again = entries[at][FLAW], entries[at][FLAW] == told and "row group" in told
+                text = f"{printable(file.shown)}, at row {low + at:,}, {printable(told := flaw)}"
+                entries[at] = None if again else Problem(text)
+            edges = np.interp(np.append(numbers, numbers[-1] + 1), footer.firsts, footer.offsets).astype(int).tolist()
+            yield Found(entries, edges[:-1], edges[1:])
+
+
+class _Opened:
+    def __init__(self, format: Parquet, bench: Bench, file: File, footer: Footer | Damage) -> None:
+        self._format, self._file, self._footer = format, file, footer
+        self._reader = RowReader(bench, file, footer, format.columns) if isinstance(footer, Footer) else None
+
+    def read(self, bounds: Bounds, room: Room | None) -> Found:
+        numbers = bounds[:, 0] // (bounds[:, 1] - bounds[:, 0])
+        if isinstance(self._footer, Damage):
+            rows = [{FLAW: f"{self._footer.what}. {self._footer.remedy}"} for _ in numbers]
+        elif self._reader and numbers[-1] < self._footer.rows:
+            rows = self._reader.take(numbers)
+        else:
+            return Found([], [], [])
+        for row in rows:
+            if FLAW in row:
+                row[FLAW] = f"lies in a file that {row[FLAW]}"
+        return Found([*self._format.labelled(self._file, rows, numbers)], *bounds.T.tolist())
+
+    def verify(self, was_sound: bool) -> None:
+        """Each page's checksum, if it has one, was verified as it was read."""
+
+
+def _row_at(footer: Footer, size: int, byte: int, slack: int) -> int:
+    """The first row that belongs at or after this byte. It moves to a row group's edge if the group is that small."""
+    if byte <= 0 or byte >= size or not footer.rows:
+        return footer.rows * (byte > 0)
+    edges = footer.edges
+    group = int(edges.searchsorted(byte, "right")) - 1
+    length = edges[group + 1] - edges[group]
+    fraction = (byte - edges[group]) / length
+    first, stop = footer.firsts[group : group + 2].tolist()
+    return int(first + (stop - first) * (round(fraction) if length <= 2 * slack else fraction))
+
+
+def _kind(stored: Any) -> str:
+    """Files may differ in a number's width and the like."""
+    text = str(stored.value_type if str(stored).startswith("dictionary") else stored)
+    return next((kind for kind, spelled in _KINDS.items() if re.match(spelled, text)), re.split(r"\W", text)[0])
+
+
+def _told(file: File, damage: Damage) -> str:
+    return printable(f"{file.shown} {damage.what}. {damage.remedy}")
