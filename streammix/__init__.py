@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streammix.errors import StreamMixError
     from streammix.loader import Loader
-    from streammix.mapstyle.sampler import FixedCountSampler, TupleIndexDataset
+    from streammix.mapstyle.dataset import TupleIndexDataset
+    from streammix.mapstyle.sampler import FixedCountSampler
     from streammix.mix import Mix
     from streammix.plan.recipe import Schedule
     from streammix.run.collate import Collate
@@ -49,7 +50,7 @@ _HOMES = {
     "Shards": "sources.shards",
     "Stream": "sources.stream",
     "StreamMixError": "errors",
-    "TupleIndexDataset": "mapstyle.sampler",
+    "TupleIndexDataset": "mapstyle.dataset",
 }
 
 

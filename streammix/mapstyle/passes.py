@@ -19,13 +19,16 @@ _EPOCHS_APART = 1_000_003  # keeps the later passes of an epoch from repeating t
 _MEMORYLESS = (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-def shuffled_indices(size: int, seed: int, quota: Quota, batches: range) -> Iterator[list[int]]:
-    """The indices of each of `batches`, where the draws of all ranks go through one pass after another."""
+def shuffled_indices(size: int, seed: int, quota: Quota, batches: range, drawn: int) -> Iterator[list[int]]:
+    """The indices of each of `batches`, where the draws of all ranks go through one pass after another.
+
+    `drawn` came before the quota's first.
+    """
     while batches:
         # Several batches at once, since a permutation costs about the same for one index as for a thousand.
         parts, held = [], 0
         for batch in batches:
-            first = quota.total(batch)
+            first = drawn + quota.total(batch)
             parts.append(np.arange(first, first + quota.count(batch)))
             if (held := held + 1 + len(parts[-1])) >= _INDICES_AT_ONCE:
                 break

@@ -1,122 +1,58 @@
 """Fixed counts for random-access data, through torch's `batch_sampler`."""
 
-import operator
+import sys
 import warnings
 import zlib
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Number
+from itertools import starmap
 from typing import Any, Literal
 
-import msgspec
 import torch
 from msgspec.structs import replace
-from torch.utils.data import BatchSampler, Dataset, IterableDataset, Sampler
+from torch.utils.data import Sampler
 
 from streammix.errors import ConfigError, StateError
+from streammix.mapstyle.entries import LONGEST, Entries
 from streammix.mapstyle.passes import SamplerPasses, shuffled_indices
-from streammix.plan.layout import Count, Positive
+from streammix.mapstyle.position import FORMAT, Base, Position, SamplerState, Setup
 from streammix.plan.order import derive
 from streammix.plan.quota import Quota
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.plan.state import seal, unseal
-from streammix.readers.dataset import read_items
 from streammix.run.ranks import Ranks
 from streammix.settings import whole_number
 
-_STATE_FORMAT = 1
-_LONGEST = 2**60
-
 Batch = list[tuple[int, Any]]
-
-
-class TupleIndexDataset(Dataset[Any]):
-    """Several map-style datasets as one, indexed by `(which, index)`.
-
-    >>> dataset = TupleIndexDataset([["a", "b", "c"], ["x", "y"]])
-    >>> len(dataset), dataset[(1, 0)]
-    (5, 'x')
-    """
-
-    def __init__(self, datasets: Sequence[Any]) -> None:
-        self._datasets = _listed("datasets", datasets)
-        for which, dataset in enumerate(self._datasets):
-            if isinstance(dataset, IterableDataset | str) or not hasattr(dataset, "__getitem__"):
-                raise ConfigError(
-                    f"Dataset {which} must be map-style, but is a {type(dataset).__name__}. Use IndexedShards for "
-                    "shards, or a Mix for streams."
-                )
-
-    def __len__(self) -> int:
-        return sum(map(len, self._datasets))
-
-    def __getitem__(self, pair: tuple[int, Any]) -> Any:
-        which, index = self._checked(pair)
-        return self._datasets[which][index]
-
-    def __getitems__(self, pairs: Iterable[tuple[int, Any]]) -> list[Any]:
-        """Each dataset gets all its indices in one call, if it has `__getitems__`."""
-        checked = [self._checked(pair) for pair in pairs]
-        groups = defaultdict(list)
-        for which, index in checked:
-            groups[which].append(index)
-        items = {which: iter(read_items(self._datasets[which], indices)) for which, indices in groups.items()}
-        return [next(items[which]) for which, _ in checked]
-
-    def _checked(self, pair: Any) -> tuple[int, Any]:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "__index__")):
-            raise TypeError(
-                f"A TupleIndexDataset takes (which, index), but got {pair!r:.80}. Give its DataLoader "
-                "batch_sampler=FixedCountSampler(...)."
-            )
-        which, index = operator.index(pair[0]), pair[1]
-        if not 0 <= which < len(self._datasets):
-            raise IndexError(f"There is no dataset {which}: they are numbered 0 to {len(self._datasets) - 1}.")
-        dataset = self._datasets[which]
-        if hasattr(index, "__index__"):  # anything else is a key, for the dataset to judge
-            index = operator.index(index)
-            if isinstance(dataset, Sized) and not isinstance(dataset, Mapping):
-                size = len(dataset)
-                if not -size <= index < size:
-                    raise IndexError(
-                        f"Dataset {which} has {size:,} samples, so it has no index {index}. List the samplers in "
-                        "the order of their datasets."
-                    )
-        return which, index
-
-
-class _Position(msgspec.Struct, frozen=True):
-    epoch: Count = 0
-    step: Count = 0  # within the epoch
-    entropy: Count | None = None  # seeds what torch samplers draw from the global generators
-    last_batch: Count | None = None  # a checksum of the batch before this step, if a torch sampler had a part in it
-
-
-class _Setup(msgspec.Struct, frozen=True):
-    """What the order depends on."""
-
-    seed: int
-    world_size: Positive
-    sources: list[str]
-    epoch_length: Positive
-
-
-class _State(msgspec.Struct, frozen=True):
-    setup: _Setup
-    drawn: list[int]  # from each source so far. They tell a change of the past counts from one of the future's.
-    ranks: list[int]  # of the sampler that saved it, and of its torch samplers
-    position: _Position
 
 
 @dataclass
 class _Run:
     """One iteration."""
 
-    start: _Position
+    start: Position
     yielded: int = 0
     checksums: "array[int]" = field(default_factory=lambda: array("I"))
+
+
+class _Iteration(Iterator[Batch]):
+    """torchdata's StatefulDataLoader loads this after the sampler.
+
+    It expects a state from an epoch's last step to give an empty iteration, and tells ended epochs by itself.
+    """
+
+    def __init__(self, batches: Iterator[Batch], run: _Run, loaded: Position) -> None:
+        self._batches, self._run, self._loaded = batches, run, loaded
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"finishes_epoch": True}
+
+    def load_state_dict(self, _: Mapping[str, Any]) -> None:
+        self._run.start = self._loaded
 
 
 class FixedCountSampler(Sampler[Batch]):
@@ -149,14 +85,12 @@ class FixedCountSampler(Sampler[Batch]):
     ) -> None:
         if until not in ("longest", "shortest"):
             raise ConfigError(f'until must be "longest" or "shortest", but is {until!r}. A Mix also takes "once".')
-        entries = _listed("samplers", samplers)
-        self._sources = [_source(which, entry, entries[:which]) for which, entry in enumerate(entries)]
-        self._samplers = {which: one.sampler for which, one in enumerate(self._sources) if not isinstance(one, int)}
-        self._recipe = Recipe.of([str(which) for which in range(len(entries))], counts)
+        self._entries = Entries(samplers, FixedCountSampler)
+        self._recipe = Recipe.of([str(which) for which in range(len(samplers))], counts)
         self._until = until
         self._seed = whole_number("seed", seed, 0)
         self._ranks = Ranks(rank, world_size)
-        self._next = _Position()
+        self._next = Position()
         self._chosen = self._loaded = False  # whether `_next` came from set_epoch, and from a state
         self._run: _Run | None = None
         self._length(self._world_size() if world_size else 1)
@@ -169,10 +103,9 @@ class FixedCountSampler(Sampler[Batch]):
         # A DataLoader calls iter() twice for an epoch, so only the first batch moves the sampler on.
         self._ranks.warn_if_unsplit()
         start = self._upcoming()
-        if start.step == len(self) and not self._chosen:
-            start = _Position(start.epoch + 1, 0, start.entropy)
-        self._run = _Run(start)
-        return self._iterate(self._run)
+        ended = start.step == len(self) and not self._chosen
+        self._run = _Run(start.start_of(start.epoch + 1) if ended else start)
+        return _Iteration(self._iterate(self._run), self._run, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. Naming the epoch of a loaded state keeps its place."""
@@ -184,41 +117,57 @@ class FixedCountSampler(Sampler[Batch]):
                 stacklevel=2,
             )
         if epoch != self._next.epoch:
-            self._next, self._loaded = _Position(epoch, 0, self._next.entropy), False
+            self._next, self._loaded = self._next.start_of(epoch), False
         self._chosen, self._run = True, None
-        for sampler in self._samplers.values():
+        for sampler in self._entries.samplers.values():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
-    def state_dict(self, batches_done: int) -> dict[str, Any]:
+    def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
         """The position as plain JSON data.
 
         Args:
             batches_done: the batches that the trainer has received from the latest `iter(loader)`. The sampler cannot
-                know that, since the DataLoader draws ahead.
+                know that, since the DataLoader draws ahead. Only torchdata's `StatefulDataLoader` may leave it out,
+                since it asks right after each draw.
         """
-        run, done = self._run or _Run(self._upcoming()), whole_number("batches_done", batches_done, 0)
+        if batches_done is None and "torchdata.stateful_dataloader" not in sys.modules:
+            raise ConfigError(
+                "A DataLoader draws ahead, so state_dict needs the number of batches that have arrived. Count them as "
+                "enumerate(loader, 1) does, or use torchdata's StatefulDataLoader and save its state."
+            )
+        run = self._run or _Run(self._upcoming())
+        done = run.yielded if batches_done is None else whole_number("batches_done", batches_done, 0)
         if done > run.yielded:
             raise ConfigError(
                 f"batches_done is {done}, but this iteration has yielded only {run.yielded} batch(es). Count them from "
                 "the latest iter(loader), as enumerate(loader, 1) does."
             )
         last_batch = run.checksums[done - 1] if done and run.checksums else run.start.last_batch
-        return seal(self._state(replace(run.start, step=run.start.step + done, last_batch=last_batch)), _STATE_FORMAT)
+        position = replace(run.start, step=run.start.step + done, last_batch=last_batch)
+        return seal(self._state(position, self._world_size()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration finishes the state's epoch. Any rank's state will do."""
-        saved: _State = unseal(state, _State, _STATE_FORMAT)
-        position = saved.position
-        ours = self._state(position)
-        pairs = {name: (getattr(saved.setup, name), getattr(ours.setup, name)) for name in _Setup.__struct_fields__}
+        """The next iteration finishes the state's epoch. Any rank's state will do, on any number of ranks."""
+        saved: SamplerState = unseal(state, SamplerState, FORMAT)
+        position, world_size = saved.position, self._world_size()
+        if saved.setup.world_size != world_size and self._entries.samplers:
+            raise StateError(
+                f"The state has world_size {saved.setup.world_size}, but this sampler has {world_size}, and a torch "
+                "sampler's order cannot move to other ranks. Resume on as many as before. A run can change them if "
+                "all its entries are datasets or lengths."
+            )
+        ours = self._state(position, saved.setup.world_size)
+        pairs = {name: (getattr(saved.setup, name), getattr(ours.setup, name)) for name in Setup.__struct_fields__}
         for name, (theirs, own) in (pairs | {"samples drawn so far": (saved.drawn, ours.drawn)}).items():
             if theirs != own:
                 raise StateError(
                     f"The state has {name} {theirs}, but this sampler has {own}. Build it as the one that was saved; "
-                    "only a Mix can resume on other ranks or counts."
+                    "only the counts of later steps may change, through a Schedule."
                 )
-        if saved.ranks != ours.ranks:
+        if saved.setup.world_size != world_size:
+            position = saved.moved_to(world_size, len(self))
+        elif saved.ranks != ours.ranks:
             position = replace(position, last_batch=None)
         elif position.last_batch is not None:
             before = next(self._batches(replace(position, step=position.step - 1)))
@@ -229,111 +178,56 @@ class FixedCountSampler(Sampler[Batch]):
                 )
         self._next, self._chosen, self._loaded, self._run = position, False, True, None
 
-    def _upcoming(self) -> _Position:
-        if self._samplers and self._next.entropy is None:
+    def _upcoming(self) -> Position:
+        if self._entries.samplers and self._next.entropy is None:
             # From torch's generator, so that torch.manual_seed decides a RandomSampler's order as it does elsewhere.
-            self._next = replace(self._next, entropy=int(torch.randint(_LONGEST, ())))
+            self._next = replace(self._next, entropy=int(torch.randint(LONGEST, ())))
         return self._next
 
     def _iterate(self, run: _Run) -> Iterator[Batch]:
-        self._next, self._chosen, self._loaded = _Position(run.start.epoch + 1, 0, run.start.entropy), False, False
+        self._next, self._chosen, self._loaded = run.start.start_of(run.start.epoch + 1), False, False
         for batch in self._batches(run.start):
             run.yielded += 1
-            if self._samplers:
+            if self._entries.samplers:
                 run.checksums.append(_checksum(batch))
             yield batch
 
-    def _batches(self, start: _Position) -> Iterator[Batch]:
+    def _batches(self, start: Position) -> Iterator[Batch]:
         (rank, world_size), length = self._ranks.current(), len(self)
-        steps = range(start.epoch * length + start.step, (start.epoch + 1) * length)
+        base, done = start.since_base(length)
+        steps = range(done, done + length - start.step)
 
-        def indices(name: str, source: int | SamplerPasses) -> Iterator[list[Any]]:
+        def indices(which: int, source: int | SamplerPasses) -> Iterator[list[Any]]:
+            name = self._recipe.names[which]
             if isinstance(source, int):
                 batches = range(steps.start * world_size + rank, steps.stop * world_size, world_size)
-                return shuffled_indices(source, derive(self._seed, name), self._quota(name, world_size), batches)
-            quota = self._quota(name, 1)  # a torch sampler yields this rank's share only
+                quota = self._quota(name, base, world_size)
+                return shuffled_indices(source, derive(self._seed, name), quota, batches, base.drawn_from(which))
+            quota = self._quota(name, base, 1)  # a torch sampler yields this rank's share only
             seed, first = derive(self._seed, start.entropy or 0), quota.total(start.epoch * length)
             return (source.take(seed, start.epoch, first, quota.total(step), quota.count(step)) for step in steps)
 
-        for groups in zip(*map(indices, self._recipe.names, self._sources), strict=True):
+        for groups in zip(*starmap(indices, enumerate(self._entries.sources)), strict=True):
             yield [(which, index) for which, group in enumerate(groups) for index in group]
 
-    def _quota(self, name: str, world_size: int) -> Quota:
-        return Quota(self._recipe.spans(name, 0, 0, world_size), 1)
+    def _quota(self, name: str, base: Base, world_size: int) -> Quota:
+        return Quota(self._recipe.spans(name, base.steps, 0, world_size), 1)
 
-    def _state(self, position: _Position) -> _State:
-        (rank, world_size), length = self._ranks.current(), len(self)
-        sources = [
-            f"{type(self._samplers[which]).__name__} of {size}" if which in self._samplers else f"length {size}"
-            for which, size in enumerate(self._sizes())
-        ]
-        step = position.epoch * length + position.step
-        return _State(
-            _Setup(self._seed, world_size, sources, length),
-            [self._quota(name, 1).total(step) for name in self._recipe.names],
-            [rank, *(int(getattr(sampler, "rank", 0)) for sampler in self._samplers.values())],
+    def _state(self, position: Position, world_size: int) -> SamplerState:
+        base, steps = position.since_base(length := self._length(world_size))
+        return SamplerState(
+            Setup(self._seed, world_size, self._entries.described(), length),
+            [self._quota(name, base, 1).total(max(0, steps)) for name in self._recipe.names],
+            [self._ranks.current()[0], *(int(getattr(one, "rank", 0)) for one in self._entries.samplers.values())],
             position,
         )
 
-    def _sizes(self) -> list[int | None]:
-        return [
-            one if isinstance(one, int) else len(one.sampler) if isinstance(one.sampler, Sized) else None
-            for one in self._sources
-        ]
-
     def _length(self, world_size: int) -> int:
-        samples, known = {}, False
-        for which, (name, size) in enumerate(zip(self._recipe.names, self._sizes(), strict=True)):
-            if size == 0 and self._recipe.largest_share(name):
-                raise ConfigError(f"Source {which} is empty, so its count cannot be filled. Give it the count 0.")
-            if size is None:
-                samples[name] = 0 if self._until == "longest" else _LONGEST
-            else:
-                samples[name] = size * (world_size if which in self._samplers else 1)
-                known = known or bool(self._recipe.shares[0][which])
-        if not known:
-            raise ConfigError("An epoch's length needs a source with a len() and a count above 0, but there is none.")
-        return self._recipe.epoch_length(samples, world_size, self._until)
+        return self._entries.epoch_length(self._recipe, self._until, world_size)
 
     def _world_size(self) -> int:
-        """Refuses the torch samplers that would give several ranks the same samples."""
-        world_size = self._ranks.current()[1]
-        for which, sampler in self._samplers.items():
-            replicas = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
-            if replicas in (None, 1) and world_size > 1:
-                raise ConfigError(
-                    f"Sampler {which}, a {type(sampler).__name__}, does not split itself among the {world_size} ranks, "
-                    "so they would serve the same samples. Pass its dataset instead, or world_size=1 if each rank's "
-                    "sampler differs already."
-                )
-            if replicas not in (None, 1, world_size) and len(self._samplers) < len(self._sources):
-                raise ConfigError(
-                    f"Sampler {which} splits itself among {replicas} ranks, but the datasets would be split among "
-                    f"{world_size}. Pass its rank= and world_size= to the FixedCountSampler too."
-                )
+        self._entries.check_split(world_size := self._ranks.current()[1])
         return world_size
-
-
-def _listed(what: str, entries: object) -> list[Any]:
-    if not isinstance(entries, list | tuple) or not entries:
-        raise ConfigError(f"{what} must be a list with an entry for each source, but is {entries!r:.80}.")
-    return list(entries)
-
-
-def _source(which: int, entry: Any, earlier: list[Any]) -> int | SamplerPasses:
-    if isinstance(entry, Number):
-        if (size := whole_number(f"The length of source {which}", entry, 0)) > _LONGEST:
-            raise ConfigError(f"A source has at most 2**60 samples, but source {which} has {size:,}.")
-        return size
-    if not isinstance(entry, BatchSampler | FixedCountSampler | IterableDataset | Mapping | str):
-        if isinstance(entry, Sized) and hasattr(entry, "__getitem__") and not isinstance(entry, Sampler):
-            return len(entry)
-        if isinstance(entry, Iterable):
-            return SamplerPasses(entry, which, earlier)
-    raise ConfigError(
-        f"Source {which} must be a sampler of single indices, a sized map-style dataset or a length, but is a "
-        f"{type(entry).__name__}. Streams go in a Mix."
-    )
 
 
 def _checksum(batch: Batch) -> int:

@@ -345,8 +345,9 @@ def test_a_state_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(StateError, match=words):
             other.load_state_dict(state)
-    with pytest.raises(StateError, match="world_size 1, but this sampler has 2"):
-        FixedCountSampler([20], [2], rank=0, world_size=2).load_state_dict(FixedCountSampler([20], [2]).state_dict(0))
+    split = FixedCountSampler([20, DistributedSampler(range(9), 2, 0)], [4, 2], rank=0, world_size=2)
+    with pytest.raises(StateError, match="world_size 1, but this sampler has 2, and a torch sampler"):
+        split.load_state_dict(state)
     with pytest.raises(StateError, match="damaged"):
         make().load_state_dict(state | {"drawn": [0, 0]})
     with pytest.raises(ConfigError, match="batches_done is 6, but this iteration has yielded only 5"):

@@ -1,0 +1,68 @@
+"""A `FixedCountSampler`'s place as plain data, and how it moves to another number of ranks."""
+
+import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from streammix.plan.layout import Count, Positive
+
+FORMAT = 2  # the newest that is read. Only a state with a `base` needs it.
+
+
+class Base(msgspec.Struct, frozen=True):
+    """Where the number of ranks last changed. Draws are counted from there."""
+
+    epoch: Count = 0
+    step: Count = 0  # within that epoch, on the new ranks
+    steps: Count = 0  # of the whole run, which is what a Schedule counts
+    drawn: tuple[Count, ...] = ()  # from each source, by all ranks
+
+    def drawn_from(self, which: int) -> int:
+        return self.drawn[which] if self.drawn else 0
+
+
+class Position(msgspec.Struct, frozen=True):
+    epoch: Count = 0
+    step: Count = 0  # within the epoch
+    entropy: Count | None = None  # seeds what torch samplers draw from the global generators
+    last_batch: Count | None = None  # a checksum of the batch before this step, if a torch sampler had a part in it
+    base: Base | UnsetType = UNSET
+
+    def since_base(self, length: int) -> tuple[Base, int]:
+        """With the steps since then."""
+        base = self.base or Base()
+        return base, (self.epoch - base.epoch) * length + self.step - base.step
+
+    def start_of(self, epoch: int) -> "Position":
+        """An epoch that began on other ranks is served as if the run had always had these."""
+        kept = self.base and (epoch, 0) >= (self.base.epoch, self.base.step)
+        return Position(epoch, 0, self.entropy, None, self.base if kept else UNSET)
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """What the order depends on."""
+
+    seed: int
+    world_size: Positive
+    sources: list[str]
+    epoch_length: Positive
+
+
+class SamplerState(msgspec.Struct, frozen=True):
+    setup: Setup
+    drawn: list[int]  # by one rank since the base. They tell a change of the past counts from one of the future's.
+    ranks: list[int]  # of the sampler that saved it, and of its torch samplers
+    position: Position
+
+    @property
+    def format(self) -> int:
+        return 2 if self.position.base else 1
+
+    def moved_to(self, world_size: int, length: int) -> Position:
+        """What is left of the epoch keeps its number of samples, as far as whole steps allow."""
+        position, old = self.position, self.setup
+        base, steps = position.since_base(old.epoch_length)
+        left = (old.epoch_length - position.step) * old.world_size // world_size
+        step = max(0, length - left) if position.step else 0
+        drawn = tuple(base.drawn_from(which) + own * old.world_size for which, own in enumerate(self.drawn))
+        return replace(position, step=step, base=Base(position.epoch, step, base.steps + steps, drawn))
