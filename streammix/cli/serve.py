@@ -19,6 +19,8 @@ def serve(
     mix: MixWords,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs STREAMMIX_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
+    workers: Annotated[int, typer.Option(min=1, max=1024, help="Processes that run the lanes.")] = 1,
+    tag: Annotated[str, typer.Option(help="Goes into the mix's id, for what the server cannot see into.")] = "",
     max_streams: Annotated[int, typer.Option(min=1, help="Open at once. A trainer opens one for each lane.")] = 64,
     max_memory: Annotated[str, typer.Option(metavar="SIZE", help="For the buffers of all open streams.")] = "4GB",
     max_lanes: Annotated[int, typer.Option(min=1, max=1 << 20, help="Of one run, over all replicas.")] = 1024,
@@ -37,10 +39,11 @@ def serve(
     from streammix.service.server import Caps, Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), authorization)
+    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), authorization, workers, tag)
 
     def announce(url: str) -> None:
-        print(f"Serving mix {server.identity}, with room for {server.room} stream(s), at", file=sys.stderr, flush=True)
+        text = f"Serving mix {server.identity.id}, with room for {server.room} stream(s), at"
+        print(text, file=sys.stderr, flush=True)
         print(url, flush=True)
 
     server.run(host, port, announce)

@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
@@ -20,12 +21,21 @@ from torch.utils.data import default_collate
 from streammix.errors import ConfigError, SampleError
 from streammix.run.memfiles import FREE, HELD, SENT, START, MemFile, borrowed, can_share, mapping, unmap_batches
 
-__all__ = ["Handover", "explaining_full_shm", "refusing_unpicklable", "stack", "unmap_batches"]
+__all__ = [
+    "Handover",
+    "explaining_full_shm",
+    "offer_stacked",
+    "refusing_unpicklable",
+    "room_for",
+    "stack",
+    "unmap_batches",
+]
 
 _LARGE = 1 << 20  # a smaller tensor is copied, so that keeping it keeps no file
 _MOST_FILES, _MOST_HELD = 64, 8
 
 _handovers: dict[int, "Handover"] = {}  # each worker's, by its process id
+_offered: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by a first row's address
 
 
 class Handover:
@@ -89,8 +99,33 @@ class Handover:
         return next((file for file, contents in lent if contents is not None and contents.ctypes.data == address), None)
 
 
+def room_for(size: int) -> np.ndarray:
+    """Bytes for tensors; in a worker, in the memory from which the trainer will read."""
+    handover = _handovers.get(os.getpid())
+    return handover.room(size) if handover else np.empty(size, np.uint8)
+
+
+def offer_stacked(room: np.ndarray, start: int) -> None:
+    """One batch's own rows lie end to end from `start` on, so `stack` may take them as they lie, once."""
+    _offered[room.ctypes.data + start] = room
+
+
+def _as_they_lie(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    first = tensors[0]
+    if not (_offered and first.numel()) or (room := _offered.pop(address := first.data_ptr(), None)) is None:
+        return None
+    rows = room[address - room.ctypes.data :][: len(tensors) * first.nbytes]
+    if [one.data_ptr() for one in tensors] != list(range(address, address + len(rows), first.nbytes)):
+        return None
+    if not all(one.is_contiguous() and not (one.requires_grad or one.is_conj() or one.is_neg()) for one in tensors):
+        return None
+    return torch.from_numpy(rows).view(first.dtype).view(len(tensors), *first.shape)
+
+
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """`torch.stack` of one dtype; in a worker, into the memory from which the trainer will read."""
+    if (stacked := _as_they_lie(tensors)) is not None:
+        return stacked
     first = tensors[0]
     if not (handover := _handovers.get(os.getpid())):
         with explaining_full_shm():

@@ -17,7 +17,7 @@ from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import Facts, layout_for, window_for
 from streammix.plan.quota import ONE, Quota, spans_from
 from streammix.plan.state import SourceState, State, check_state
-from streammix.service.protocol import Start, read_cursor
+from streammix.service.protocol import Identity, Start, read_cursor
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
 _LONGEST_REPLAY = 100_000  # samples, and batches
@@ -41,7 +41,7 @@ class Admitted(NamedTuple):
 
 
 class Admission:
-    def __init__(self, blueprint: Blueprint, identity: str, max_lanes: int) -> None:
+    def __init__(self, blueprint: Blueprint, identity: Identity, max_lanes: int) -> None:
         for name, facts in blueprint.sources.items():
             if facts.kind in ("stream", "private"):
                 raise ConfigError(
@@ -82,10 +82,10 @@ class Admission:
 
     def _resumed(self, start: Start, numbers: dict[str, int]) -> Start:
         state, names = start.state, self._blueprint.recipe.names
-        if start.mix != self._identity:
+        if not self._identity.covers(start.mix):
             raise OtherMixError(
-                f"This server has another mix ({self._identity}) than the one that the stream began on "
-                f"({start.mix[:16]!a}). Give every replica the same recipe, stages and shards."
+                f"This server has another mix ({self._identity.id}) than the one that the stream began on "
+                f"({start.mix.id[:16]!a}). Give every replica the same recipe, stages, shards and --tag."
             )
         for name, value in (("lane", start.lane), ("lanes", state.lanes), ("world_size", state.world_size)):
             if numbers.get(name, value) != value:
@@ -101,7 +101,7 @@ class Admission:
             if start.lane not in source.cursors:
                 self._check_replay(name, source, start)
         self._check_counts(state)
-        return start
+        return start._replace(mix=self._identity)
 
     def _flaw(self, facts: Facts, source: SourceState, batch: int) -> str | None:
         layout, deal = source.layout, source.deal

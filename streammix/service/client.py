@@ -1,18 +1,14 @@
-"""The batches of a `streammix serve` process. All planning happens here; the server only reads a lane from a cursor."""
+"""The batches of `streammix serve`. All planning happens here; a server only reads a lane from a cursor."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from streammix import randomness
-from streammix.errors import ConfigError, StorageError, placed
+from streammix.errors import ConfigError, placed
 from streammix.pipeline.chain import each_through
 from streammix.pipeline.items import Context, Item
-from streammix.pipeline.ledger import Tally
 from streammix.pipeline.stage import Pipeline, Stage
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Piece, Place, Window
@@ -23,20 +19,20 @@ from streammix.run.collator import CollateFn, Collator
 from streammix.run.iterable import BatchStream, Job
 from streammix.run.lane import Drawn, Lane, Names
 from streammix.run.ranks import Ranks
-from streammix.service.connection import Answer, Endpoint
-from streammix.service.protocol import FORMAT, CursorWriter, Description, Start
-from streammix.service.wire import read_batch
+from streammix.service.connection import Endpoint
+from streammix.service.protocol import Identity, Start
+from streammix.service.replicas import Subscription, describe
 from streammix.settings import Limits
-from streammix.storage.files import printable
-from streammix.storage.store import Access, Store
+from streammix.storage.store import Access
 
 Transform = Callable[[Any], Any]
 
+_LIMITS = ("retry_seconds", "stall_seconds", "member_bytes")
 _NO_DROP = "that would leave the batch short. Return the sample, and filter at the server with select."
 
 
 class RemoteMix(BatchStream):
-    """The batches of a `streammix serve` process, used like a `Mix`. It reconnects by itself, to any replica.
+    """The batches of `streammix serve`, used like a `Mix`. It reconnects by itself, to any replica.
 
     >>> import subprocess, sys
     >>> command = [sys.executable, "-m", "streammix", "serve", "shards/printed:42", "--port", "0"]
@@ -49,16 +45,17 @@ class RemoteMix(BatchStream):
     0
 
     Args:
+        url: a server's address, or a list of replicas' addresses, over which the lanes are spread.
         token: the server's bearer token. By default, STREAMMIX_TOKEN.
         transform: a function of one sample, or a dict of them by source name. It runs here, with the random numbers
             that `map` would have in a local mix. It cannot drop a sample.
         collate_fn, by_source, rank, world_size: as for `Mix`. The server's own are not used.
-        limits: its `retry_seconds` and `stall_seconds` apply to the connection.
+        limits: its `retry_seconds` and `stall_seconds` apply to the connections, and `member_bytes` to a batch.
     """
 
     def __init__(
         self,
-        url: str,
+        url: str | Sequence[str],
         *,
         token: str | None = None,
         transform: Transform | Mapping[str, Transform] | None = None,
@@ -69,76 +66,49 @@ class RemoteMix(BatchStream):
         limits: Limits | None = None,
     ) -> None:
         ranks = Ranks(rank, world_size)
-        endpoint = Endpoint.of(url, token, Access.of(None, None, limits).limits)
-        if endpoint.limits != Limits(
-            retry_seconds=endpoint.limits.retry_seconds, stall_seconds=endpoint.limits.stall_seconds
-        ):
-            warnings.warn(
-                "Only retry_seconds and stall_seconds apply here. Set other limits at the server.", stacklevel=2
-            )
-        description = _describe(endpoint)
+        limits = Access.of(None, None, limits).limits
+        if not (urls := list(url) if isinstance(url, list | tuple) else [str(url)]):
+            raise ConfigError("url is an empty list. Give at least one server's address.")
+        endpoints = [Endpoint.of(one, token, limits) for one in urls]
+        if limits != Limits(**{name: getattr(limits, name) for name in _LIMITS}):
+            warnings.warn(f"Only {', '.join(_LIMITS)} apply here. Set other limits at the server.", stacklevel=2)
+        description, replicas = describe(endpoints)
         names = description.blueprint.recipe.names
         if not isinstance(transform, Mapping):
             transform = {} if transform is None else dict.fromkeys(names, transform)
         if unknown := [name for name in transform if name not in names]:
             raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
         transforms = {name: Pipeline((Stage.of("transform", fn),)) for name, fn in transform.items()}
-        supply = _RemoteSupply(endpoint, description.id, description.blueprint, transforms)
+        supply = _RemoteSupply(replicas, description.identity, description.blueprint, transforms)
         super().__init__(Job(supply, Collator(collate_fn, by_source, names), ranks))
 
 
 @dataclass(frozen=True)
 class _RemoteSupply:
-    endpoint: Endpoint
-    identity: str
+    replicas: list[Endpoint]
+    identity: Identity
     blueprint: Blueprint
     transforms: dict[str, Pipeline]
 
     def __repr__(self) -> str:
-        return repr(self.endpoint.url)
+        urls = [replica.url for replica in self.replicas]
+        return repr(urls[0] if len(urls) == 1 else urls)
 
     def blueprint_for(self, saved: State) -> Blueprint:
         return self.blueprint
 
     def open(self, state: State, crew: Crew) -> Lane:
         start = Start(self.identity, state.only([state.batch % state.lanes]))
-        return _RemoteLane(self.endpoint, start, self.transforms)
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def _describe(endpoint: Endpoint) -> Description:
-    def fetch() -> bytes:
-        with closing(Answer(endpoint, "/v1/mix")) as answer:
-            return answer.read_all()
-
-    text, shown = Store(Access(limits=endpoint.limits)).retrying(endpoint.url, fetch), printable(endpoint.url)
-    try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise StorageError(
-                f"{shown} speaks format {version}; this release speaks up to {FORMAT}. Upgrade streammix."
-            )
-        return msgspec.json.decode(text, type=Description)
-    except (msgspec.DecodeError, UnicodeError):
-        raise StorageError(f"{shown} does not describe a mix. Pass the address of a `streammix serve`.") from None
+        return _RemoteLane(self.replicas, start, self.transforms)
 
 
 class _RemoteLane:
-    """Holds the cursor after the last whole batch, and asks again from there after any fault."""
-
-    def __init__(self, endpoint: Endpoint, start: Start, transforms: dict[str, Pipeline]) -> None:
-        self._endpoint, self._state, self._transforms = endpoint, start.state, transforms
-        self._store = Store(Access(limits=endpoint.limits))  # for its retries
+    def __init__(self, replicas: list[Endpoint], start: Start, transforms: dict[str, Pipeline]) -> None:
+        self._subscription, self._state, self._transforms = Subscription(replicas, start), start.state, transforms
         self._batch = start.state.batch
-        self._cursor = CursorWriter(start).first
-        self._answer: Answer | None = None
-        self._earlier = self._tallies = dict.fromkeys(start.state.sources, Tally())
 
     def draw(self) -> Drawn:
-        drawn, self._cursor = self._store.retrying(self._endpoint.url, self._receive)
-        self._tallies = {name: tally.plus(self._earlier[name]) for name, tally in drawn.tallies.items()}
+        drawn = self._subscription.receive()
         if self._transforms:
             with randomness.borrowed():
                 for name, samples in drawn.samples.items():
@@ -147,22 +117,10 @@ class _RemoteLane:
                         with placed(name):
                             samples[:] = _transformed(self._transforms[name], samples, drawn.names[name])
         self._batch += self._state.lanes
-        return drawn._replace(tallies=self._tallies)
-
-    def _receive(self) -> tuple[Drawn, bytes]:
-        try:
-            if self._answer is None:
-                self._earlier = self._tallies  # the server counts from 0 on each connection
-                self._answer = Answer(self._endpoint, "/v1/stream", self._cursor)
-            return read_batch(self._answer.read, self._batch)
-        except BaseException:
-            self.close()
-            raise
+        return drawn
 
     def close(self) -> None:
-        if self._answer:
-            self._answer.close()
-        self._answer = None
+        self._subscription.close()
 
 
 def _transformed(transform: Pipeline, samples: list[Any], names: Names) -> list[Any]:

@@ -1,5 +1,7 @@
 """The client's requests. They block, and use no event loop or thread, so they are safe in forked workers."""
 
+import io
+import math
 import os
 import re
 import socket
@@ -8,21 +10,34 @@ from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Self
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any, Self, cast
 from urllib.parse import unquote, urlsplit
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from streammix.errors import ConfigError, StorageError
 from streammix.service.access import bearer
-from streammix.service.protocol import Failure
+from streammix.service.protocol import CHECKSUM_HEADER, DamagedAnswerError, Failure
 from streammix.settings import Limits
 from streammix.storage.files import printable, redact
 from streammix.storage.proxies import proxies_in_environment, proxy_for
 
 _LARGEST_REFUSAL = 64 << 10
-_LONGEST_PAUSE = 5
+_LARGEST_DESCRIPTION = 64 << 20
+
+
+class NoRouteError(StorageError):
+    pass
+
+
+class BusyError(ConnectionError):
+    pause = 0.0  # seconds, that the server has asked for
+
+
+class OverdueError(ConnectionError):
+    """Bytes or signs of life keep coming, but too slowly."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,8 @@ def _as_connection_error() -> Iterator[None]:
     """While a server restarts, its name may not resolve and its host may have no route. These pass too."""
     try:
         yield
+    except OverdueError:
+        raise
     except (OSError, HTTPException) as error:
         raise ConnectionError(str(error) or type(error).__name__) from error
 
@@ -74,18 +91,46 @@ def _connection_to(endpoint: Endpoint) -> tuple[HTTPConnection, str, dict[str, s
     return connection, parts.path, {}
 
 
+class _Watched(io.RawIOBase):
+    """A socket's file, read until a deadline."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw, self.deadline = raw, math.inf
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, room: Any) -> Any:
+        if time.monotonic() > self.deadline:
+            raise OverdueError("the answer is too slow in coming")
+        return self._raw.readinto(room)
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _Response(HTTPResponse):
+    def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
+        super().__init__(sock, *arguments, **options)
+        self.socket, self.watched = sock, _Watched(self.fp.detach())
+        self.fp = io.BufferedReader(self.watched)
+
+
 class Answer:
     """A 200 answer. A fault that may pass raises `ConnectionError`, and a refusal raises the server's own error."""
 
     def __init__(self, endpoint: Endpoint, path: str, body: bytes | None = None) -> None:
         self._connection, base, headers = _connection_to(endpoint)
+        self._connection.response_class = _Response
         self._is_proxied = base == endpoint.url
         self._pid = os.getpid()
         headers |= {"Authorization": endpoint.authorization} if endpoint.authorization else {}
         try:
             with _as_connection_error():
                 self._connection.request("GET" if body is None else "POST", base + path, body, headers)
-                self._response = self._connection.getresponse()
+                self._response = cast(_Response, self._connection.getresponse())
+                self.allow(endpoint.limits.stall_seconds)
                 refusal = None if self._response.status == 200 else self._response.read(_LARGEST_REFUSAL)
             if refusal is not None:
                 raise self._error(endpoint.url + path, refusal)
@@ -95,19 +140,25 @@ class Answer:
 
     def _error(self, url: str, body: bytes) -> Exception:
         status, failure = self._response.status, None
-        with suppress(msgspec.DecodeError, UnicodeError):  # a proxy's own page
+        with suppress(ValueError, RecursionError):  # a proxy's own page
             failure = msgspec.json.decode(body, type=Failure)
         if status in (408, 429, 502, 503, 504) or (status == 500 and not failure):
+            busy = BusyError(f"status {status}" + (f": {failure.message}" if failure else ""))
             if (pause := self._response.headers.get("Retry-After", "")).isdecimal():
-                time.sleep(min(float(pause), _LONGEST_PAUSE))
-            return ConnectionError(f"status {status}" + (f": {failure.message}" if failure else ""))
+                busy.pause = float(pause)
+            return busy
         if failure:
             return failure.exception()
         if status == 407 or (status == 403 and self._is_proxied):
             return StorageError(
                 f"{printable(url)} was refused ({status}). Check http_proxy, or add its host to no_proxy."
             )
-        return StorageError(f"{printable(url)} answered with status {status}. Pass the address of a `streammix serve`.")
+        kind = NoRouteError if status in (403, 404, 405) else StorageError
+        return kind(f"{printable(url)} answered with status {status}. Pass the address of a `streammix serve`.")
+
+    def allow(self, seconds: float) -> None:
+        """Reading on after so long from now raises `OverdueError`."""
+        self._response.watched.deadline = time.monotonic() + seconds
 
     def read(self, size: int) -> bytes:
         with _as_connection_error():
@@ -116,14 +167,27 @@ class Answer:
             raise ConnectionError("the answer was cut short")
         return data
 
-    def read_all(self) -> bytes:
+    def read_into(self, room: memoryview) -> None:
         with _as_connection_error():
-            return self._response.read()
+            size = self._response.readinto(room) if room else 0
+        if size < len(room):
+            raise ConnectionError("the answer was cut short")
+
+    def read_description(self) -> bytes:
+        with _as_connection_error():
+            data = self._response.read(_LARGEST_DESCRIPTION + 1)
+        if len(data) > _LARGEST_DESCRIPTION:
+            raise StorageError(
+                f"Its description has over {_LARGEST_DESCRIPTION:,} bytes. Pass the address of a `streammix serve`."
+            )
+        if self._response.length or self._response.headers.get(CHECKSUM_HEADER) not in (None, xxh3_64_hexdigest(data)):
+            raise DamagedAnswerError("the description is cut short, or does not match its checksum")
+        return data
 
     def close(self) -> None:
         # A process that was forked meanwhile holds the socket too, and would keep the server's place taken.
-        if self._connection.sock and os.getpid() == self._pid:
+        if os.getpid() == self._pid:
             with suppress(OSError):
-                self._connection.sock.shutdown(socket.SHUT_RDWR)
+                self._response.socket.shutdown(socket.SHUT_RDWR)
         self._connection.close()
         self._response.close()

@@ -1,27 +1,74 @@
-"""One client's lane, as the pieces of a tar."""
+"""One client's lane, as the pieces of its answer."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
 
+from streammix import randomness
+from streammix.pipeline.stage import Stage
 from streammix.plan.blueprint import Topology
-from streammix.readers.crew import Crew
-from streammix.run.lane import Supply
+from streammix.run.lane import LocalSupply
 from streammix.run.run import Run
+from streammix.service import compact, tar
 from streammix.service.protocol import CursorWriter, Position, Start
-from streammix.service.wire import Pieces, write_batch
+from streammix.service.values import Pieces
 
 Written = tuple[Pieces, dict[str, int]]  # a batch, and its count from each source
 
+_WORTH_GIVING_WAY = 0.0003  # seconds of one call; giving way takes a fifth of that
 
-def outlet(supply: Supply, start: Start, crew: Crew) -> tuple[Run, Generator[Written, None, None]]:
-    """Nothing is done before the first batch is asked for, so that all of it can be done on a thread."""
-    run = Run(supply, start.state, Topology(0, start.state.lanes))
+
+def outlet(supply: LocalSupply, start: Start, is_compact: bool) -> tuple[Run, Generator[Written, None, None]]:
+    """Nothing is done before the first batch is asked for. The lane shares no thread, so its stalls are its own."""
+    run = Run(_giving_way(supply), start.state, Topology(0, start.state.lanes))
 
     def batches() -> Generator[Written, None, None]:
         cursors = CursorWriter(start)
-        for samples, number, _, drawn, _ in run.batches(crew=crew):
-            with crew.turn:  # so that the event loop has only one rival for the interpreter
-                cursor = cursors.at(Position(number + start.state.lanes, drawn.cursors))
-                pieces = write_batch(number, drawn._replace(samples=samples), cursor)
-            yield pieces, {name: len(group) for name, group in samples.items()}
+        for parcel in run.batches():
+            number, drawn = parcel.number, parcel.drawn._replace(samples=parcel.batch)
+            if is_compact:
+                pieces = compact.write_batch(number, drawn)
+            else:
+                pieces = tar.write_batch(number, drawn, cursors.at(Position(number + start.state.lanes, drawn.cursors)))
+            counts = {name: len(group) for name, group in drawn.samples.items()}
+            del parcel, drawn
+            yield pieces, counts
+            del pieces
 
     return run, batches()
+
+
+def _giving_way(supply: LocalSupply) -> LocalSupply:
+    """One stage that may draw has its lane hold the global generators. The other stages must not keep them so."""
+    if not any(source.draws for source in supply.sources.values()):
+        return supply
+
+    def changed(stage: Stage) -> Stage:
+        is_apart = stage.randomness == "global" or stage.threads > 1 or stage.kind not in ("one", "filter", "many")
+        return stage if is_apart else replace(stage, function=_GivingWay(stage.function, stage.kind == "many"))
+
+    sources = {
+        name: source._replace(pipeline=replace(source.pipeline, stages=tuple(map(changed, source.pipeline.stages))))
+        for name, source in supply.sources.items()
+    }
+    return replace(supply, sources=sources)
+
+
+class _GivingWay:
+    def __init__(self, function: Callable[..., Any], yields: bool = False) -> None:
+        self._function = function
+        self._next = _GivingWay(next) if yields else None
+        self._seconds = 0.0  # a running mean
+
+    def __call__(self, *arguments: Any) -> Any:
+        with randomness.aside() if self._seconds > _WORTH_GIVING_WAY else nullcontext():
+            began = perf_counter()
+            result = self._function(*arguments)
+            self._seconds += (perf_counter() - began - self._seconds) / 8
+        return self._each(self._next, result) if self._next and isinstance(result, Iterator) else result
+
+    def _each(self, advance: Callable[..., Any], outputs: Iterator[Any]) -> Iterator[Any]:
+        while (output := advance(outputs, self)) is not self:
+            yield output

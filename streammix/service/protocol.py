@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from streammix import errors
-from streammix.errors import SampleError, StateError, StreamMixError, about
+from streammix.errors import SampleError, StateError, StorageError, StreamMixError, about
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.layout import Count
@@ -24,18 +24,32 @@ T = TypeVar("T")
 
 FORMAT = 2  # the newest. What needs nothing new is still sent as format 1.
 LARGEST_CURSOR = 1 << 20
+CHECKSUM_HEADER = "Streammix-Checksum"  # of the description
 _LARGEST_EXPANDED = 4 << 20
+
+
+class Identity(NamedTuple):
+    id: str  # equal on replicas of one mix
+    earlier: str  # what a server of format 1 calls this mix, having seen less of it; else `id` again
+
+    def covers(self, other: "Identity") -> bool:
+        return other.id in self
 
 
 class Description(msgspec.Struct, frozen=True):
     """The answer to /v1/mix."""
 
     format: int
-    id: str  # equal on replicas of one mix
+    id: str
     counts: dict[int, dict[str, float]]  # from each step on
     steps_per_epoch: int  # on one rank
     max_lanes: int
     blueprint: Blueprint
+    earlier_id: str = ""
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.id, self.earlier_id or self.id)
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,20 +65,33 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         return about(error, *self.sample) if self.sample and isinstance(error, SampleError) else error
 
 
+class DamagedAnswerError(ConnectionError):
+    """What has arrived is not what a server sends."""
+
+
+def check_size(size: int, most: int) -> None:
+    if size > most:
+        raise StorageError(
+            f"The answer announces {size:,} bytes for one batch, but the limit is {most:,}. Serve smaller batches, or "
+            "pass RemoteMix(limits=Limits(member_bytes=...))."
+        )
+
+
 class Position(msgspec.Struct, frozen=True):
     batch: Count  # the lane's next
     cursors: dict[str, Cursor]
 
 
 class _Plan(msgspec.Struct, frozen=True):
-    mix: str
+    mix: str  # all that a server of format 1 goes by
     state: State  # without cursors
+    id: str = ""
 
 
 class Start(NamedTuple):
     """Where a stream begins. The lane is the one that holds `state.batch`."""
 
-    mix: str
+    mix: Identity
     state: State
 
     @property
@@ -75,7 +102,8 @@ class Start(NamedTuple):
 class CursorWriter:
     def __init__(self, start: Start) -> None:
         state, lane = start.state, start.lane
-        self._format, self._plan = state.format, _pack(_Plan(start.mix, replace(state.only(()), batch=0)))
+        plan = _Plan(start.mix.earlier, replace(state.only(()), batch=0), start.mix.id)
+        self._format, self._plan = plan.state.format, _pack(plan)
         known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
         self.first = self.at(Position(state.batch, known))
 
@@ -101,7 +129,7 @@ def read_cursor(cursor: bytes) -> Start:
         name: replace(source, cursors={lane: position.cursors[name]} if name in position.cursors else {})
         for name, source in plan.state.sources.items()
     }
-    return Start(plan.mix, replace(plan.state, batch=position.batch, sources=sources))
+    return Start(Identity(plan.id or plan.mix, plan.mix), replace(plan.state, batch=position.batch, sources=sources))
 
 
 def position_of(cursor: bytes) -> Position:

@@ -1,39 +1,39 @@
-"""The HTTP server. It keeps nothing of a client beyond an open connection."""
+"""The HTTP server. It admits streams and hands them to its workers, and keeps nothing of a client but a connection."""
 
 import asyncio
 import gc
 import logging
-import math
 import signal
+import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, HttpVersion11
+from xxhash import xxh3_64_hexdigest
 
-from streammix.errors import ConfigError, SampleError, StateError, StreamMixError
+from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.plan.blueprint import Topology
 from streammix.plan.quota import ONE
-from streammix.readers.crew import Crew
 from streammix.run.lane import LocalSupply
-from streammix.service import wire
+from streammix.service import compact, first_format, tar
 from streammix.service.access import check_host, is_authorized, names_loopback
 from streammix.service.admission import Admission, Admitted, OtherMixError
-from streammix.service.body import Body
 from streammix.service.identity import identity_of
-from streammix.service.metrics import Metrics
-from streammix.service.outlet import Written, outlet
-from streammix.service.protocol import LARGEST_CURSOR, Description, Failure
+from streammix.service.metrics import Counts, Metrics
+from streammix.service.protocol import CHECKSUM_HEADER, FORMAT, LARGEST_CURSOR, Description, Failure
+from streammix.service.sending import HEARTBEAT_SECONDS, Order, work
+from streammix.service.workers import Link, Workers
 from streammix.storage.arena import keep_freed_batches
-from streammix.storage.files import printable
 
 _LONGEST_URL = 32 << 10
 _BODY_SECONDS = 30
-_HEARTBEAT_SECONDS = 1.0
 _RETRY_AFTER = "1"
 
 log = logging.getLogger("streammix")
@@ -56,13 +56,12 @@ class _Refusal(Exception):
 
 
 class Server:
-    """Refuses a mix that it cannot serve, at the cost of one trial batch."""
-
-    def __init__(self, supply: LocalSupply, caps: Caps, authorization: str | None) -> None:
+    def __init__(
+        self, supply: LocalSupply, caps: Caps, authorization: str | None, workers: int = 1, tag: str = ""
+    ) -> None:
         blueprint, recipe = supply.blueprint, supply.blueprint.recipe
-        self._supply, self._caps, self._authorization = supply, caps, authorization
-        self._metrics = Metrics(recipe.names)
-        self.identity = identity_of(supply)
+        self._caps, self._authorization = caps, authorization
+        self.identity = identity_of(supply, tag)
         self._admission = Admission(blueprint, self.identity, caps.lanes)
         counts = {
             step: {
@@ -72,21 +71,17 @@ class Server:
             for step, shares in zip(recipe.steps, recipe.shares, strict=True)
         }
         length = blueprint.epoch_length(Topology())
-        # A client of format 1 would drop what it does not know from the states that it saves.
-        version = 2 if not blueprint.pad or any(one.pipeline.has("many") for one in supply.sources.values()) else 1
+        version = 1 if first_format.fits(supply) else FORMAT
         self._description = msgspec.json.encode(
-            Description(version, self.identity, counts, length, caps.lanes, blueprint)
+            Description(version, self.identity.id, counts, length, caps.lanes, blueprint, self.identity.earlier)
         )
-        trial = self._admit({}, None)
-        with Crew() as crew, closing(outlet(supply, trial.start, crew)[1]) as batches:
-            next(batches)
-        self.room = min(caps.streams, caps.memory // trial.memory)  # in streams
-        self._streams: set[asyncio.Task[Any] | None] = set()
+        self._trial = self._admit({}, None)
+        self.room = min(caps.streams, caps.memory // self._trial.memory)  # in streams
+        self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by place
         self._reserved = 0
-        self._metrics.streams.set_function(lambda: len(self._streams))
-        self._metrics.memory.set_function(lambda: self._reserved)
-        self._crew = Crew()
-        self._drawing = ThreadPoolExecutor(caps.streams, "streammix-stream")
+        sent = Counts(recipe.names, caps.streams)
+        self._metrics = Metrics(sent)
+        self._workers = Workers(partial(work, supply=supply, counts=sent), workers)
         self._checking = ThreadPoolExecutor(1, "streammix-check")  # so only one cursor is being expanded at a time
 
     def run(self, host: str, port: int, announce: Callable[[str], None]) -> None:
@@ -100,7 +95,7 @@ class Server:
                 announce(url)
                 await stop.wait()
 
-        # The event loop gives up the interpreter at every send, and by default waits up to 5 ms to get it back.
+        # A stream's thread gives up the interpreter at every send, and by default waits up to 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         gc.freeze()  # or each full collection would go through all of torch
         keep_freed_batches()
@@ -108,7 +103,7 @@ class Server:
 
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
-        """Yields the server's URL."""
+        """Yields the server's URL. A mix that cannot be served is refused, at the cost of one trial batch."""
         check_host(host, self._authorization)
         app = web.Application(middlewares=[self._guard], client_max_size=LARGEST_CURSOR)
         app.router.add_get("/healthz", self._health)
@@ -116,6 +111,7 @@ class Server:
         app.router.add_get("/v1/mix", self._describe)
         app.router.add_get("/v1/stream", self._stream, allow_head=False)
         app.router.add_post("/v1/stream", self._stream)
+        app.router.add_post("/v1/batches", self._stream)
         app.on_shutdown.append(self._end_streams)
         runner = web.AppRunner(
             app,
@@ -128,7 +124,8 @@ class Server:
         )
         await runner.setup()
         try:
-            with self._crew:
+            async with self._workers.running():
+                await self._try_a_batch()
                 try:
                     await web.TCPSite(runner, host, port).start()
                 except OSError as error:
@@ -140,11 +137,22 @@ class Server:
                 finally:
                     await runner.cleanup()
         finally:
-            for pool in (self._drawing, self._checking):
-                pool.shutdown(wait=False, cancel_futures=True)
+            self._checking.shutdown(wait=False, cancel_futures=True)
+
+    async def _try_a_batch(self) -> None:
+        """In a worker, so that what a dataset opens on first use is never shared by a fork."""
+        nobody, other = socket.socketpair()
+        with nobody, other:
+            async with self._workers.stream(nobody.fileno(), Order(self._trial.start, 1, True, idle_seconds=1)) as link:
+                report = await link.report()
+                await link.end()
+        if report is None:
+            raise StreamMixError("A worker died while it made a trial batch. Iterate the mix in Python to see why.")
+        if report.failure:
+            raise report.failure.exception()
 
     async def _end_streams(self, _: web.Application) -> None:
-        for task in filter(None, self._streams):
+        for task in filter(None, self._streams.values()):
             task.cancel()
 
     @web.middleware
@@ -175,17 +183,19 @@ class Server:
         return web.Response(text="ok\n")
 
     async def _report(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), content_type="text/plain; version=0.0.4", charset="utf-8")
+        body = self._metrics.render(len(self._streams), self._reserved, self._workers.pids)
+        return web.Response(body=body, content_type="text/plain; version=0.0.4", charset="utf-8")
 
     async def _describe(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._description, content_type="application/json")
+        headers = {CHECKSUM_HEADER: xxh3_64_hexdigest(self._description)}
+        return web.Response(body=self._description, headers=headers, content_type="application/json")
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        with self._place():
+        with self._place() as place:
             cursor = await _cursor_of(request)
             admitted = await asyncio.wrap_future(self._checking.submit(self._admit, dict(request.query), cursor))
             with self._reservation(admitted.memory):
-                return await self._send(request, admitted)
+                return await self._send(request, admitted, place)
 
     def _admit(self, query: dict[str, str], cursor: bytes | None) -> Admitted:
         admitted = self._admission.admit(query, cursor)
@@ -197,14 +207,15 @@ class Server:
         return admitted
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
+    def _place(self) -> Iterator[int]:
         if len(self._streams) >= self._caps.streams:
             raise _Refusal(503, f"All {self._caps.streams} streams are taken. Add a replica, or raise --max-streams.")
-        self._streams.add(task := asyncio.current_task())
+        place = next(place for place in count() if place not in self._streams)
+        self._streams[place] = asyncio.current_task()
         try:
-            yield
+            yield place
         finally:
-            self._streams.remove(task)
+            del self._streams[place]
 
     @contextmanager
     def _reservation(self, memory: int) -> Iterator[None]:
@@ -218,73 +229,64 @@ class Server:
         finally:
             self._reserved -= memory
 
-    async def _send(self, request: web.Request, admitted: Admitted) -> web.StreamResponse:
+    async def _send(self, request: web.Request, admitted: Admitted, place: int) -> web.StreamResponse:
+        is_compact, is_chunked = request.path == "/v1/batches", request.version >= HttpVersion11
+        order = Order(admitted.start, admitted.batches, is_compact, is_chunked, place, self._caps.idle_seconds)
         # The last header keeps nginx from spooling an endless answer to its disk.
-        headers = {"Content-Type": "application/x-tar", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        response, (run, batches) = web.StreamResponse(headers=headers), outlet(self._supply, admitted.start, self._crew)
-        whole, left = False, math.inf if admitted.batches is None else admitted.batches
-        body: Body | None = None
-
-        def begin() -> asyncio.Future[Written | None] | None:
-            return asyncio.wrap_future(self._drawing.submit(next, batches, None)) if left else None
-
-        async def write(pieces: wire.Pieces) -> None:
-            """Waits for the client to read, so the server is never more than one batch ahead of the socket."""
-            nonlocal body
-            async with asyncio.timeout(self._caps.idle_seconds):
-                body = body or await Body.begin(request, response)
-                self._metrics.sent.inc(await body.send(pieces))
-
-        making = begin()
-        try:
-            while making:
-                # The status waits for the first batch if that is quick, so that an early failure can be a 500.
-                while not (await asyncio.wait([making], timeout=_HEARTBEAT_SECONDS))[0]:
-                    await write(wire.write_wait())
-                if error := making.exception():
-                    failure = self._failure(error, admitted)
-                    if not response.prepared:
-                        whole = True
-                        return _answer(500, failure)
-                    await write(wire.write_failure(failure))
-                    return response
-                if (made := making.result()) is None:
-                    break
-                (pieces, counts), left = made, left - 1
-                making = begin()
-                await write(pieces)
-                del pieces, made
-                self._metrics.batches.inc()
-                for name, samples in counts.items():
-                    self._metrics.samples.labels(name).inc(samples)
-            await write([wire.END])
-            whole = True
-        except (ConnectionError, TimeoutError):
-            pass  # the client has its cursor
-        finally:
-            # Without HTTP's last chunk, no reader takes a stream that was cut short for a whole one.
-            if not whole and request.transport:
-                request.transport.abort()
-            if body:
-                body.close()
-            run.cancel()
-            if making:  # its place and memory stay taken until its thread has let go
-                await asyncio.gather(making, return_exceptions=True)
-            batches.close()
+        kind = (compact if is_compact else tar).CONTENT_TYPE
+        response = web.StreamResponse(
+            headers={"Content-Type": kind, "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        )
+        if (transport := request.transport) is None:
+            return response
+        with suppress(OSError), transport.get_extra_info("socket").dup() as client:
+            async with self._workers.stream(client.fileno(), order) as link:
+                answer = None
+                try:
+                    answer = await self._follow(request, response, link, order.start.lane)
+                finally:
+                    # Without HTTP's last chunk, no reader takes a stream that was cut short for a whole one.
+                    if answer is None:
+                        with suppress(OSError):
+                            client.shutdown(socket.SHUT_RDWR)
+                        transport.abort()
+                    # Its place and memory stay taken until its threads have let go, though the client leave meanwhile.
+                    ending = asyncio.ensure_future(link.end())
+                    while not ending.done():
+                        with suppress(asyncio.CancelledError):
+                            await asyncio.shield(ending)
+                return response if answer is None else answer
+        transport.abort()
         return response
 
-    def _failure(self, error: BaseException, admitted: Admitted) -> Failure:
+    async def _follow(
+        self, request: web.Request, response: web.StreamResponse, link: Link, lane: int
+    ) -> web.StreamResponse | None:
+        """None if the stream was cut short."""
+        # The status waits for the first batch if that is quick, so that an early failure can be a 500.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                report = await link.report()
+            if report is None:
+                return None
+            if report.failure:
+                return _answer(500, self._noted(report.failure, lane))
+        if request.transport:
+            request.transport.set_write_buffer_limits(0)  # so that draining leaves no byte of the headers behind
+        await response.prepare(request)
+        await request.writer.drain()
+        link.let_begin()
+        while report := await link.report():
+            if report.failure:
+                self._noted(report.failure, lane)
+            if report.is_whole:
+                return response
+        return None
+
+    def _noted(self, failure: Failure, lane: int) -> Failure:
         self._metrics.failed.inc()
-        ours = isinstance(error, StreamMixError)
-        log.error("Lane %d failed: %s", admitted.start.lane, printable(str(error)), exc_info=None if ours else error)
-        if ours:
-            sample = (
-                (error.url, printable(str(error.key)), error.source)
-                if isinstance(error, SampleError) and error.key is not None
-                else None
-            )
-            return Failure(type(error).__name__, printable(str(error)), sample)
-        return Failure("StreamMixError", f"The server failed with {type(error).__name__}. Its log tells more.")
+        log.error("Lane %d failed: %s", lane, failure.message)
+        return failure
 
 
 async def _cursor_of(request: web.Request) -> bytes | None:

@@ -3,10 +3,18 @@
 import io
 import json
 from collections.abc import Callable
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from streammix.errors import SampleError, about
+from streammix.storage.files import printable
+
+Pieces = list[bytes | memoryview]  # sent as they lie, and never joined
+# What unpacking raises for bytes that no packing made. NumPy reads an array's header as Python's source.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, EOFError, SyntaxError, TokenError)
 
 _JSON_ATOMS = (str, int, float, bool, type(None))
 
@@ -38,7 +46,10 @@ def _pack_array(value: Any) -> bytes:
 
 
 def _unpack_array(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except MemoryError:
+        raise ValueError("the array's header asks for more than there is") from None
 
 
 CODECS = {
@@ -59,3 +70,11 @@ def codec_for(kind: type) -> str:
     if issubclass(kind, np.generic):
         return "scalar"
     return {bytes: "bytes", str: "text", np.ndarray: "array", torch.Tensor: "tensor"}.get(kind, "json")
+
+
+def unsendable(source: str, key: Any, cause: Exception, carried: str) -> SampleError:
+    text = (
+        f"{source}: sample {'(no key)' if key is None else key} cannot be sent ({cause}). {carried}, and nothing is "
+        'pickled. Make images arrays, with decode_image or decode("rgb8"), or decode them in RemoteMix(transform=...).'
+    )
+    return about(SampleError(printable(text)), None, key, source)

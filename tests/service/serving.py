@@ -25,9 +25,10 @@ def make_mix(folder, counts=COUNTS, stage=lambda source: source, **options):
 
 
 @contextmanager
-def serving(mix, *, token="", port=0, lanes=16, streams=16, memory=10**9, **caps):
+def serving(mix, *, token="", port=0, lanes=16, streams=16, memory=10**9, tag="", **caps):
     """Yields the URL."""
-    context = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), bearer(token)).listening("127.0.0.1", port)
+    server = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), bearer(token), tag=tag)
+    context = server.listening("127.0.0.1", port)
     loop = asyncio.new_event_loop()
     url = loop.run_until_complete(context.__aenter__())
     thread = threading.Thread(target=loop.run_forever, daemon=True)

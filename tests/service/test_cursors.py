@@ -13,16 +13,16 @@ from streammix.errors import StateError
 from streammix.mix import supply_of
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import State, load_state
-from streammix.readers.crew import Crew
 from streammix.service.admission import Admission
 from streammix.service.outlet import outlet
-from streammix.service.protocol import CursorWriter, Start
+from streammix.service.protocol import CursorWriter, Identity, Start
 from tests.service import stored_mixes
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
 from tests.support.runs import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
+IDENTITY = Identity("id", "id")
 STORED = json.loads(Path(__file__).with_name("cursor-1.json").read_text())
 
 
@@ -68,10 +68,10 @@ def redealt(folder):
 
 def admit(mix, plain):
     try:
-        cursor = CursorWriter(Start("id", msgspec.json.decode(json.dumps(plain), type=State))).first
+        cursor = CursorWriter(Start(IDENTITY, msgspec.json.decode(json.dumps(plain), type=State))).first
     except msgspec.ValidationError as error:  # the server decodes it with the same types
         raise StateError(error) from None
-    return Admission(supply_of(mix).blueprint, "id", 16).admit({}, cursor)
+    return Admission(supply_of(mix).blueprint, IDENTITY, 16).admit({}, cursor)
 
 
 def numbers_in(value):
@@ -85,21 +85,20 @@ def numbers_in(value):
 def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, redealt):
     mix, served = make_mix(folder), 0
     usual = admit(mix, redealt).memory
-    with Crew() as crew:
-        for holder, key in list(numbers_in(redealt)):
-            original = holder[key]
-            for holder[key] in (-1, 0, 1, 2**31, 2**42, 2**59, 2**70):
-                try:
-                    admitted = admit(mix, redealt)
-                except ValueError as error:
-                    assert type(error).__name__ in ("StateError", "ConfigError")
-                    continue
-                _, batches = outlet(supply_of(mix), admitted.start, crew)
-                assert next(batches)[1] == COUNTS
-                assert admitted.memory <= usual
-                batches.close()
-                served += 1
-            holder[key] = original
+    for holder, key in list(numbers_in(redealt)):
+        original = holder[key]
+        for holder[key] in (-1, 0, 1, 2**31, 2**42, 2**59, 2**70):
+            try:
+                admitted = admit(mix, redealt)
+            except ValueError as error:
+                assert type(error).__name__ in ("StateError", "ConfigError")
+                continue
+            _, batches = outlet(supply_of(mix), admitted.start, True)
+            assert next(batches)[1] == COUNTS
+            assert admitted.memory <= usual
+            batches.close()
+            served += 1
+        holder[key] = original
     assert served > 50
 
 

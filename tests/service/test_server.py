@@ -197,7 +197,7 @@ def test_a_stream_that_fails_does_not_look_whole(folder):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(Image.new("L", (1, 1)), "type Image"), ([(1, 2)], "type tuple"), ({1: 2}, "keys are not all text")],
+    [(Image.new("L", (1, 1)), "type Image"), ([{1, 2}], "type set"), ({1: 2}, "keys are not all text")],
 )
 def test_what_would_need_pickle_is_refused_at_start_up(folder, value, message):
     mix = make_mix(folder, stage=lambda source: source.map(lambda sample: sample | {"x": value}))

@@ -1,8 +1,8 @@
 """Batches as a WebDataset tar.
 
 Each batch is a `__batch__` member, its samples, and a `__cursor__` member. Any tar reader gets the samples from the
-headers. `RemoteMix` goes by the manifest in `__batch__` instead, which says where each field lies and holds what a tar
-name cannot: exact keys, field names and types. It reads the samples in *parts* that fit the processor's cache.
+headers. The manifest in `__batch__` says where each field lies, in *parts* that fit the processor's cache, and holds
+what a tar name cannot: exact keys, field names and types. It serves where the client or the server has no compact form.
 """
 
 import json
@@ -14,18 +14,17 @@ from urllib.parse import quote
 
 import msgspec
 
-from streammix.errors import SampleError
 from streammix.formats.tar.headers import RECORD, padded, parse_header
-from streammix.pipeline.ledger import Skip, Tally
+from streammix.pipeline.ledger import Tally
 from streammix.run.lane import Drawn, Names
-from streammix.service.protocol import Failure, position_of
-from streammix.service.values import CODECS, codec_for
-from streammix.storage.files import printable
+from streammix.service.protocol import DamagedAnswerError, Failure, check_size, position_of
+from streammix.service.values import CODECS, MALFORMED, Pieces, codec_for, unsendable
 
-Pieces = list[bytes]  # sent as they lie, and never joined
 Form = Literal["dict", "tuple", "value"]
 
-END = bytes(2 * RECORD)
+CONTENT_TYPE = "application/x-tar"
+END: Pieces = [bytes(2 * RECORD)]
+_CARRIED = "A tar's field holds bytes, text, JSON data, an array or a tensor; RemoteMix also takes these nested"
 _PART_BYTES = 256 << 10
 _INLINE = ("__key__", "__url__", "__source__")  # in the manifest, not in members
 _SOURCE_FIELD = b"mix_source"
@@ -49,10 +48,6 @@ class _Manifest(msgspec.Struct):
     shapes: list[_Shape]
     # A part's bytes and samples. A sample is its shape's number, then each field's text or its range in the part.
     parts: list[tuple[int, list[Any]]]
-    figures: dict[str, Tally] = {}  # all of them
-    names: dict[str, Names] = {}  # where the samples themselves do not tell
-    skips: list[Skip] = []
-    ended: bool = False
 
 
 def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
@@ -149,43 +144,41 @@ def write_batch(batch: int, drawn: Drawn, cursor: bytes) -> Pieces:
             try:
                 writer.add(source, sample)
             except (TypeError, ValueError) as error:
-                fields = _fields_of(sample)[1]
-                raise SampleError(
-                    printable(
-                        f"{name}: sample {fields.get('__key__', '(no key)')} cannot be sent ({error}). The service "
-                        "carries bytes, text, JSON values, arrays and tensors, and never pickles. Decode images in "
-                        "RemoteMix(transform=...); to filter on a field, decode(only=...) it."
-                    )
-                ) from error
+                raise unsendable(name, _fields_of(sample)[1].get("__key__"), error, _CARRIED) from error
     manifest = {
         "batch": batch,
         "counts": {name: len(samples) for name, samples in drawn.samples.items()},
         "tallies": {name: tally[:5] for name, tally in drawn.tallies.items()},
         "shapes": [packer.shape for packer in writer.packers.values()],
         "parts": writer.contents,
-        "figures": drawn.tallies,
-        "names": {name: names for name, names in drawn.names.items() if names != _names_in(drawn.samples[name])},
-        "skips": drawn.skips,
-        "ended": drawn.ended,
     }
     # The standard library's JSON, since msgspec refuses the surrogates that stand for a key's undecodable bytes.
-    text = json.dumps(manifest, separators=(",", ":"), check_circular=False, default=str).encode()
+    text = json.dumps(manifest, separators=(",", ":"), check_circular=False).encode()
     # The cursor comes last, so whoever has it has the whole batch.
     return member(b"__batch__/%09d.json" % batch, text) + writer.pieces + member(b"__cursor__/%09d" % batch, cursor)
 
 
-def write_wait() -> Pieces:
-    """Shows that the server lives while a batch is slow to come."""
-    return member(b"__wait__", b"")
+WAIT = member(b"__wait__", b"")  # shows that the server lives while a batch is slow to come
 
 
 def write_failure(failure: Failure) -> Pieces:
     return member(b"__error__", msgspec.json.encode(failure))
 
 
-def read_batch(read: Callable[[int], bytes], batch: int) -> tuple[Drawn, bytes]:
-    """The next batch, which must be number `batch`, and its cursor. `read` gives exactly the bytes asked for."""
-    manifest = msgspec.convert(json.loads(_read_member(read, b"__batch__/%09d.json" % batch)), _Manifest)
+def read_batch(read: Callable[[int], bytes], batch: int, most: int) -> Drawn:
+    """The next batch, which must be number `batch` and have `most` bytes at most. `read` gives all that is asked."""
+    try:
+        return _read_batch(read, batch, most)
+    except MALFORMED as error:
+        raise DamagedAnswerError(f"batch {batch} is malformed ({type(error).__name__})") from error
+
+
+def _read_batch(read: Callable[[int], bytes], batch: int, most: int) -> Drawn:
+    manifest = msgspec.convert(json.loads(_read_member(read, b"__batch__/%09d.json" % batch, most)), _Manifest)
+    sizes, counts = [size for size, _ in manifest.parts], manifest.counts.values()
+    if min(*sizes, *counts, 0, 1) < 0 or sum(counts) != sum(len(rows) for _, rows in manifest.parts):
+        raise ValueError("the counts are not those of the samples")
+    check_size(sum(sizes), most)
     shapes = [
         (form, [(field, None if codec == "inline" else CODECS[codec].unpack) for field, codec in fields])
         for form, fields in manifest.shapes
@@ -200,12 +193,12 @@ def read_batch(read: Callable[[int], bytes], batch: int) -> tuple[Drawn, bytes]:
                 for (field, unpack), item in zip(fields, row, strict=True)
             }
             samples.append(sample if form == "dict" else _unwrapped(form, sample.values()))
-    cursor = _read_member(read, b"__cursor__/%09d" % batch)
+    cursor = _read_member(read, b"__cursor__/%09d" % batch, most)
     remaining = iter(samples)
     by_source = {name: list(islice(remaining, count)) for name, count in manifest.counts.items()}
-    tallies = manifest.figures or {name: Tally._make([*tally[:5], 0, {}]) for name, tally in manifest.tallies.items()}
-    names = {name: manifest.names.get(name) or _names_in(group) for name, group in by_source.items()}
-    return Drawn(by_source, position_of(cursor).cursors, tallies, names, manifest.skips, manifest.ended), cursor
+    tallies = {name: Tally._make([*tally, *Tally()[len(tally) :]]) for name, tally in manifest.tallies.items()}
+    names = {name: _names_in(group) for name, group in by_source.items()}
+    return Drawn(by_source, position_of(cursor).cursors, tallies, names, [])
 
 
 def _names_in(samples: list[Any]) -> Names:
@@ -217,11 +210,12 @@ def _unwrapped(form: Form, values: Iterable[Any]) -> Any:
     return tuple(values) if form == "tuple" else next(iter(values))
 
 
-def _read_member(read: Callable[[int], bytes], name: bytes) -> bytes:
+def _read_member(read: Callable[[int], bytes], name: bytes, most: int) -> bytes:
     while True:
         header = parse_header(read(RECORD))
         if header is None or header.name not in (name, b"__wait__", b"__error__"):
-            raise ConnectionError(f"the answer does not go on with {name.decode()}")
+            raise DamagedAnswerError(f"the answer does not go on with {name.decode()}")
+        check_size(header.size, most)
         data = read(padded(header.size))[: header.size]
         if header.name == b"__error__":
             raise msgspec.json.decode(data, type=Failure).exception()
