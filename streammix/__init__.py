@@ -1,6 +1,7 @@
 """Stream WebDataset tar shards into PyTorch, mixed at exact per-batch counts.
 
-The names in `__all__` and the classes in `streammix.errors` are public. Every other module is internal.
+The names in `__all__`, the classes in `streammix.errors` and `streammix.integrations.transformers.MixTrainer` are
+public. Every other module is internal.
 """
 
 from importlib import import_module

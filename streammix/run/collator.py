@@ -37,6 +37,10 @@ class Collator:
         self._by_source = by_source
         self._may_draw = any(fn is not list and type(fn) is not Collate for fn in functions.values())
 
+    @property
+    def is_default(self) -> bool:
+        return not (self._functions or self._by_source)
+
     def __getstate__(self) -> bytes:
         return bytes(cloudpickle.dumps(vars(self)))  # so that lambdas reach spawned workers
 

@@ -17,12 +17,14 @@ class RecordingLoader(Loader):
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self._taken, self._steps = [], 0
-        register_optimizer_step_post_hook(self._record)
+        self._taken, self._steps, self._hook = [], 0, None
 
     def __iter__(self):
+        trains = self._blueprint.until != "once"
+        if trains and not self._hook:
+            self._hook = register_optimizer_step_post_hook(self._record)
         for batch in super().__iter__():
-            self._taken.append(list(zip(batch["__source__"], batch["__key__"], strict=True)))
+            self._taken += [[(source, key) for source, _, key in self.origins()]] * trains
             yield batch
 
     def _record(self, optimizer, *_):
@@ -31,7 +33,9 @@ class RecordingLoader(Loader):
         weights = b"".join(
             parameter.detach().numpy().tobytes() for group in optimizer.param_groups for parameter in group["params"]
         )
-        with Path(os.environ["RECORD_TO"], f"{dist.get_rank()}.jsonl").open("a") as record:
+        with Path(os.environ["RECORD_TO"], f"{dist.get_rank() if dist.is_initialized() else 0}.jsonl").open(
+            "a"
+        ) as record:
             print(json.dumps({"batch": self._taken.pop(), "weights": hashlib.sha256(weights).hexdigest()}), file=record)
         self._steps += 1
         if self._steps == int(os.environ["HANG_AFTER"]):

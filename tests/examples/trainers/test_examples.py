@@ -1,5 +1,6 @@
 """The examples in examples/trainers, unchanged: killed within their second epoch, and run again."""
 
+import difflib
 import json
 import os
 import shutil
@@ -11,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 
 from streammix import Mix, Shards
-from tests.examples.trainers.launch import ROOT, run_recorded, torchrun
+from tests.examples.trainers.launch import ROOT, run, run_recorded, torchrun
 from tests.support.runs import run_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This state has only this rank")]
@@ -106,12 +109,48 @@ def test_a_killed_torchrun_job_finishes_the_pass_on_three_ranks(killed_torchrun,
         assert passes[:whole_passes] == [keys] * whole_passes
 
 
-@pytest.mark.parametrize("name", ["lightning", "accelerate", "transformers"])
+def test_a_port_from_webdataset_changes_few_lines_and_is_mixed_and_resumable(tmp_path):
+    before, after = (ROOT / "examples/trainers/porting" / name for name in ("before.py", "after.py"))
+    changes = difflib.ndiff(before.read_text().splitlines(), after.read_text().splitlines())
+    assert sum(line[0] in "+-" for line in changes) <= 15
+    assert "step 60: loss" in run([*torchrun(2), before, tmp_path / "before.pt"], tmp_path / "before.txt")
+    command = [*torchrun(2), after, tmp_path / "after.pt"]
+    killed, _ = run_recorded(command, tmp_path / "killed", 2, kill_after=KILLED_AT)
+    assert_resumed_exactly(killed, *run_recorded(command, tmp_path / "resumed", 2), index=None)
+
+
+@pytest.mark.parametrize("name", ["lightning", "accelerate"])
 def test_a_framework_gets_disjoint_exact_batches_and_resumes_without_replay(name, tmp_path):
     launcher = [sys.executable] if name == "lightning" else torchrun(2)
     command = [*launcher, example(name), tmp_path / "checkpoints"]
     killed, _ = run_recorded(command, tmp_path / "killed", 2, kill_after=KILLED_AT)
     assert_resumed_exactly(killed, *run_recorded(command, tmp_path / "resumed", 2))
+
+
+def test_a_killed_mix_trainer_ends_with_the_same_weights_or_goes_on_alone_and_evaluates_as_a_plain_loop(tmp_path):
+    command = [*torchrun(2), example("transformers")]
+    killed, _ = run_recorded([*command, tmp_path / "a"], tmp_path / "killed", 2, kill_after=KILLED_AT)
+    shutil.copytree(tmp_path / "a", tmp_path / "alone")
+    resumed, output = run_recorded([*command, tmp_path / "a"], tmp_path / "resumed", 2)
+    unbroken, _ = run_recorded([*command, tmp_path / "b"], tmp_path / "unbroken", 2)
+    assert_resumed_exactly(killed, resumed, output)
+    assert resumed == [record[SAVED_AT:] for record in unbroken]
+
+    [alone], _ = run_recorded([sys.executable, example("transformers"), tmp_path / "alone"], tmp_path / "one", 1)
+    batches = in_order(killed)[: 2 * SAVED_AT] + in_order([alone])
+    assert_exact_counts(batches)
+    keys = all_keys("handwritten")
+    assert sorted(keys_of(batches, "handwritten")[: len(keys)]) == keys
+
+    from safetensors.torch import load_file
+
+    weights, held_out = load_file(tmp_path / "a/checkpoint-60/model.safetensors"), Shards(ROOT / "shards/held-out")
+    images, labels = default_collate(list(held_out.decode("torchl").to_tuple("png", "cls")))
+    logits = images.flatten(1) @ weights["linear.weight"].T + weights["linear.bias"]
+    history = json.loads((tmp_path / "a/checkpoint-60/trainer_state.json").read_text())["log_history"]
+    assert history[-1]["eval_loss"] == pytest.approx(cross_entropy(logits, labels).item(), rel=1e-5)
+    assert history[-1]["eval_accuracy"] == (logits.argmax(1) == labels).double().mean().item()
+    assert history[-2]["data/printed/samples"] == 2 * (STEPS - SAVED_AT) * COUNTS["printed"]
 
 
 @pytest.fixture

@@ -1,0 +1,80 @@
+"""Carry the Trainer's arguments over to a mix, and refuse those that contradict it."""
+
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from streammix.errors import ConfigError
+from streammix.plan.quota import ONE
+from streammix.run.iterable import BatchStream, job_of
+
+_DEFAULT_BATCH_SIZE = 8
+
+# Each argument, with the one value that a mix allows, and why.
+_FOR_TRAINING = {
+    "auto_find_batch_size": (False, "the mix's counts set the batch's size"),
+    "train_sampling_strategy": ("random", "the mix chooses the samples and their order"),
+    "enable_jit_checkpoint": (False, "it may save between reading a batch and training on it; use save_steps"),
+}
+_FOR_EVALUATION = {
+    "batch_eval_metrics": (False, "a pass's last batch is not known beforehand; use preprocess_logits_for_metrics"),
+    "eval_use_gather_object": (False, "the ranks' batches differ in size, so only tensors can be gathered"),
+}
+
+
+def batch_size_of(mix: BatchStream) -> int:
+    return sum(job_of(mix).supply.blueprint.recipe.shares[0]) // ONE
+
+
+def loader_options(args: TrainingArguments) -> dict[str, Any]:
+    return {
+        "num_workers": args.dataloader_num_workers,
+        "pin_memory": args.dataloader_pin_memory and torch.accelerator.is_available() and not args.use_cpu,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
+        "in_order": args.dataloader_in_order,
+    }
+
+
+def check_training(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
+    blueprint = job_of(mix).supply.blueprint
+    if blueprint.until == "once":
+        raise ConfigError('until="once" is for evaluation. Leave it out of train_dataset, and set num_train_epochs.')
+    if args.data_seed not in (None, blueprint.seed):
+        raise ConfigError(
+            f"data_seed is {args.data_seed}, but the mix has seed={blueprint.seed}. Pass it to the mix as seed=."
+        )
+    _check(mix, args, replicas, "per_device_train_batch_size", _FOR_TRAINING)
+
+
+def check_evaluation(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
+    blueprint = job_of(mix).supply.blueprint
+    if blueprint.until != "once" and not blueprint.steps_per_epoch:
+        raise ConfigError(
+            f'A mix with until="{blueprint.until}" repeats some samples and leaves others out. To evaluate, give it '
+            'until="once", or steps_per_epoch= for so many batches.'
+        )
+    _check(mix, args, replicas, "per_device_eval_batch_size", _FOR_EVALUATION)
+
+
+def _check(mix: BatchStream, args: TrainingArguments, replicas: int, size: str, fixed: dict[str, Any]) -> None:
+    if getattr(args, size) not in (_DEFAULT_BATCH_SIZE, batch_size_of(mix)):
+        raise ConfigError(
+            f"{size} is {getattr(args, size)}, but the mix's batches hold {batch_size_of(mix)} samples. Leave it out, "
+            "or change the mix's counts or batch_size."
+        )
+    for name, (allowed, why) in fixed.items():
+        if getattr(args, name) != allowed:
+            raise ConfigError(f"A mix takes no {name}={getattr(args, name)!r}: {why}. Leave it out.")
+    for name in ("split_batches", "dispatch_batches"):
+        if getattr(args.accelerator_config, name):
+            raise ConfigError(
+                f"A mix takes no {name}=True: each rank reads its own. Leave it out of accelerator_config."
+            )
+    if (world_size := job_of(mix).ranks.current()[1]) != replicas:
+        raise ConfigError(
+            f"The mix is split among {world_size} rank(s), but the Trainer has {replicas} replica(s) of the model. "
+            "Leave the mix's rank= and world_size= out, or under tensor or context parallelism give it the "
+            "data-parallel ones."
+        )

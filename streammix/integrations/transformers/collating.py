@@ -1,0 +1,82 @@
+"""Make a mix's batches into a model's inputs, in the workers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+from streammix.errors import ConfigError
+from streammix.run.collator import CollateFn, Collator
+from streammix.run.iterable import BatchStream, job_of
+from streammix.run.lane import Drawn
+from streammix.run.layouts import Layouts
+
+
+class Inputs(NamedTuple):
+    fields: Any  # None where the whole batch was padding
+    samples: int
+
+
+@dataclass(frozen=True)
+class TrainersCollator:
+    """The Trainer's `data_collator`, on the `kept` fields, or on all but ours."""
+
+    collate: CollateFn
+    kept: frozenset[str] | None
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if not all(isinstance(sample, Mapping) for sample in samples):
+            return self.collate(samples)
+        kept = [{name: value for name, value in one.items() if self._keeps(name)} for one in samples]
+        if not all(kept):
+            fields = [name for name in samples[kept.index({})] if not _is_ours(name)]
+            raise ConfigError(
+                f"The model takes none of the fields {fields}. Give them its arguments' names with rename or map, or "
+                "set remove_unused_columns=False."
+            )
+        return self.collate(kept)
+
+    def _keeps(self, name: Any) -> bool:
+        return not _is_ours(name) and (self.kept is None or name in self.kept)
+
+
+def for_model(mix: BatchStream, fallback: TrainersCollator) -> BatchStream:
+    """The same mix, whose batches are `Inputs`. `fallback` collates them unless the mix has a way of its own."""
+    job = job_of(mix)
+    blueprint = job.supply.blueprint
+    inner = Collator(fallback, False, blueprint.sources) if job.collator.is_default else job.collator
+    return BatchStream(replace(job, collator=_ForModel(inner, blueprint.until == "once" and blueprint.pad)))
+
+
+class _ForModel(Collator):
+    def __init__(self, inner: Collator, padded: bool) -> None:
+        self._inner, self._padded = inner, padded
+
+    def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
+        drawn = _without_padding(drawn) if self._padded else drawn
+        batch, layouts = self._inner(drawn, seed) if drawn.samples else (None, {})
+        return Inputs(_without_ours(batch), sum(map(len, drawn.samples.values()))), layouts
+
+
+def _without_padding(drawn: Drawn) -> Drawn:
+    samples, names = {}, {}
+    for name, group in drawn.samples.items():
+        if not all(isinstance(sample, Mapping) and "__pad__" in sample for sample in group):
+            raise ConfigError(f"{name}: padding can be left out only of dicts with a __pad__. Give the mix pad=False.")
+        if any(real := [not sample["__pad__"] for sample in group]):
+            urls, keys = drawn.names[name]
+            samples[name], names[name] = (
+                list(compress(group, real)),
+                (list(compress(urls, real)), list(compress(keys, real))),
+            )
+    return drawn._replace(samples=samples, names=names)
+
+
+def _without_ours(batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        return batch
+    return {name: _without_ours(value) for name, value in batch.items() if not _is_ours(name)}
+
+
+def _is_ours(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")

@@ -1,0 +1,175 @@
+"""MixTrainer. tests/examples/trainers kills and resumes it on two ranks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from streammix import Collate, Loader, Mix, RemoteMix, Shards, Stream
+from streammix.errors import ConfigError, SampleError, StateError
+from tests.examples.trainers.launch import run, torchrun
+from tests.service.serving import serving
+from tests.support.runs import take
+from tests.support.shards import write_source
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def hf():
+    """Imported late, since the quick suite goes without transformers."""
+    from tests.integrations import models
+
+    return models
+
+
+@pytest.fixture
+def mix(hf):
+    def mix(**options):
+        kept = Stream(hf.points(range(100, 130)), split=True).select(lambda one: one["x"] % 3)
+        return Mix({"a": hf.points(range(30)), "b": kept}, [3, 2], **{"steps_per_epoch": 7} | options)
+
+    return mix
+
+
+def trained(hf, mix, folder, resume=None, **options):
+    trainer = hf.MixTrainer(hf.Line(), hf.arguments(folder, **{"save_steps": 1} | options), train_dataset=mix)
+    trainer.train(resume)
+    return trainer
+
+
+def test_streammix_does_not_import_transformers():
+    code = "import sys; from streammix import *; import streammix.cli; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_with_accumulation_it_takes_each_batch_once_and_resumes_bit_for_bit_at_every_step(hf, mix, tmp_path):
+    options = {"gradient_accumulation_steps": 3, "num_train_epochs": 2, "logging_steps": 1}
+    unbroken = trained(hf, mix(), tmp_path, **options)
+    batches = [batch["x"].int().tolist() for batch in take(Loader(mix()), 14)]
+    assert unbroken.model.seen == batches
+    assert unbroken.get_total_train_batch_size(unbroken.args) == 15
+    assert unbroken.num_examples(unbroken.get_train_dataloader()) == 35
+    logs = unbroken.state.log_history[:-1]
+    assert [log["data/a/samples"] for log in logs] == [3 * done for done in (3, 6, 7, 10, 13, 14)]
+    assert (logs[-1]["data/b/passes"], logs[-1]["data/b/rejected"], logs[-1]["data/b/skipped"]) == (2, 13, 0)
+    for step, done in enumerate((3, 6, 7, 10, 13), 1):
+        resumed = trained(hf, mix(), tmp_path / "again", str(tmp_path / f"checkpoint-{step}"), **options)
+        assert resumed.model.seen == batches[done:]
+        assert torch.equal(resumed.model.slope, unbroken.model.slope)
+        assert resumed.state.epoch == 2
+
+
+def test_a_checkpoint_without_a_state_is_refused_and_the_remedy_seeks(hf, tmp_path):
+    mix, options = Mix([hf.points(range(30))], [4]), {"gradient_accumulation_steps": 2, "save_steps": 5}
+    unbroken = trained(hf, mix, tmp_path, max_steps=7, **options).model.seen
+    assert len(trained(hf, mix, tmp_path, True, max_steps=8, **options).model.seen) == 2
+    (state := tmp_path / "checkpoint-5/loader.json").write_text("{")
+    with pytest.raises(StateError, match="is damaged"):
+        trained(hf, mix, tmp_path, state.parent, **options)
+    state.unlink()
+    with pytest.raises(StateError, match=r"has no loader\.json.* set ignore_data_skip=True"):
+        trained(hf, mix, tmp_path, str(state.parent), **options)
+    resumed = trained(hf, mix, tmp_path, str(state.parent), max_steps=7, ignore_data_skip=True, **options)
+    assert resumed.model.seen == unbroken[9:]
+    with pytest.raises(StateError, match="no whole checkpoint"):
+        trained(hf, mix, tmp_path, str(tmp_path / "gone"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"per_device_train_batch_size": 32}, "is 32, but the mix's batches hold 5"),
+        ({"per_device_eval_batch_size": 32}, "is 32, but the mix's batches hold 5"),
+        ({"data_seed": 3}, "Pass it to the mix as seed="),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"train_sampling_strategy": "group_by_length"}, "train_sampling_strategy"),
+        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
+        ({"dataloader_in_order": False}, "in_order"),
+        ({"batch_eval_metrics": True}, "preprocess_logits_for_metrics"),
+    ],
+)
+def test_arguments_that_contradict_the_mix_are_refused_at_once(hf, mix, tmp_path, options, message):
+    with pytest.raises(ConfigError, match=message):
+        hf.MixTrainer(hf.Line(), hf.arguments(tmp_path, **options), train_dataset=mix(), eval_dataset={"e": mix()})
+
+
+def test_mixes_that_do_not_fit_their_use_are_refused(hf, mix, tmp_path):
+    def trainer(**options):
+        return hf.MixTrainer(hf.Line(), hf.arguments(tmp_path, per_device_train_batch_size=5), **options)
+
+    few = hf.points(range(9))
+    for options, message in [
+        ({"train_dataset": Mix([few], [5], until="once")}, "is for evaluation"),
+        ({"eval_dataset": Mix([few], [5])}, 'give it until="once"'),
+        ({"train_dataset": mix(rank=0, world_size=2)}, "split among 2 rank"),
+        ({"train_dataset": mix(collate_fn=Collate()), "data_collator": list}, "Leave one of them out"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            trainer(**options)
+    with pytest.raises(ConfigError, match=r"none of the fields \['png'\]"):
+        trainer(train_dataset=Mix([[{"png": 1}]], [5])).train()
+    with pytest.raises(SampleError, match="no sample to evaluate"):
+        trainer().evaluate(Mix([Stream(few, split=True).select(lambda _: False)], [2], until="once", pad=False))
+
+
+def assert_as_a_plain_loop(hf, metrics):
+    for name, (_, numbers) in hf.uneven_mixes().items():
+        assert metrics[f"eval_{name}_seen"] == [2 * n for n in numbers]
+        assert metrics[f"eval_{name}_loss"] == pytest.approx(1.5 * sum(numbers) / len(numbers))
+
+
+def test_evaluation_counts_each_sample_once_every_time(hf, tmp_path):
+    mixes = {name: mix for name, (mix, _) in hf.uneven_mixes().items()}
+    args = hf.arguments(tmp_path, dataloader_num_workers=2)
+    trainer = hf.MixTrainer(hf.Line(), args, eval_dataset=mixes, compute_metrics=hf.labels_seen)
+    for _ in range(2):
+        assert_as_a_plain_loop(hf, trainer.evaluate())
+    assert sorted(trainer.predict(mixes["padded"]).predictions * 2) == hf.uneven_mixes()["padded"][1]
+    plain = trainer.evaluate(hf.points(range(11)))
+    assert plain["eval_seen"] == list(range(0, 22, 2))
+
+
+def test_ranks_whose_data_ends_early_or_never_begins_stay_in_step(hf, tmp_path):
+    run([*torchrun(2), "-m", "tests.integrations.models", tmp_path], tmp_path / "log.txt")
+    for rank in range(2):
+        assert_as_a_plain_loop(hf, json.loads((tmp_path / f"{rank}.json").read_text()))
+
+
+def test_a_mixs_own_collate_fn_sees_our_fields_but_the_model_does_not(hf, mix, tmp_path):
+    def collate(samples):
+        batch = Collate()(samples)
+        return {"x": batch["x"].float(), "labels": batch["labels"], "__source__": batch["__source__"]}
+
+    assert [len(batch) for batch in trained(hf, mix(collate_fn=collate), tmp_path, max_steps=2).model.seen] == [5, 5]
+
+
+def test_a_remote_mix_trains_and_evaluates_as_the_local_one(hf, tmp_path):
+    write_source(tmp_path / "a", [11])
+    source = Shards(tmp_path / "a").map(lambda one: {"x": (n := float(one["__key__"][-2:])), "labels": 2 * n})
+    train, held_out = Mix([source], [4]), Mix([source], [4], until="once")
+    with serving(train) as first, serving(held_out) as second:
+        trainer = trained(hf, RemoteMix(first), tmp_path, max_steps=3)
+        assert trainer.model.seen == trained(hf, train, tmp_path / "local", max_steps=3).model.seen
+        assert trainer.evaluate(RemoteMix(second))["eval_loss"] == pytest.approx(5 * (2 - trainer.model.slope.item()))
+
+
+def test_a_language_model_takes_packed_rows_through_the_trainers_collator(hf, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    from streammix.internals.trainers import model_inputs
+
+    documents = Stream([{"ids": [1 + n % 5] * n} for n in range(1, 30)], split=True).rename(input_ids="ids")
+    rows = documents.pack_tokens(16, field="input_ids").map(lambda row: row | {"labels": row["input_ids"]})
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=16, n_embd=16, n_layer=1, n_head=1))
+    mixes = {
+        "train_dataset": Mix([rows], [4], steps_per_epoch=20),
+        "eval_dataset": Mix([rows], [4], until="once", pad=False),
+    }
+    trainer = hf.MixTrainer(model, hf.arguments(tmp_path, num_train_epochs=1, save_strategy="no"), **mixes)
+    assert {"input_ids", "labels", "document_ids"} & model_inputs(trainer) == {"input_ids", "labels"}
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before / 2
