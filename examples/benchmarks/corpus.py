@@ -42,7 +42,7 @@ def corpus(data: Path, kind: str) -> Path:
     def make(folder: Path) -> None:
         from webdataset import TarWriter
 
-        payloads = _texts() if kind == "text" else _jpegs() if kind == "images" else _photos(kind)
+        payloads = _texts() if kind == "text" else jpegs() if kind == "images" else _photos(kind)
         for source, shards in SHARDS.items():
             (folder / source).mkdir()
             for shard in range(shards):
@@ -89,7 +89,7 @@ def _texts() -> Iterator[bytes]:
         yield letters[start : start + rng.randint(200, 2000)]
 
 
-def _jpegs() -> Iterator[bytes]:
+def jpegs() -> Iterator[bytes]:
     import numpy as np
     from PIL import Image
 
