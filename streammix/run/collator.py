@@ -35,7 +35,8 @@ class Collator:
             )
         self._functions = functions
         self._by_source = by_source
-        self._may_draw = any(fn is not list and type(fn) is not Collate for fn in functions.values())
+        # Another function may draw, and may change a batch and then look at its samples again.
+        self.is_ours = all(fn is list or type(fn) is Collate for fn in functions.values())
 
     @property
     def is_default(self) -> bool:
@@ -48,7 +49,7 @@ class Collator:
         vars(self).update(cloudpickle.loads(pickled))
 
     def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
-        if not self._may_draw:
+        if self.is_ours:
             return self._collate(drawn.samples)
         with randomness.borrowed():
             randomness.reseed(seed())

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import default_collate
 
 from streammix.errors import ConfigError, SampleError
+from streammix.pipeline.images.trays import stacked_already
 from streammix.run.memfiles import FREE, HELD, SENT, START, MemFile, borrowed, can_share, mapping, unmap_batches
 
 __all__ = [
@@ -124,7 +125,7 @@ def _as_they_lie(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
 
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """`torch.stack` of one dtype; in a worker, into the memory from which the trainer will read."""
-    if (stacked := _as_they_lie(tensors)) is not None:
+    if (stacked := stacked_already(tensors)) is not None or (stacked := _as_they_lie(tensors)) is not None:
         return stacked
     first = tensors[0]
     if not (handover := _handovers.get(os.getpid())):

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streammix.errors import StreamMixError
+from streammix.pipeline.images.trays import Tray
 from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
 from streammix.plan.state import State
 from streammix.readers.crew import Crew
 from streammix.run.collator import Collator
+from streammix.run.handover import room_for
 from streammix.run.lane import Drawn, Lane, Supply
 from streammix.run.layouts import Layouts
 from streammix.storage.arena import keep_freed_batches
@@ -74,6 +76,7 @@ class Run:
                 lanes[batch % state.lanes] = stack.enter_context(closing(opened))
             self._lanes = lanes
             stack.callback(setattr, self, "_lanes", {})
+            tray = Tray(room_for)
             last: dict[int, Drawn] = {}  # of the lanes that have ended
             for batch in count(first, stride):
                 if self._cancelled:
@@ -81,7 +84,8 @@ class Run:
                 if len(last) == len(lanes):
                     return
                 if (lane := batch % state.lanes) not in last:
-                    parcel = self._parcel(lanes[lane].draw(), batch)
+                    with tray.for_batch() if self._collator and self._collator.is_ours else nullcontext():
+                        parcel = self._parcel(lanes[lane].draw(), batch)
                     last |= {lane: parcel.drawn._replace(names={}, skips=[])} if parcel.drawn.ended else {}
                 else:  # the other workers' batches must keep their turns
                     parcel = self._parcel(last[lane], batch)

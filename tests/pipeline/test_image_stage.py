@@ -75,3 +75,43 @@ def test_bad_images_obey_on_error(tmp_path):
     assert len({key for batch in take(loader, 2) for key in batch["__key__"]} - {"3", "4"}) == 22
     with pytest.raises(SampleError, match="203 x 149 pixels, over the limit of 100"):
         next(iter(Shards(tmp_path, shuffle=False, limits=Limits(image_pixels=100)).decode_image("jpg;png", 8)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_images_are_decoded_into_their_batch_and_never_copied(tmp_path, monkeypatch, workers):
+    stack, stacks = torch.stack, torch.zeros(1).share_memory_()
+    monkeypatch.setattr(torch, "stack", lambda ones, *a, **k: (stacks.add_(ones[0].ndim == 3), stack(ones, *a, **k))[1])
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda to, one: to.add_(one - to) + stacks.add_(one.ndim == 4).int())
+    source = Shards(write(tmp_path, _3=b"")).decode_image("jpg;png", 200, on_error="skip", **RANDOM)
+    with Loader(Mix([source, source], [7, 3]), num_workers=workers) as loader:
+        batches = take(loader, 5)
+    assert stacks.item() == 1  # the first batch, which shows what the images are used for
+    monkeypatch.undo()
+    listed = take(Loader(Mix([source, source], [7, 3], collate_fn=list)), 5)
+    assert all(a["image"].equal(torch.stack([one["image"] for one in b])) for a, b in zip(batches, listed, strict=True))
+
+
+def sometimes(change):
+    return lambda source: source.map(lambda one: change(one) if one["__key__"] == "7" else one)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        sometimes(lambda one: one | {"image": 255 - one["image"]}),
+        sometimes(lambda one: one | {"image": one["image"].transpose(1, 2)}),
+        sometimes(lambda one: one | {"image": one["image"].zero_()}),
+        sometimes(lambda one: one | {"image": one["image"].view(torch.int8)}),
+        lambda source: source.select(lambda one: one["__key__"] != "7"),
+        lambda source: source.map(lambda one: one | {"again": one["image"]}),
+        lambda source: source.flat_map(lambda one: [one] * (1 + (one["__key__"] == "7"))),
+    ],
+    ids=["replaced", "turned", "changed", "retyped", "dropped", "in two fields", "repeated"],
+)
+def test_a_batch_holds_whatever_later_stages_made_of_its_images(tmp_path, later):
+    source = later(Shards(write(tmp_path)).decode_image("jpg;png", 16, **RANDOM))
+    stacked, listed = (take(Loader(Mix([source], [4], steps_per_epoch=20, collate_fn=fn)), 14) for fn in (None, list))
+    for batch, samples in zip(stacked, listed, strict=True):
+        for field in batch.keys() & {"image", "again"}:
+            assert batch[field].tolist() == [sample[field].tolist() for sample in samples]
+            batch[field].zero_()

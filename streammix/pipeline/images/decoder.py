@@ -12,6 +12,7 @@ from streammix.errors import ConfigError
 from streammix.pipeline.fields import Fields, field_in
 from streammix.pipeline.images.crops import Size, middle_box, random_box
 from streammix.pipeline.images.pictures import open_picture
+from streammix.pipeline.images.trays import empty_image
 
 Sides = int | Sequence[int]
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -66,7 +67,8 @@ class DecodeImage:
         pixels = picture.part(box, size)[:, :: -1 if flipped else 1]
         decoded = dict(sample)
         del decoded[field]
-        decoded[self._to] = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+        np.copyto(image := empty_image(self._to, (3, *size)), pixels.transpose(2, 0, 1))
+        decoded[self._to] = torch.from_numpy(image)
         if self._box:
             decoded[self._box] = torch.from_numpy(np.array([*picture.size, *box, flipped], np.int64))
         return decoded

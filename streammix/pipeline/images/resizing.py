@@ -27,8 +27,13 @@ def resized(pixels: np.ndarray, box: Box, shrink: int, size: Size) -> np.ndarray
     if not hasattr(_own, "resizer"):
         _own.resizer = simd.Resizer()
         _own.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
-    source = simd.ImageData(part.shape[1], part.shape[0], simd.PixelType.U8x3, part.tobytes())
+    source = simd.ImageData(part.shape[1], part.shape[0], simd.PixelType.U8x3, _bytes_of(part))
     target = simd.ImageData(size[1], size[0], simd.PixelType.U8x3)
     _own.options.crop_box = simd.CropBox(left, top, width, height)
     _own.resizer.resize(source, target, _own.options)
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, 3)
+
+
+def _bytes_of(part: np.ndarray) -> bytes:
+    """With each row as one item, since NumPy would copy the rows' bytes one by one."""
+    return part.reshape(len(part), -1).view(f"V{part[0].size}").tobytes()
