@@ -8,12 +8,13 @@ from typing import Any, Literal, Self, cast
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
+from streammix.catalog.lengths import Lengths, lengths_of
 from streammix.errors import ConfigError, SampleError, placed
 from streammix.mixfile import StageFns, read_mix_file
 from streammix.pipeline.feed import Source
 from streammix.pipeline.stage import Pipeline
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import DEFAULT_BUFFER, LARGEST_SCAN, Facts, counted_sources
+from streammix.plan.layout import DEFAULT_BUFFER, Facts
 from streammix.plan.recipe import Amounts, Recipe, Schedule
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
@@ -150,7 +151,7 @@ def _as_source(name: str, source: Any) -> Source:
 
 
 def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]:
-    counted, recipe = _counted(sources, blueprint), blueprint.recipe
+    (counted, believed, _), recipe = _lengths(sources, blueprint), blueprint.recipe
     for name, share in zip(recipe.names, recipe.shares[-1], strict=True):
         if not (blueprint.pad or share) and recipe.largest_share(name):
             raise ConfigError(
@@ -160,6 +161,7 @@ def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]
     def facts_of(name: str) -> Facts:
         with placed(name):
             facts = sources[name].facts(name in counted)
+        facts = replace(facts, samples=believed.get(name, facts.samples))
         if name in counted and not facts.samples:
             raise SampleError(
                 f"{name}: there is no sound sample in {sources[name].data}. A sample is a run of members named like "
@@ -171,7 +173,7 @@ def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]
     return {name: facts_of(name) for name in sources}
 
 
-def _counted(sources: dict[str, Source], blueprint: Blueprint) -> set[str]:
+def _lengths(sources: dict[str, Source], blueprint: Blueprint) -> Lengths:
     needs_length = blueprint.pad and not blueprint.steps_per_epoch
     remedy = "pad=False" if blueprint.until == "once" else "steps_per_epoch="
     shards = {name: data.shards for name, (data, *_) in sources.items() if isinstance(data, ShardData)}
@@ -186,10 +188,10 @@ def _counted(sources: dict[str, Source], blueprint: Blueprint) -> set[str]:
                     f"The epoch's length cannot be derived from {name!r}, since streams, flat_map, packed rows and "
                     f"index=False have no count. Pass {remedy}."
                 )
-        large = sum(one.size for one in shards.values()) > LARGEST_SCAN
-        if large and (size := sum(one.bytes_to_scan() for one in shards.values())) > LARGEST_SCAN:
-            raise ConfigError(
-                f"The epoch's length needs the number of samples, and counting them would scan {size / 1e9:,.0f} GB. "
-                f"Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
-            )
-    return counted_sources({name: (one.bulk, one.index_option) for name, one in shards.items()}, needs_length)
+    lengths = lengths_of(shards, needs_length, believes=blueprint.until != "once")
+    if lengths.refused:
+        raise ConfigError(
+            f"The epoch's length needs the number of samples, and counting them would scan {lengths.refused / 1e9:,.0f}"
+            f" GB. Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
+        )
+    return lengths

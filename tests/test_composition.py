@@ -37,7 +37,17 @@ def data(tmp_path_factory):
     write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
     write_rows(root / "lines", rows, ".jsonl")
     write_rows(root / "compressed lines", rows, ".jsonl.zst")
+    write_rows(
+        root / "twins",
+        [[{"__key__": one["name"], "twin": one["name"]} for one in file[::-1]] for file in rows],
+        ".jsonl",
+    )
     return root
+
+
+def matched(sample):
+    assert sample["twin"] == sample.get("name", sample["__key__"])
+    return sample
 
 
 SOURCES = {
@@ -48,6 +58,12 @@ SOURCES = {
     "stream": lambda root: Stream(lambda: ({"__key__": key} for key in KEYS), split=True),
     "indexed": lambda root: IndexedShards(root / "plain"),
     "indexed Parquet": lambda root: IndexedShards(root / "parquet"),
+    "joined tars": lambda root: Shards(root / "plain", index=False).join(Shards(root / "twins")).map(matched),
+    "joined rows": lambda root: (
+        Shards(root / "parquet")
+        .join(Shards(root / "lines").rename(twin="name"), on="name", missing="drop")
+        .map(matched)
+    ),
     **{
         f"{folder}, index={index}": lambda root, folder=folder, index=index: Shards(root / folder, index=index)
         for folder in ("parquet", "lines", "compressed lines")

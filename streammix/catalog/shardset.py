@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from msgspec.structs import replace
 
+from streammix.catalog.beside import count_beside
 from streammix.catalog.counting import Census
 from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
@@ -79,6 +80,18 @@ class ShardSet:
             return shards
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
+
+    def as_twins(self, columns: tuple[str, ...] | None) -> Self:
+        """The same files of rows, read with these columns. A `__key__` is then one that they hold."""
+        twins = copy.copy(self)
+        vars(twins).update(format=type(self.format)(self.format.folder, columns, "__place__"), _probe=None)
+        twins.probe()
+        return twins
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """Of the shards, by a sample's `__url__`."""
+        return {file.shown: number for number, file in enumerate(self.files)}
 
     @property
     def expansion(self) -> float:
@@ -156,11 +169,15 @@ class ShardSet:
                 self._index = census.index()
         return self._index
 
-    def bytes_to_scan(self) -> int:
-        if self._index:
-            return 0
+    def count_beside(self) -> int | None:
         with Store(self.access) as store:
-            return self.census(store).bytes_to_scan
+            return count_beside(store, self.files) if self.format.has_table else None
+
+    def count(self) -> int:
+        """From an index, else from the counts beside the shards, else by a scan."""
+        with Store(self.access) as store:
+            known = self._index or not self.census(store).missing
+        return (not known and self.count_beside()) or self.index().samples
 
     def named_in(self, problem: str) -> str | None:
         """The shard with whose address a problem's words begin."""

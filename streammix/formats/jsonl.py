@@ -24,6 +24,7 @@ _PROBED_CHUNK, _PROBED_ROWS, _PROBED_BYTES = 64 << 10, 4, 2 << 20
 _LARGEST_STEP = 8 << 20
 _LONGEST_LINE = 256_000_000  # unless member_bytes is set: only reading a line tells its length
 _USUAL_LIMIT = Limits().member_bytes
+_OURS = frozenset(("__key__", "__place__", "__url__"))
 _NUMBERS = frozenset((int, float))
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
@@ -45,7 +46,7 @@ class JsonLines(ByteFormat):
         heads = concurrently(partial(_head, self, store), files)
         rows = [row for head in heads for row in head.samples()]
         problems = [text for head in heads for text in head.problems()]
-        problems += [f"{row['__url__']}: row {row['__key__']} {row[FLAW]}" for row in rows if FLAW in row]
+        problems += [f"{row['__url__']}: row {row[self.label]} {row[FLAW]}" for row in rows if FLAW in row]
         if rows and not self.columns:
             self._first = rows[0]["__url__"], next(_columns_in(head) for head in heads if head.samples())
         stored = sum(end - start for head in heads for _, start, end in zip(*head, strict=True))
@@ -116,7 +117,7 @@ class JsonLines(ByteFormat):
         """`data` lies at `start`, and ends with a line or with the file."""
         found, stop = Found([], [], []), start + len(data)
         url, prefix, columns, lines = file.shown, self.prefix(file), self.columns, data.split(b"\n")
-        longest, end, usual = _longest(store.limits), start, self._first and self._first[1]
+        longest, end, label, usual = _longest(store.limits), start, self.label, self._first and self._first[1] | _OURS
         for line in lines:
             start, end = end, end + len(line) + 1
             if len(line) > longest:
@@ -137,9 +138,7 @@ class JsonLines(ByteFormat):
                 for name, value in row.items():
                     if type(value) is list and value and _NUMBERS.issuperset(map(type, value)):
                         row[name] = _as_array(value)
-                if not (self.stored_keys and "__key__" in row):
-                    row["__key__"] = f"{prefix}{start}"
-                row["__url__"] = url
+                row[label], row["__url__"] = f"{prefix}{start}", url
             found.entries.append(row)
             found.starts.append(start)
             found.ends.append(end if end < stop else stop)
@@ -156,7 +155,7 @@ def _head(format: JsonLines, store: Store, file: File) -> Found:
 
 
 def _columns_in(found: Found) -> frozenset[str]:
-    return frozenset().union(*found.samples()) - {"__key__", "__url__"}
+    return frozenset().union(*found.samples()) - _OURS
 
 
 def _unlike(head: bytes) -> Damage | None:

@@ -110,7 +110,7 @@ class ShardFormat(ABC):
     Args:
         folder: that all the shards lie in.
         columns: of a format that has rows; None for all.
-        stored_keys: a row's own `__key__` is kept.
+        label: the field that tells a row's place.
     """
 
     name: ClassVar[str]
@@ -120,8 +120,8 @@ class ShardFormat(ABC):
     has_rows: ClassVar[bool] = False  # its samples have columns of any type, and keys that tell their place
     has_table: ClassVar[bool] = True  # else a shard's samples are taken to be all of one size
 
-    def __init__(self, folder: str = "", columns: tuple[str, ...] | None = None, stored_keys: bool = False) -> None:
-        self.folder, self.columns, self.stored_keys = folder, columns, stored_keys
+    def __init__(self, folder: str = "", columns: tuple[str, ...] | None = None, label: str = "__key__") -> None:
+        self.folder, self.columns, self.label = folder, columns, label
 
     @abstractmethod
     def probe(self, store: Store, files: Sequence[File]) -> Probe:

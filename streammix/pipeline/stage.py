@@ -58,6 +58,8 @@ class Stage:
     def remedy(self) -> str:
         if self.name in ("map", "select", "flat_map", "decode", "decode_image"):
             return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
+        if self.name == "join":
+            return 'Mend the twin, or pass missing="drop" or "keep" to join, or give Shards on_error="skip".'
         if self.name.endswith("="):  # an option of the source, which no stage can come before
             return 'Mend the sample, or give Shards on_error="skip".'
         return 'Mend the sample or the stage, leave such samples out with select, or give Shards on_error="skip".'

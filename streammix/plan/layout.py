@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from streammix.plan.recipe import Recipe
 
@@ -28,6 +29,8 @@ _WINDOW_BLOCKS = 32
 _FEWEST_WINDOW_BLOCKS = 12
 _SECTIONS_FOR_EACH_LANE = 8  # with fewer, lanes could not get even shares of whole ones
 _FINE_BLOCKS = 256  # for each lane, where sections are shared
+_TWINS_SHARE = 1 / 3
+_GROUP = 16  # shards
 _WINDOW_IN_MEMORY = 4096  # indices of a map-style dataset
 
 
@@ -37,7 +40,7 @@ class Facts(msgspec.Struct, frozen=True):
     kind: Kind
     fingerprint: str  # equal for the same data, wherever it lies
     computable: bool = False  # counted, and no stage is known to change the number of samples
-    samples: Count = 0  # if counted
+    samples: Count = 0  # if counted; else a believed number, if any, on which only the epoch's length rests
     shards: Count = 0
     size: Count = 0  # bytes, with each shard rounded up to BLOCK_STEP
     typical: Count = 0  # bytes of memory for each sample; 0 for a source that takes no buffer
@@ -47,6 +50,8 @@ class Facts(msgspec.Struct, frozen=True):
     density: float | UnsetType = UNSET  # bytes of memory for each stored byte, if not 1
     section: Count | UnsetType = UNSET  # if uncounted: the stored bytes of a part that is read from its start
     sections: Count | UnsetType = UNSET  # if counted: the number of those, if not that of the shards
+    added: Count | UnsetType = UNSET  # if joined: bytes of memory that the twins add to each sample
+    twin: Count | UnsetType = UNSET  # and that the twins of one shard take
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -57,6 +62,7 @@ class Layout(msgspec.Struct, frozen=True):
     block: Count = 1  # samples if counted, else bytes; 0 for whole shards
     typical: Count = 0
     thrifty: bool | UnsetType = UNSET  # open shards count against the budget. In older states they do not
+    group: Positive | UnsetType = UNSET  # if joined: the shards that a pass stays with at a time
 
 
 def counted_sources(shards: Mapping[str, tuple[int, object]], needs_length: bool) -> set[str]:
@@ -70,14 +76,33 @@ def counted_sources(shards: Mapping[str, tuple[int, object]], needs_length: bool
 
 def budgets(buffer: int, recipe: Recipe, sources: dict[str, Facts]) -> dict[str, int]:
     """The bytes of one window of each source. A lane holds two: the one it serves, and the next."""
-    rates = {name: recipe.largest_share(name) * facts.typical for name, facts in sources.items()}
+    rates = {name: recipe.largest_share(name) * (facts.typical + (facts.added or 0)) for name, facts in sources.items()}
     total, users = sum(rates.values()) or 1, sum(map(bool, rates.values())) or 1
     # A tenth is shared evenly, so that a rare source still gets windows worth shuffling.
     shares = {name: 0.9 * rate / total + 0.1 / users for name, rate in rates.items()}
-    return {name: max(1, int(buffer / 2 * shares[name]), 2 * facts.typical) for name, facts in sources.items()}
+    return {
+        name: max(1, int(buffer / 2 * shares[name] * _own_share(facts)), 2 * facts.typical)
+        for name, facts in sources.items()
+    }
+
+
+def _own_share(facts: Facts) -> float:
+    """Of a joined source's part of the buffer, what is left beside the twins that a lane keeps and their rows."""
+    return (1 - _TWINS_SHARE) * facts.typical / (facts.typical + facts.added) if facts.added else 1
 
 
 def layout_for(facts: Facts, budget: int, lanes: int) -> Layout:
+    layout = _cut(facts, budget, lanes)
+    if not facts.twin:
+        return layout
+    # A lane holds two windows, and the twins of two groups.
+    fitting = int(budget / _own_share(facts) * _TWINS_SHARE) // facts.twin
+    return replace(
+        layout, group=facts.shards if 2 * fitting >= facts.shards and fitting else max(1, min(_GROUP, fitting))
+    )
+
+
+def _cut(facts: Facts, budget: int, lanes: int) -> Layout:
     typical, counted = facts.typical, facts.kind == "counted"
     if not typical:
         return Layout(facts.kind, max(1, facts.samples))

@@ -37,7 +37,7 @@ class State(msgspec.Struct, frozen=True):
     @property
     def format(self) -> int:
         """The oldest whose readers go on with the same batches. They pass over what they do not know."""
-        deals = [2 if source.layout.thrifty else source.deal.format for source in self.sources.values()]
+        deals = [2 if one.layout.thrifty or one.layout.group else one.deal.format for one in self.sources.values()]
         return max([1, *deals, *(at.format for source in self.sources.values() for at in source.cursors.values())])
 
     @property

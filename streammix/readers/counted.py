@@ -46,15 +46,20 @@ class CountedReader(WindowReader):
     def _parts(self, piece: Piece) -> Iterator[tuple[Numbers, bool]]:
         """The window's samples, in parts that fit the budget if they are of typical size."""
         layout, seed = self._layout, self._pass_seed(piece)
+        course = self._course(piece, self._index.firsts)
         if layout.block:
             numbers = np.arange(piece.start, piece.stop)
-            if self._shuffle:
+            if course:
+                numbers = np.sort(course.stored(course.places(piece.start, piece.stop, layout.block)))
+            elif self._shuffle:
                 numbers = np.sort(block_order(piece.start, piece.stop, layout.units, layout.block, seed))
             yield numbers, False
             return
         # The pass permutes whole sections. A few at once each give a slice to every part, from front to back.
         firsts = self._index.sections
         order = shuffled(len(firsts) - 1, seed) if self._shuffle else np.arange(len(firsts) - 1)
+        if course:
+            order = order[np.argsort(course.groups_of(firsts[order]), kind="stable")]
         edges = np.append(0, np.cumsum(np.diff(firsts)[order]))
         lows = firsts[order] + np.maximum(piece.start, edges[:-1]) - edges[:-1]
         highs = firsts[order] + np.minimum(piece.stop, edges[1:]) - edges[:-1]

@@ -5,11 +5,14 @@ from concurrent.futures import Future
 
 from streammix import randomness
 from streammix.catalog.shardset import ShardSet
+from streammix.catalog.twins import Twins
 from streammix.plan.deal import Window
 from streammix.plan.layout import Facts, Layout
 from streammix.readers.counted import CountedReader
 from streammix.readers.crew import Crew
+from streammix.readers.joined import Matcher, slot
 from streammix.readers.reader import Chunk, Data, Reader, Seat
+from streammix.readers.stock import Listed
 from streammix.readers.uncounted import UncountedReader
 from streammix.readers.windows import Load, WindowReader
 from streammix.storage.listing import relative_names
@@ -23,29 +26,45 @@ def open_windows(shards: ShardSet, store: Store, crew: Crew, seed: int, layout: 
 
 
 class ShardData(Data):
-    def __init__(self, shards: ShardSet, shuffle: bool) -> None:
-        self.shards, self.shuffle = shards, shuffle
+    def __init__(self, shards: ShardSet, shuffle: bool, twins: tuple[Twins, ...] = ()) -> None:
+        self.shards, self.shuffle, self.twins = shards, shuffle, twins
         self.folder = relative_names(shards.files)[0]
 
     def __repr__(self) -> str:
         return f"Shards({self.shards})"
 
     def facts(self, counted: bool, skips: bool) -> Facts:
-        return self.shards.facts(counted, skips=skips, shuffle=self.shuffle)
+        facts = self.shards.facts(counted, skips=skips, shuffle=self.shuffle)
+        for twins in self.twins:
+            if not (skips or twins.skips):
+                twins.shards.refuse_damage(counted=False)
+            facts = twins.added_to(facts)
+        return facts
 
     def open(self, seat: Seat, windows: Iterator[Window]) -> Reader:
         store = Store(self.shards.access)
         reader = open_windows(self.shards, store, seat.crew, seat.seed, seat.state.layout, self.shuffle)
-        return _Prefetcher(
-            self.shards, store, seat.crew, ((one, load) for one in windows for load in reader.loads(one.piece))
-        )
+        matchers = [
+            Matcher(self.shards, twins, slot(number), seat.crew, seat.state.layout.group or 1)
+            for number, twins in enumerate(self.twins)
+        ]
+
+        def matched(window: Window, load: Load) -> tuple[Window, Load]:
+            if not (matchers and load.samples):
+                return window, load
+            samples, order = load.samples.take(len(load.samples)), reader.shard_order(window.piece)
+            problems = [problem for matcher in matchers for problem in matcher.match(samples, order)]
+            return window, Load(Listed(samples), load.problems + problems)
+
+        loads = (matched(window, load) for window in windows for load in reader.loads(window.piece))
+        return _Prefetcher(self.shards, [store, *(matcher.store for matcher in matchers)], seat.crew, loads)
 
 
 class _Prefetcher(Reader):
     """Serves one load while the next is fetched."""
 
-    def __init__(self, shards: ShardSet, store: Store, crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
-        self._shards, self._store, self._crew, self._loads = shards, store, crew, loads
+    def __init__(self, shards: ShardSet, stores: list[Store], crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
+        self._shards, self._stores, self._crew, self._loads = shards, stores, crew, loads
         self._next: Future[tuple[Window, Load] | None] | None = None
         self._ready: tuple[Window, Load] | None = None
 
@@ -53,7 +72,8 @@ class _Prefetcher(Reader):
         self._next = self._next or self._crew.windows.submit(next, self._loads, None)
 
     def close(self) -> None:
-        self._store.close()
+        for store in self._stores:
+            store.close()
         self._loads, self._next, self._ready = iter(()), None, None
 
     def read(self, most: int) -> Chunk | None:
@@ -67,5 +87,6 @@ class _Prefetcher(Reader):
                 return None
             self.start()
             problems = [(self._shards.named_in(text), text) for text in self._ready[1].problems]
-        self.fetched, self.retries = self._store.fetched, self._store.retries
+        self.fetched = sum(store.fetched for store in self._stores)
+        self.retries = sum(store.retries for store in self._stores)
         return Chunk(self._ready[0], self._ready[1].samples.take(most), None, problems)

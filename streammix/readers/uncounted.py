@@ -9,6 +9,7 @@ import numpy as np
 
 from streammix.catalog.fetching import runs
 from streammix.formats.protocol import Bench, Block, Found, Offsets, Part, Sample
+from streammix.plan.course import Course
 from streammix.plan.deal import Piece
 from streammix.plan.layout import kept_together
 from streammix.plan.order import block_order, permuted, shuffled
@@ -48,9 +49,12 @@ class UncountedReader(WindowReader):
             parts = self._read([block for stretch in stretches for block in self._blocks(*stretch)], bench)
             parts = [parts[place] for place in shuffled(len(parts), seed)] if self._shuffle else parts
         else:
-            units = permuted(units, layout.units, seed) if self._shuffle else units
+            if course := self._course(piece, shards.starts) if layout.block else None:
+                units = course.places(piece.start, piece.stop, unit=layout.block)
+            elif self._shuffle:
+                units = permuted(units, layout.units, seed)
             if layout.block:
-                blocks = [block for unit in units.tolist() for block in self._blocks(unit, unit + 1)]
+                blocks = [block for unit in units.tolist() for block in self._blocks(unit, unit + 1, course)]
                 parts = self._read(blocks, bench._replace(slack=layout.block))
             else:
                 parts = [shards.format.read(bench.store, shards.files[unit], bench.chunk) for unit in units]
@@ -62,12 +66,13 @@ class UncountedReader(WindowReader):
         while groups:
             yield from self._fill(groups.pop(0), piece)
 
-    def _blocks(self, first: int, last: int) -> Iterator[tuple[int, Block]]:
+    def _blocks(self, first: int, last: int, course: Course | None = None) -> Iterator[tuple[int, Block]]:
         """Units of the shards laid end to end, as a block in each shard that they touch."""
-        starts, low = self._shards.starts, first * self._layout.block
+        starts, low = (course or self._shards).starts, first * self._layout.block
         high = min(last * self._layout.block, self._shards.size)
-        for shard in range(int(starts.searchsorted(low, "right")) - 1, int(starts.searchsorted(high))):
-            start, stop = int(starts[shard]), int(starts[shard + 1])
+        for place in range(int(starts.searchsorted(low, "right")) - 1, int(starts.searchsorted(high))):
+            start, stop = int(starts[place]), int(starts[place + 1])
+            shard = int(course.order[place]) if course else place
             yield shard, Block(self._shards.files[shard], max(low, start) - start, min(high, stop) - start)
 
     def _read(self, blocks: list[tuple[int, Block]], bench: Bench) -> list[Part]:

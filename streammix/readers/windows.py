@@ -9,6 +9,7 @@ import numpy as np
 
 from streammix.catalog.shardset import ShardSet
 from streammix.formats.protocol import Bench
+from streammix.plan.course import Course, shard_order
 from streammix.plan.deal import Piece
 from streammix.plan.layout import Layout, chunk_for, open_at_most
 from streammix.plan.order import Numbers, derive, shuffled
@@ -30,11 +31,20 @@ class WindowReader(ABC):
         self._local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
         each = partial(crew.read_each, local=self._local)
         self._bench = Bench(store, layout.typical, turn=crew.turn, each=each, parse=crew.parse)
-        self._arena = Arena() if layout.block else None
+        self._arena = Arena() if layout.block and not layout.group else None  # a join needs all samples made
 
     @abstractmethod
     def loads(self, piece: Piece) -> Iterator[Load]:
         """The piece's samples in their final order, which depends only on the seed and the window."""
+
+    def shard_order(self, piece: Piece) -> Numbers | None:
+        """In which a joined source's pass meets its shards; None for the stored one."""
+        return shard_order(len(self._shards.files), self._pass_seed(piece)) if self._shuffle else None
+
+    def _course(self, piece: Piece, starts: Numbers) -> Course | None:
+        return (
+            Course(starts, self._layout.group, self._pass_seed(piece)) if self._layout.group and self._shuffle else None
+        )
 
     def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
         room = self._arena.room(piece.budget * 5 // 4) if self._arena and with_room else None
@@ -54,4 +64,5 @@ class WindowReader(ABC):
 
     def _open_at_once(self, piece: Piece) -> int:
         most = open_at_most(piece.budget, self._shards.open_bytes(self._bench.store) if self._layout.thrifty else 0)
+        most = min(most, self._layout.group or most)
         return max(1, min(most, piece.budget // (2 * self._layout.typical))) if self._shuffle else 1

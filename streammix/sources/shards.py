@@ -1,17 +1,22 @@
 """Shards of any format as a source."""
 
+import copy
 import os
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
+from streammix.catalog.twins import Twins
 from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
+from streammix.pipeline.joining import join_stage
 from streammix.plan.layout import COUNTED_FREELY
+from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
 from streammix.run.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
-from streammix.sources.staged import first_stages, refusing_flaws
+from streammix.sources.staged import first_stages, refusing_flaws, source_of
 from streammix.sources.streamed import Streamed
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
@@ -70,3 +75,50 @@ class Shards(Streamed):
         counted = shards.bulk <= COUNTED_FREELY if index is None else bool(index)
         only_alone = ("rank=", "world_size=") * bool(ranks.given) + ("seed=",) * bool(seed)
         super().__init__(Source(ShardData(shards, shuffle), pipeline, only_alone), ranks, seed, counted)
+
+    def count(self) -> int:
+        """The number of stored samples, whatever the stages make of them.
+
+        It comes from an index; else from img2dataset's `_stats.json` or open_clip's `sizes.json` beside the shards;
+        else from a scan, which is cached. Of Parquet, a scan reads only the footers.
+
+        >>> Shards("shards/printed").count()
+        200
+        """
+        return _data_of(self).shards.count()
+
+    def join(
+        self, other: "Shards", *, on: str | None = None, missing: Literal["raise", "drop", "keep"] = "raise"
+    ) -> Self:
+        """Add the fields that `other` has for the same sample. They replace fields of the same name.
+
+        >>> labels = Shards("shards/printed").decode().map(lambda sample: {"label": sample["cls"]})
+        >>> sorted(next(iter(Shards("shards/printed").join(labels))))
+        ['__key__', '__url__', 'cls', 'label', 'png']
+
+        Args:
+            other: shards of any format, whose n-th file belongs to this source's n-th. Its rows may be in any order.
+            on: the column that holds the key, in Parquet and JSON Lines. By default it is `__key__`.
+            missing: for a sample that `other` lacks, "drop" replaces it and "keep" serves it as it is.
+        """
+        if not isinstance(other, Shards):
+            raise ConfigError(f"join takes a Shards, but got {other!r:.80}. Pass Shards(path).")
+        (_, pipeline, only_alone), data, theirs = source_of(other), _data_of(self), _data_of(other)
+        if theirs.twins:
+            raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
+        if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):
+            raise ConfigError("join works on stored samples, but a stage before it cuts or pools them. Write it first.")
+        if idle := only_alone + ("shuffle=",) * (data.shuffle > theirs.shuffle):
+            warnings.warn(f"{' and '.join(idle)} have no effect on the source that is joined.", stacklevel=2)
+        twins = Twins(data.shards, theirs.shards, on, pipeline.skips)
+        joined = self._then(join_stage(slot(len(data.twins)), missing, pipeline, twins.not_added))
+        data = copy.copy(data)
+        data.twins += (twins,)
+        vars(joined).update(_source=source_of(joined)._replace(data=data))
+        return joined
+
+
+def _data_of(shards: Shards) -> ShardData:
+    data = source_of(shards).data
+    assert isinstance(data, ShardData)
+    return data

@@ -40,7 +40,8 @@ def outline_of(mix: "Mix") -> Outline:
     from streammix.mix import supply_of
 
     blueprint, shards, sources = supply_of(mix).blueprint, shard_sources(mix), supply_of(mix).sources
-    surveyed = survey(MixFile(shards, {"steps_per_epoch": blueprint.steps_per_epoch, "pad": blueprint.pad}))
+    options = {"steps_per_epoch": blueprint.steps_per_epoch, "pad": blueprint.pad, "until": blueprint.until}
+    surveyed = survey(MixFile(shards, options))
     surveys = {name: surveyed.get(name, Survey(facts, False, 0, False)) for name, facts in blueprint.sources.items()}
     if not blueprint.pad and (unknown := [name for name, one in surveys.items() if not one.facts.samples]):
         raise ConfigError(f"A pass over {unknown[0]!r} cannot be planned: a Stream does not tell its length.")

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from streammix.catalog.lengths import lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import SampleError, placed
 from streammix.formats.protocol import Bench, Block, Found
 from streammix.mixfile import MixFile
-from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts, counted_sources
+from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently
 
@@ -31,8 +32,7 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
     for name, source in mix_file.sources.items():
         with placed(name):
             shards[name] = ShardSet.of(source)
-    sizes = {name: (one.bulk, one.index_option) for name, one in shards.items()}
-    counted = counted_sources(sizes, mix_file.needs_length)
+    counted, believed, _ = lengths_of(shards, mix_file.needs_length, mix_file.options.get("until") != "once")
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
         source = mix_file.sources[name]
@@ -42,8 +42,9 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
             exact = to_scan <= room
             room -= to_scan * exact
             facts = _facts(shards[name], exact, name in counted, source.get("on_error") == "skip")
+        facts = replace(facts, samples=believed.get(name, facts.samples))
         remote_index = census.is_published and not is_local(census.published.url)
-        surveys[name] = Survey(facts, not exact, 0 if exact else to_scan, remote_index)
+        surveys[name] = Survey(facts, not exact, 0 if exact or name in believed else to_scan, remote_index)
     return {name: surveys[name] for name in shards}
 
 

@@ -113,9 +113,7 @@ class Parquet(ShardFormat):
     def labelled(self, file: File, rows: list[Sample], numbers: Numbers) -> list[Sample]:
         prefix, url = self.prefix(file), file.shown
         for row, number in zip(rows, numbers.tolist(), strict=True):
-            if not (self.stored_keys and "__key__" in row):
-                row["__key__"] = f"{prefix}{number}"
-            row["__url__"] = url
+            row[self.label], row["__url__"] = f"{prefix}{number}", url
         return rows
 
     def _footer(self, store: Store, file: File) -> Footer | Damage:

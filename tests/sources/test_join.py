@@ -1,0 +1,171 @@
+"""A join adds fields from twin files, and reads each of them about once in a pass."""
+
+import random
+from functools import partial
+
+import pytest
+
+from streammix import Loader, Mix, Shards
+from streammix.errors import ConfigError, SampleError, ShardError, StateError
+from tests.support.bucket import Bucket
+from tests.support.runs import assert_resumes_at_every_step, keys_of, take
+from tests.support.shards import tar_bytes, write_rows, write_source
+
+counted_or_not = pytest.mark.parametrize("index", [True, False])
+
+
+def write_twins(folder, keys, suffix, padding=0, **options):
+    """The rows of each twin are in random order."""
+    files, rng = {}, random.Random(0)
+    for key in keys:
+        files.setdefault(key[:-6], []).append({"key": key, "caption": f"of {key}" + rng.randbytes(padding).hex()})
+    files = [rng.sample(rows, len(rows)) for rows in files.values()]
+    if suffix != ".tar":
+        return write_rows(folder, files, suffix, **options)
+    folder.mkdir()
+    for number, rows in enumerate(files):
+        members = [(f"{row['key']}.caption", row["caption"].encode()) for row in rows]
+        (folder / f"{number:03}.tar").write_bytes(tar_bytes(members))
+
+
+@pytest.fixture
+def keys(tmp_path):
+    return write_source(tmp_path / "a", [12, 5, 9])
+
+
+def mix(source, count=8, **options):
+    return Mix([source], [count], **{"steps_per_epoch": 1000, "collate_fn": list, "buffer": "100kB"} | options)
+
+
+@counted_or_not
+@pytest.mark.parametrize("suffix", [".tar", ".parquet", ".jsonl", ".jsonl.gz"])
+def test_each_sample_gets_its_own_row_from_twins_of_any_format(tmp_path, keys, suffix, index):
+    write_twins(tmp_path / "b", keys, suffix)
+    twins, on = (
+        (Shards(tmp_path / "b"), None) if suffix == ".tar" else (Shards(tmp_path / "b", columns="caption"), "key")
+    )
+    plain = Shards(tmp_path / "a", index=index, shuffle=False)
+    spelled = str.encode if suffix == ".tar" else str
+    wanted = [sample | {"caption": spelled(f"of {sample['__key__']}")} for sample in plain]
+    assert list(plain.join(twins, on=on)) == wanted
+    shuffled = list(Shards(tmp_path / "a", index=index).join(twins, on=on))
+    assert shuffled != wanted == sorted(shuffled, key=lambda sample: sample["__key__"])
+
+
+def test_rows_are_joined_on_a_column_whose_numbers_match_text(tmp_path):
+    write_rows(tmp_path / "a", [[{"id": n, "text": "t"} for n in range(5)]], ".parquet")
+    write_rows(tmp_path / "b", [[{"id": str(n), "score": n / 2} for n in (4, 2, 0, 1, 3)]], ".jsonl")
+    (tmp_path / "c.tar").write_bytes(tar_bytes([(f"{n}.cls", b"%d" % n) for n in range(5)]))
+    rows = (
+        Shards(tmp_path / "a").join(Shards(tmp_path / "b"), on="id").join(Shards(tmp_path / "c.tar").decode(), on="id")
+    )
+    assert sorted((row["id"], row["score"], row["cls"]) for row in rows) == [(n, n / 2, n) for n in range(5)]
+
+
+def test_a_twin_replaces_a_field_unless_it_is_renamed_and_stages_keep_their_order(tmp_path, keys):
+    write_twins(tmp_path / "b", keys, ".jsonl")
+    twins, plain = Shards(tmp_path / "b").rename(txt="caption"), Shards(tmp_path / "a", shuffle=False)
+    assert next(iter(plain.decode().map_dict(txt=len).join(twins, on="key")))["txt"] == f"of {keys[0]}"
+    assert next(iter(plain.rename(old="txt").join(twins, on="key"))).keys() >= {"old", "txt"}
+    some = twins.select(lambda row: row["key"].endswith("1"))
+    assert keys_of([plain.join(some, on="key", missing="drop").map(lambda one: one | {"__source__": 0})]) == [
+        key for key in keys if key.endswith("1")
+    ]
+    with pytest.raises(ConfigError, match="Write join first"):
+        list(plain.map(lambda one: {"a": 1}).join(twins, on="key"))
+
+
+def test_a_stage_that_changes_a_twins_list_does_not_reach_the_next_pass(tmp_path, keys):
+    write_rows(tmp_path / "b", [[{"__key__": key, "tags": []} for key in keys]] * 3, ".jsonl")
+    source = Shards(tmp_path / "a").join(Shards(tmp_path / "b")).map(lambda one: one["tags"].append("a") or one)
+    assert {len(one["tags"]) for batch in take(mix(source, 26), 3) for one in batch} == {1}
+
+
+@counted_or_not
+def test_missing_rows_raise_or_are_dropped_or_kept(tmp_path, keys, index):
+    write_twins(tmp_path / "b", present := keys[:3] + keys[4:], ".parquet")
+    join = partial(Shards(tmp_path / "a", index=index).join, Shards(tmp_path / "b"), on="key")
+    with pytest.raises(SampleError, match=rf"{keys[3]} of .*000\.tar.*not in .*000\.parquet.*missing="):
+        list(join())
+    assert sorted(one["__key__"] for one in join(missing="drop")) == present
+    assert [one["__key__"] for one in join(missing="keep") if "caption" not in one] == [keys[3]]
+    assert {len(batch) for batch in take(mix(join(missing="drop")), 8)} == {8}
+
+
+def test_twins_whose_keys_are_all_spelled_otherwise_are_pointed_out(tmp_path, caplog):
+    keys = write_source(tmp_path / "a", [120])
+    write_twins(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
+    assert len(list(Shards(tmp_path / "a").join(Shards(tmp_path / "b"), on="key", missing="keep"))) == 120
+    assert "none of 120 samples has a twin" in caplog.text
+    assert "whose keys are like 'A-000-" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [('{"key": "a-001-00002"}', "'a-001-00002' twice"), ("{oops", "a bad line"), ("{}", "no text or")],
+)
+def test_a_doubled_key_or_a_bad_row_is_named_or_skipped(tmp_path, keys, line, words):
+    path = write_twins(tmp_path / "b", keys, ".jsonl")[1]
+    place = path.stat().st_size
+    path.write_text(f"{path.read_text()}{line}\n")
+    with pytest.raises(ShardError, match=rf"001\.jsonl(?=.*{words}).*{place}"):
+        list(Shards(tmp_path / "a").join(Shards(tmp_path / "b"), on="key"))
+    wanted = [key for key in keys if key not in line]
+    for joined in (
+        Shards(tmp_path / "a", on_error="skip").join(Shards(tmp_path / "b"), on="key"),
+        Shards(tmp_path / "a").join(Shards(tmp_path / "b", on_error="skip"), on="key", missing="drop"),
+    ):
+        assert sorted(one["__key__"] for one in joined) == wanted
+
+
+def test_mistakes_are_refused_at_once(tmp_path, keys):
+    paths = write_twins(tmp_path / "b", keys, ".parquet")
+    tars, rows = Shards(tmp_path / "a"), Shards(tmp_path / "b")
+    for words, mistake in {
+        r"3 shard.* 2 shard.*001\.tar, file number 2": lambda: tars.join(Shards(paths[::2]), on="key"),
+        r"000\.parquet has no column '__key__', only \['key', 'caption'\].*on=": lambda: tars.join(rows),
+        r"000\.parquet has no column 'id'": lambda: rows.join(tars, on="id"),
+        "columns= leaves it out": lambda: Shards(paths, columns="caption").join(rows, on="key"),
+        "tars have none": lambda: tars.join(tars, on="key"),
+        "missing must be": lambda: tars.join(tars, missing="skip"),
+        "takes a Shards": lambda: tars.join(tmp_path / "b"),
+        "Write it first": lambda: tars.flat_map(list).join(tars),
+        "after the join": lambda: tars.join(tars.map(dict, threads=2)),
+        "a join itself": lambda: tars.join(tars.join(tars)),
+    }.items():
+        with pytest.raises(ConfigError, match=words):
+            mistake()
+
+
+@counted_or_not
+def test_a_resume_gives_the_same_batches_and_refuses_other_twins(tmp_path, index):
+    keys = write_source(tmp_path / "a", [9] * 8)
+    write_twins(tmp_path / "b", keys, ".jsonl", padding=300)
+    write_twins(tmp_path / "c", keys, ".jsonl")
+    source, other = (Shards(tmp_path / "a", index=index).join(Shards(tmp_path / name), on="key") for name in "bc")
+    assert_resumes_at_every_step(lambda: Loader(mix(source, 17, buffer="150kB")), 4)
+    with Loader(mix(source)) as loader, Loader(mix(other)) as refusing, pytest.raises(StateError, match="joined on"):
+        refusing.load_state_dict(loader.state_dict())
+
+
+@counted_or_not
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [".tar", ".tar.gz", ".parquet"])
+def test_a_pass_over_200_shards_fetches_twins_that_do_not_fit_the_buffer_about_once(tmp_path, index, kind):
+    if kind.startswith(".tar"):
+        keys = write_source(tmp_path / "a", [20] * 200, compress=kind[5:] or None)
+    else:
+        keys = [f"a-{shard:03}-{number:05}" for shard in range(200) for number in range(20)]
+        rows = [{"key": key, "text": random.Random(key).randbytes(800).hex()} for key in keys]
+        write_rows(tmp_path / "a", [rows[at : at + 20] for at in range(0, 4000, 20)], kind, row_group_size=5)
+    size = sum(path.stat().st_size for path in write_twins(tmp_path / "b", keys, ".jsonl", padding=500))
+    with Bucket(tmp_path / "b") as bucket:
+        source = Shards(tmp_path / "a", index=index).join(Shards(f"{bucket.url}/{{000..199}}.jsonl"), on="key")
+        one_pass = Mix([source], [100], until="once", pad=False, buffer=size // 3, collate_fn=list)
+        bucket.reset()
+        served = [sample for batch in one_pass for sample in batch]
+        assert bucket.bytes_sent <= 1.1 * size
+        assert bucket.requests <= 220
+    assert sorted(sample["caption"][3:14] for sample in served) == keys
+    assert all(sample["caption"][3:14] == sample.get("key", sample["__key__"]) for sample in served)
+    assert len({sample["__url__"] for sample in served[:100]}) >= 5
