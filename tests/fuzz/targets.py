@@ -47,20 +47,20 @@ def with_sound_checksums(tar: bytes) -> bytes:
 
 
 def check_tar(data: bytes) -> None:
-    """The last two bytes choose the sizes of chunks and blocks. The ways to read a sound shard must agree."""
-    tar, (chunk, block) = with_sound_checksums(data[:-2]), data[-2:].rjust(2)
+    """The last two bytes choose a way to read, and its sizes. On a sound shard it must agree with reading it whole."""
+    tar, (chunk, choice) = with_sound_checksums(data[:-2]), data[-2:].rjust(2)
+    way, block = choice % 4, 512 * (1 + choice // 4 % 8)
+    if way == 0:
+        check_offsets(tar, block, 512 * (1 + chunk % 8), LIMITS)
+        return
     whole = None
     with suppress(StreamMixError):
         whole = read_whole(tar, limits=LIMITS)
-    sound = whole and not whole[1]
-    with suppress(StreamMixError):
-        by_blocks = read_by_blocks(tar, 512 * (1 + block % 8), 1024, LIMITS)
-        assert not sound or by_blocks == whole
-    check_offsets(tar, 512 * (1 + block % 8), 512 * (1 + chunk % 8), LIMITS)
-    with suppress(StreamMixError):
-        in_chunks = read_whole(tar, 300 + 16 * chunk, LIMITS)
-        assert not sound or in_chunks == whole
-    if whole:
+    if way < 3:
+        with suppress(StreamMixError):
+            found = read_by_blocks(tar, block, 1024, LIMITS) if way == 1 else read_whole(tar, 300 + 16 * chunk, LIMITS)
+            assert not whole or whole[1] or found == whole
+    elif whole:
         indexed = read_by_index(tar, LIMITS)[0]
         assert indexed == whole[0] or (not indexed and "decompress" in "".join(whole[1]))
 
@@ -82,7 +82,8 @@ def tar_seeds() -> list[bytes]:
         tar_bytes([("a.tar", tar_bytes(MEMBERS[:2], mtime=0)[:2560]), *MEMBERS[3:]], mtime=0),
     ]
     tars = [tar[: -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024] for tar in tars]
-    return [tar + b"\1\1" for tar in (*tars, tars[2][:2048] + bytes(1024) + tars[4], gzip.compress(tars[0], mtime=0))]
+    tars += tars[2][:2048] + bytes(1024) + tars[4], gzip.compress(tars[0], mtime=0)
+    return [tar + bytes([65, 12 + way]) for tar in tars for way in range(4)]
 
 
 @cache
@@ -120,10 +121,7 @@ _FACTS = {
     "whole": Facts("uncounted", "d", shards=1, size=51_200, typical=2048, whole=True),
     "stream": Facts("stream", "e"),
 }
-_RECIPES = [
-    Recipe.of(list(_FACTS), [5, 4, 3, 2, 1]),
-    Recipe.of(list(_FACTS), None, Schedule({0: [0.5, 0.01, 3, 2, 1], 9: [0, 1, 1, 0, 1]}), 7),
-]
+_RECIPES = [([5, 1],), (None, Schedule({0: [0.5, 3], 9: [0, 1]}), 7), (None, [2, 1], 4), ([1, 2],)]
 _TOPOLOGIES = [Topology(0, 1, 2), Topology(1, 2, 1), Topology(0, 1, 1), Topology(2, 3, 1)]
 _EDIT = struct.Struct("<HBq")
 _ODD_VALUES = [
@@ -144,19 +142,20 @@ _ODD_VALUES = [
 ]
 
 
-def _blueprint(recipe: int) -> Blueprint:
-    return Blueprint(_FACTS, _RECIPES[recipe], 0, 100_000, None, 20, "longest")
+@cache
+def _blueprint(source: str, recipe: int) -> Blueprint:
+    """Of that source, and one that costs little to plan."""
+    facts = {source: _FACTS[source], "other": Facts("stream", "f")}
+    return Blueprint(facts, Recipe.of(list(facts), *_RECIPES[recipe]), 0, 40_000, None, 20, "longest")
 
 
 @cache
-def _saved_states() -> list[str]:
-    """Saved within a window, and again after being dealt to three lanes."""
-    states = []
-    for blueprint in map(_blueprint, range(len(_RECIPES))):
-        cursors = {lane: dict.fromkeys(_FACTS, Cursor(Place(lane, 0, 0), 1, 0, True)) for lane in range(2)}
-        state = replace(blueprint.start(_TOPOLOGIES[0]).moved(cursors), step=4, batch=4, epoch_step=4, epoch_length=20)
-        states += state, blueprint.resume(state, Topology(0, 1, 3))
-    return [json.dumps(seal(state)) for state in states]
+def _saved_state(source: str, recipe: int, dealt_again: bool) -> str:
+    """Saved within a window, or after that was dealt to three lanes."""
+    blueprint = _blueprint(source, recipe)
+    cursors = {lane: dict.fromkeys(blueprint.sources, Cursor(Place(lane, 0, 0), 1, 0, True)) for lane in range(2)}
+    state = replace(blueprint.start(_TOPOLOGIES[0]).moved(cursors), step=4, batch=4, epoch_step=4, epoch_length=20)
+    return json.dumps(seal(blueprint.resume(state, Topology(0, 1, 3)) if dealt_again else state))
 
 
 def _slots(node):
@@ -167,9 +166,10 @@ def _slots(node):
 
 
 def check_state(data: bytes) -> None:
-    """One byte chooses a real state and how it resumes. The rest are edits to it, after which it is sealed again."""
-    choice, edits = data[0] if data else 0, data[1 : 1 + (len(data) - 1) // _EDIT.size * _EDIT.size]
-    body = json.loads(_saved_states()[choice % 4])
+    """Two bytes choose a real state and how it resumes. The rest are edits to it, after which it is sealed again."""
+    (kind, choice), edits = data[:2].ljust(2), data[2 : 2 + (len(data) - 2) // _EDIT.size * _EDIT.size]
+    source = list(_FACTS)[kind % len(_FACTS)]
+    body = json.loads(_saved_state(source, choice & 3, bool(choice & 4)))
     del body["checksum"]
     slots = list(_slots(body))
     for place, how, number in islice(_EDIT.iter_unpack(edits), 12):
@@ -183,22 +183,22 @@ def check_state(data: bytes) -> None:
                 node[key] = number >> (0, 0, 0, 4, 24, 44, 56, 61)[how % 8]
     # Work just within the real limit ends, but takes so long under atheris that it would pass for a hang.
     with patch("streammix.plan.deal._MOST_OPEN_PASSES", 100):
-        resume_and_walk(seal(body, 2), choice >> 2 & 1, _TOPOLOGIES[choice >> 3 & 3])
+        resume_and_walk(seal(body, 2), source, choice >> 3 & 3, _TOPOLOGIES[choice >> 5 & 3])
 
 
-def resume_and_walk(stored: dict, recipe: int, topology: Topology) -> None:
+def resume_and_walk(stored: dict, name: str, recipe: int, topology: Topology) -> None:
     with suppress(StreamMixError), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        state = _blueprint(recipe).resume(load_state(stored), topology)
-        for source in state.sources.values():
-            for lane in state.lanes_of(topology.rank):
-                place = source.cursors.get(lane, Cursor()).place
-                for _, piece in islice(Itinerary(source.layout, source.deal).windows(lane, place), 3):
-                    assert 0 <= piece.start < piece.stop <= source.layout.units
+        state = _blueprint(name, recipe).resume(load_state(stored), topology)
+        source = state.sources[name]
+        for lane in state.lanes_of(topology.rank):
+            place = source.cursors.get(lane, Cursor()).place
+            for _, piece in islice(Itinerary(source.layout, source.deal).windows(lane, place), 3):
+                assert 0 <= piece.start < piece.stop <= source.layout.units
 
 
 def state_seeds() -> list[bytes]:
-    return [bytes([choice]) + _EDIT.pack(17 * choice, 7, 0) * (choice % 3) for choice in range(32)]
+    return [bytes([choice, choice]) + _EDIT.pack(17 * choice, 7, 0) * (choice % 3) for choice in range(128)]
 
 
 TARGETS = {"tar": (check_tar, tar_seeds), "index": (check_index, index_seeds), "state": (check_state, state_seeds)}

@@ -10,6 +10,7 @@ from streammix.errors import ShardError, StateError
 from streammix.plan.blueprint import Topology
 from streammix.plan.state import load_state, seal
 from tests.fuzz import targets
+from tests.support.memory import check_offsets
 from tests.support.shards import tar_bytes
 
 
@@ -22,11 +23,11 @@ def test_the_seeds_pass(target):
 @pytest.mark.parametrize("source", ["counted", "filtered", "blocks", "whole", "stream"])
 @pytest.mark.parametrize("round", [2**20, 2**60])
 def test_a_lane_countless_passes_ahead_is_refused_not_waited_for(source, round):
-    body = json.loads(targets._saved_states()[0])
+    body = json.loads(targets._saved_state(source, 0, False))
     del body["checksum"]
     body["sources"][source]["cursors"]["0"][0][0] = round
     with pytest.raises(StateError, match=r"passes apart|contradicts itself"):
-        targets._blueprint(0).resume(load_state(seal(body, 2)), Topology(0, 1, 3))
+        targets._blueprint(source, 0).resume(load_state(seal(body, 2)), Topology(0, 1, 3))
 
 
 @pytest.mark.parametrize(("samples", "number", "by"), [(3, 0, 512), (3, 5, -512), (1100, 2048, 512), (1100, 7, -512)])
@@ -40,3 +41,9 @@ def test_an_offset_that_slips_to_another_member_does_not_give_half_a_sample(tmp_
     path.write_bytes(table)
     with pytest.raises(ShardError, match="does not match its index"):
         list(source)
+
+
+def test_the_shortcut_leaves_a_key_that_comes_back_around_a_block_to_the_parser():
+    names = [f"{number // 2}.{number % 2}" for number in range(20)]
+    names[12] = "2.0"
+    assert not check_offsets(tar_bytes([(name, b"") for name in names], mtime=0), 2048, 1024)[1]

@@ -5,6 +5,7 @@ than parsing. This is a shortcut: it answers only where the parser would give th
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -66,8 +67,9 @@ def _offsets_of(headers: OrdinaryHeaders, fetched: Fetched, largest: int) -> Off
         if start + len(chunk) < file.size or len(rest) < RECORD or rest.any():
             return None
     width = next_key(keys, first) - first
-    fields = alike_fields(keys, suffixes, first, last, width, {*keys[:first], *keys[last:]})
-    if fields is None:
+    around = [key for side in (keys[:first], keys[last:]) for key, _ in groupby(side)]
+    fields = alike_fields(keys, suffixes, first, last, width, set(around))
+    if fields is None or len(set(around)) < len(around):  # the parser judges a key that comes back
         return None
     ranges = np.array([starts[first:last], stops[first:last]]).T.reshape(-1, 2 * width)
     size = int(ends[last - 1] - (ends[first - 1] if first else offset))
