@@ -65,8 +65,9 @@ class Ledger:
             log.warning("%s: skip %d in lane %d: %s%s", self._name or "Shards", skipped, self._lane, gap.skip, later)
         if skipped > max(limits.skip_count, limits.skip_share * self.seen):
             raise SampleError(
-                f"{skipped:,} skips in {self.seen:,} samples are past the ceiling. Mend the data, or raise "
-                f"Limits(skip_count={limits.skip_count}, skip_share={limits.skip_share}). The last: {gap.skip}"
+                f"{skipped:,} skips in {self.seen:,} samples are past the ceiling. Mend the data, leave such samples "
+                f"out with select, or raise the shards' Limits(skip_count={limits.skip_count}, "
+                f"skip_share={limits.skip_share}). The last: {gap.skip}"
             )
 
     def barren(self, what: str) -> SampleError:

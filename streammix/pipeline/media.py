@@ -19,7 +19,7 @@ _MP3_FRAME = 1152
 
 def check_expansion(size: int, most: int) -> None:
     if size > most:
-        raise ValueError(f"it expands to over {most:,} bytes; Limits(expanded_bytes=...) allows more")
+        raise ValueError(f"it expands to over {most:,} bytes; the shards' Limits(expanded_bytes=...) allows more")
 
 
 def _extension(name: str) -> str:

@@ -21,7 +21,7 @@ _REFUSED = {
     "batch_sampler": "the mix makes whole batches",
     "sampler": "the mix chooses the samples",
     "shuffle": "the sources shuffle themselves",
-    "drop_last": "no batch is ever short",
+    "drop_last": "the mix decides how an epoch ends",
     "collate_fn": "pass it to the mix",
 }
 
@@ -36,6 +36,10 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError("Loader takes no in_order=False: the order of batches would depend on timing.")
     if not options.pop("persistent_workers", True) and options.get("num_workers"):
         warnings.warn("A Loader's workers always live on between epochs. close() stops them.", stacklevel=3)
+    if options.get("generator") is not None:
+        warnings.warn("A generator does not choose a Loader's batches. Pass seed= to the mix.", stacklevel=3)
+    if options.get("timeout") and not options.get("num_workers"):
+        raise ConfigError("timeout= is for waiting on workers. Set num_workers, or leave it out.")
     # A generator of its own, or starting the workers would draw from the trainer's.
     options = {"generator": torch.Generator(), **options, "batch_size": None, "collate_fn": _same}
     try:
