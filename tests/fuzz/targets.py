@@ -66,6 +66,7 @@ def check_tar(data: bytes) -> None:
 
 
 def tar_seeds() -> list[bytes]:
+    """Short ones, since libFuzzer makes no input longer than the longest seed, and the time goes by the length."""
     link, folder, sized = tarfile.TarInfo("c.lnk"), tarfile.TarInfo("e"), tarfile.TarInfo("f.bin")
     link.type, link.linkname, folder.type, sized.pax_headers = (
         tarfile.LNKTYPE,
@@ -75,14 +76,15 @@ def tar_seeds() -> list[bytes]:
     )
     odd = [folder, ("é" * 60 + ".txt", b"long"), sized, link]
     tars = [
-        tar_bytes(MEMBERS),
+        tar_bytes(MEMBERS[:2]),
+        tar_bytes(MEMBERS, mtime=0),
         tar_bytes(odd),
         tar_bytes(odd, tarfile.GNU_FORMAT),
-        tar_bytes([(f"{number // 2}.{number % 2}", b"") for number in range(20)], tarfile.USTAR_FORMAT),
+        tar_bytes([(f"{number // 2}.{number % 2}", b"") for number in range(10)], tarfile.USTAR_FORMAT),
         tar_bytes([("a.tar", tar_bytes(MEMBERS[:2], mtime=0)[:2560]), *MEMBERS[3:]], mtime=0),
     ]
     tars = [tar[: -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024] for tar in tars]
-    tars += tars[2][:2048] + bytes(1024) + tars[4], gzip.compress(tars[0], mtime=0)
+    tars += tars[3][:2048] + bytes(1024) + tars[4][-3072:], gzip.compress(tars[0], mtime=0)
     return [tar + bytes([65, 12 + way]) for tar in tars for way in range(4)]
 
 
