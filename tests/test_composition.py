@@ -16,11 +16,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from streammix import IndexedShards, Loader, Mix, Shards, Stream
+from tests.pipeline.test_images import saved as encoded
+from tests.pipeline.test_images import scene
 from tests.support.runs import stored, take
 from tests.support.shards import write_rows, write_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only", "ignore:The state lacks")
 
+JPEG = encoded(image=scene(40, 24))
 SIZES = [20, 3, 17]
 KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
 # Shrinking would start workers for minutes. EXAMPLES=500 looks further.
@@ -88,6 +91,14 @@ def fails_on_some(sample):
     return sample | {"ratio": 1 / (sample["n"] % 7)}
 
 
+def cropping(source):
+    """Only a digest of the pixels goes on, so that samples can be compared."""
+    source = source.map(lambda one: one | {"jpg": JPEG}).decode_image("jpg", 4, crop="random", flip=True)
+    return source.map(
+        lambda one: {name: one[name] for name in one if name != "image"} | {"sum": int(one["image"].sum())}
+    )
+
+
 def tokens_of(n):
     return list(range(8 * n, 8 * n + 1 + n % 7))
 
@@ -112,6 +123,7 @@ STAGES = {
     "map on threads": Step(lambda s: s.map(dict, threads=3), same),
     "skipping": Step(lambda s: s.map(fails_on_some, on_error="skip"), lambda ns: [n for n in ns if n % 7]),
     "decode": Step(lambda s: s.decode(threads=2), same),
+    "decode_image": Step(cropping, same),
     "rename": Step(lambda s: s.rename(m="n").map_dict(m=lambda n: n + 1).rename(n="M"), lambda ns: [n + 1 for n in ns]),
     "select": Step(lambda s: s.select(lambda one: one["n"] % 5), lambda ns: [n for n in ns if n % 5], "select"),
     "flat_map": Step(lambda s: s.flat_map(parts), cut, "flat_map"),

@@ -1,7 +1,7 @@
 """The one place where a stage's function is called."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -42,6 +42,11 @@ class Step:
             result = self.failure(item, error)
         self.spent(began)
         return REJECTED if result is None else result
+
+    def phases(self, item: Item) -> Generator[None, None, Any]:
+        phases = self.stage.phases
+        assert phases
+        return phases(item.value, self._rng(item)) if self.stage.randomness == "rng" else phases(item.value)
 
     def spent(self, began: float) -> None:
         seconds = perf_counter() - began
@@ -115,6 +120,34 @@ class Apply:
                 item.value = step.apply(item)
             if draws is not None and self._pauses:
                 item.draws = randomness.snapshot()
+        return items
+
+
+class ApplyInPhases:
+    """All the items go through one phase before any enters the next.
+
+    A decoder sweeps the interpreter out of the processor's caches, so Python that runs between two of its calls takes
+    several times as long as Python that runs in one stretch.
+    """
+
+    def __init__(self, upstream: Operator, step: Step) -> None:
+        self._upstream, self._step = upstream, step
+
+    def take(self, most: int) -> list[Item] | None:
+        items, step, began = self._upstream.take(most), self._step, perf_counter()
+        running = [(item, step.phases(item)) for item in items or () if type(item.value) is not Gap]
+        while running:
+            unfinished = []
+            for item, phases in running:
+                try:
+                    next(phases)
+                    unfinished.append((item, phases))
+                except StopIteration as end:
+                    item.value = end.value
+                except Exception as error:
+                    item.value = step.failure(item, error)
+            running = unfinished
+        step.spent(began)
         return items
 
 

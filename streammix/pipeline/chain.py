@@ -8,7 +8,7 @@ from typing import Any
 
 from streammix.catalog.shardset import refusal
 from streammix.errors import SampleError, about
-from streammix.pipeline.apply import Apply, ApplyOnThreads, Step
+from streammix.pipeline.apply import Apply, ApplyInPhases, ApplyOnThreads, Step
 from streammix.pipeline.flatten import Flatten
 from streammix.pipeline.items import ENTERED, Context, Gap, Item, Operator
 from streammix.pipeline.packing import Pack
@@ -33,6 +33,8 @@ def chain(operator: Operator, pipeline: Pipeline, context: Context, by_batch: bo
         step = Step(stage, label, context, sum(earlier.randomness == "rng" for earlier in pipeline.stages[:place]))
         if stage.threads > 1:
             operator = ApplyOnThreads(applied(pauses=True), step, not by_batch)
+        elif stage.phases:
+            operator = ApplyInPhases(applied(pauses=True), step)
         else:
             steps.append(step)
         if stage.kind in _OPERATORS:

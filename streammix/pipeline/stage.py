@@ -1,7 +1,7 @@
 """Stages as frozen data, and all that follows from a source's list of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -27,6 +27,7 @@ class Stage:
     threads: int = 1
     on_error: OnError | None = None  # None leaves it to the source
     settings: Any = None  # for its kind's operator
+    phases: Callable[..., Generator[None, None, Any]] | None = None  # `function`, pausing between parts of its work
 
     @classmethod
     def of(
@@ -124,7 +125,7 @@ class Pipeline:
         """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
         drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]
         between = self.stages[drawing[0] : drawing[-1]] if drawing else ()
-        return self.recuts or any(stage.threads > 1 for stage in between)
+        return self.recuts or any(stage.threads > 1 or stage.phases for stage in between)
 
     @property
     def draws(self) -> bool:

@@ -108,9 +108,8 @@ class Staged:
         decode = DecodeImage(
             field, size, to=to, box=box, crop=crop, scale=scale, ratio=ratio, flip=flip, most_pixels=most_pixels
         )
-        return self._then(
-            Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
-        )
+        stage = Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
+        return self._then(replace(stage, phases=decode.phases))
 
     def map(
         self, fn: Callable[..., Any], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None

@@ -10,13 +10,16 @@ import torch
 from PIL import Image, ImageFile, ImageFilter, ImageOps
 
 from streammix.errors import ConfigError
+from streammix.internals import turbojpeg
 from streammix.pipeline.images import jpeg, resizing
 from streammix.pipeline.images.crops import random_box
 from streammix.pipeline.images.decoder import DecodeImage
 
 
-@pytest.fixture(params=["wheels", "pillow alone"])
+@pytest.fixture(params=["with turbojpeg", "wheels", "pillow alone"])
 def either_platform(request, monkeypatch):
+    if request.param != "with turbojpeg":
+        monkeypatch.setattr(turbojpeg, "library", lambda: None)
     if request.param == "pillow alone":
         monkeypatch.setattr(jpeg, "simplejpeg", None)
         monkeypatch.setattr(resizing, "simd", None)

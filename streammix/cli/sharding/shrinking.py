@@ -16,6 +16,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from streammix.cli.common.fields import is_image
 from streammix.cli.sharding.importing import Advance, Imported, Samples
+from streammix.pipeline.images.crops import Box
 from streammix.pipeline.images.jpeg import START
 from streammix.pipeline.images.pictures import loaded, open_picture
 
@@ -91,7 +92,7 @@ def _jpeg(data: bytes, side: int) -> tuple[str | None, bytes]:
     if not (size := _fitted(width, height, side)):
         return None, data
     shrink = max(shrink for shrink in picture.shrinks if shrink == 1 or max(height, width) >= 2 * side * shrink)
-    image = Image.fromarray(picture.decode(height, shrink))
+    image = Image.fromarray(picture.decoder(Box(0, 0, height, width).covering(shrink), shrink)())
     image = image.resize(size, Image.Resampling.LANCZOS, (0, 0, width / shrink, height / shrink))
     original = JpegImageFile(io.BytesIO(data))
     if original.mode == "CMYK":

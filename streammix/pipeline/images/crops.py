@@ -1,6 +1,7 @@
 """Which part of a picture is taken, and how that part lies in a file that is stored turned or mirrored."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,17 @@ class Box(NamedTuple):
     left: int
     height: int
     width: int
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+
+    def covering(self, shrink: int) -> "Box":
+        """The whole pixels that it touches in a copy of the picture at 1 / `shrink`."""
+        top, left = self.top // shrink, self.left // shrink
+        return Box(
+            top, left, -(-(self.top + self.height) // shrink) - top, -(-(self.left + self.width) // shrink) - left
+        )
 
 
 class Orientation(NamedTuple):
@@ -31,9 +43,12 @@ class Orientation(NamedTuple):
         left = upright[1] - box.left - box.width if self.mirrored else box.left
         return Box(left, top, box.width, box.height) if self.transposed else Box(top, left, box.height, box.width)
 
-    def upright(self, pixels: np.ndarray) -> np.ndarray:
-        turned = pixels.swapaxes(0, 1) if self.transposed else pixels
-        return turned[:: -1 if self.upside_down else 1, :: -1 if self.mirrored else 1]
+    def planes(self, stored: Size) -> Callable[[bytes], np.ndarray]:
+        """What shows RGB pixels of that size upright, as [RGB, height, width]."""
+        (height, width), (down, across) = self.turn(stored), self.turn((3 * stored[1], 3))
+        first = (height - 1) * down * self.upside_down + (width - 1) * across * self.mirrored
+        strides = 1, -down if self.upside_down else down, -across if self.mirrored else across
+        return lambda pixels: np.ndarray((3, height, width), np.uint8, pixels, first, strides)
 
 
 UPRIGHT = Orientation()

@@ -1,7 +1,7 @@
 """The function behind the `decode_image` stage."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,26 +51,39 @@ class DecodeImage:
         self.is_random = crop == "random" or flip
 
     def __call__(self, sample: Mapping[str, Any], rng: np.random.Generator | None = None) -> dict[str, Any]:
+        phases = self.phases(sample, rng)
+        while True:
+            try:
+                next(phases)
+            except StopIteration as end:
+                return dict(end.value)
+
+    def phases(
+        self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
+    ) -> Generator[None, None, dict[str, Any]]:
+        """Pauses before and after the work on pixels, and holds no whole picture meanwhile."""
         field = field_in(sample, self._field)
         if taken := [name for name in (self._to, self._box) if name in sample and name != field]:
             raise ValueError(f"it has a field {taken[0]!r} already; name another in decode_image's to= or box=")
         size = _size(self._size(sample), self._most_pixels) if callable(self._size) else self._size
         picture = open_picture(_file_in(sample, field), self._most_pixels)
-        flipped = False
         if rng is not None and self._crop == "random":
             box = random_box(picture.size, self._scale, self._ratio, rng)
         else:
             box = middle_box(picture.size, size[1] / size[0])
-        if self.is_random:
-            assert rng is not None
-            flipped = self._flip and rng.random() < 0.5
-        pixels = picture.part(box, size)[:, :: -1 if flipped else 1]
+        flipped = self._flip and rng is not None and rng.random() < 0.5
+        numbers, planes = [*picture.size, *box, flipped], picture.part(box, size, flipped)
+        del picture
+        yield
+        pixels = planes()
+        (image := empty_image(self._to, pixels.shape))[...] = pixels
+        del pixels, planes
+        yield
         decoded = dict(sample)
         del decoded[field]
-        np.copyto(image := empty_image(self._to, (3, *size)), pixels.transpose(2, 0, 1))
         decoded[self._to] = torch.from_numpy(image)
         if self._box:
-            decoded[self._box] = torch.from_numpy(np.array([*picture.size, *box, flipped], np.int64))
+            decoded[self._box] = torch.from_numpy(np.array(numbers, np.int64))
         return decoded
 
 

@@ -3,15 +3,21 @@
 The decoder has no option for stopping early, so it is handed a header that claims fewer rows. It runs strictly, since
 otherwise it paints a damaged file grey. The header is rebuilt from the segments that decoding needs, so that the
 harmless faults which cameras leave in the others are not taken for damage.
+
+Where the optional wheel `turbojpeg` is installed, the rows above the crop and the columns beside it are only parsed.
+The pixels are the same.
 """
 
 import struct
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from streammix.pipeline.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Orientation, Size
+from streammix.internals import turbojpeg
+from streammix.pipeline.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Box, Orientation, Size
 
 try:
     import simplejpeg
@@ -25,6 +31,7 @@ _TABLES = {0xC4, 0xCC, 0xDB, _RESTARTS, 0xEE}  # also Huffman, arithmetic and qu
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _NO_LENGTH = {0x00, 0x01, 0xFF, *range(0xD0, 0xD9)}
+_MARGIN, _LEAST_CROPPED = 4, 32  # columns; the decoder blends colours in another way at an edge, and in a narrow strip
 # Each channel's sampling factors, for grey, colour and CMYK.
 _SAMPLINGS = {
     bytes(factors)
@@ -39,9 +46,11 @@ class Jpeg(NamedTuple):
     before_height: bytes
     after_height: bytes  # up to the coded pixels
     coded: memoryview
-    is_common: bool  # so that `decode` takes it
+    is_common: bool  # so that `decoder` takes it
     is_one_scan: bool
     can_stop: bool
+    can_crop: bool
+    unit_width: int  # of the blocks that are coded together
 
     @classmethod
     def of(cls, data: bytes) -> Self:
@@ -82,34 +91,51 @@ class Jpeg(NamedTuple):
             # The complaint about the rows left over also comes of damage between restarts, and CMYK is not
             # converted after it.
             is_one_scan and not restarts and channels < 4,
+            is_one_scan and channels < 4,
+            8 * (int.from_bytes(frame[11:12]) >> 4),
         )
 
     def for_pillow(self) -> bytes:
         """Pillow notices that pixels are missing only if no end marker follows. Its decoder looks 8 bytes ahead."""
         coded = bytes(self.coded).partition(_END)[0] + b"\xff\0" * 8 if self.is_one_scan else self.coded
-        return self._file(self.size[0], memoryview(coded))
+        return self._header(self.size[0]) + coded
 
-    def decode(self, rows: int, shrink: int) -> np.ndarray:
-        """At least the first `rows` rows as RGB, at 1 / `shrink` of their size."""
-        # A little more, since colours are blended from the row below.
-        rows = min(self.size[0], (rows + 2 * shrink + 7) // 8 * 8) if self.can_stop else self.size[0]
-        pixels = np.empty((-(-rows // shrink), -(-self.size[1] // shrink), 3), np.uint8)
-        least = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
-        try:
+    def decoder(self, part: Box, shrink: int) -> Callable[[], np.ndarray]:
+        """What gives that part of the picture at 1 / `shrink` of its size, as RGB with any strides."""
+        rows, right = self.size[0], -(-self.size[1] // shrink)
+        if self.can_crop and right >= _LEAST_CROPPED and turbojpeg.library():
+            unit = self.unit_width // shrink
+            top, left = part.top, max(0, min(part.left - _MARGIN, right - _LEAST_CROPPED)) // unit * unit
+            bottom, right = top + part.height, min(right, max(part.left + part.width + _MARGIN, _LEAST_CROPPED))
+            strictly = partial(turbojpeg.decode_part, top=top, left=left, shrink=shrink)
+        else:
+            if self.can_stop:  # a little lower, since colours are blended from the row below
+                rows = min(rows, ((part.top + part.height + 2) * shrink + 7) // 8 * 8)
+            top, left, bottom = 0, 0, -(-rows // shrink)
+            least = {"min_height": bottom, "min_width": right} if shrink > 1 else {}
+            strictly = partial(simplejpeg.decode_jpeg, strict=True, **least)
+        shape = bottom - top, right - left, 3
+        wanted = Box(part.top - top, part.left - left, part.height, part.width).slices
+        header, is_whole = self._header(rows), rows == self.size[0]
+
+        def decode() -> np.ndarray:
+            pixels = np.empty(shape, np.uint8)
             try:
-                simplejpeg.decode_jpeg(self._file(rows, self.coded), buffer=pixels, strict=True, **least)
-            except ValueError as error:  # its first complaint, raised after the last row
-                if "extraneous bytes" not in str(error):
-                    raise
-                if rows == self.size[0]:  # harmless only if an encoder padded with zeros
-                    coded = _without_zeros(bytes(self.coded).partition(_END)[0])
-                    simplejpeg.decode_jpeg(self._file(rows, coded), buffer=pixels, strict=True, **least)
-        except ValueError as error:
-            raise ValueError(f"the JPEG is cut or damaged ({error})") from None
-        return pixels
+                try:
+                    strictly(header + self.coded, buffer=pixels)
+                except ValueError as error:  # its first complaint, raised after the last row
+                    if "extraneous bytes" not in str(error):
+                        raise
+                    if is_whole:  # harmless only if an encoder padded with zeros
+                        strictly(header + _without_zeros(bytes(self.coded).partition(_END)[0]), buffer=pixels)
+            except ValueError as error:
+                raise ValueError(f"the JPEG is cut or damaged ({error})") from None
+            return pixels[wanted]
 
-    def _file(self, rows: int, coded: memoryview) -> bytes:
-        return b"".join((self.before_height, rows.to_bytes(2), self.after_height, coded))
+        return decode
+
+    def _header(self, rows: int) -> bytes:
+        return self.before_height + rows.to_bytes(2) + self.after_height
 
 
 def _without_zeros(coded: bytes) -> memoryview:

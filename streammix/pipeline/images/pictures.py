@@ -10,7 +10,7 @@ from PIL import Image
 
 from streammix.pipeline.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Box, Orientation, Size
 from streammix.pipeline.images.jpeg import START, Jpeg
-from streammix.pipeline.images.resizing import resized
+from streammix.pipeline.images.resizing import resizer
 from streammix.storage.faults import describe
 
 T = TypeVar("T")
@@ -21,15 +21,29 @@ _KINDS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM"
 class Picture(NamedTuple):
     size: Size  # upright
     orientation: Orientation
-    decode: Callable[[int, int], np.ndarray]  # as `Jpeg.decode`
-    shrinks: tuple[int, ...] = (1,)  # those that `decode` takes
+    stored: Jpeg | np.ndarray  # or its RGB pixels, if they could not be left for later
 
-    def part(self, box: Box, size: Size) -> np.ndarray:
-        """The upright `box` at `size`, as [height, width, RGB] with any strides."""
-        box, size = self.orientation.stored_box(box, self.size), self.orientation.turn(size)
+    @property
+    def shrinks(self) -> tuple[int, ...]:
+        """Those that `decoder` takes."""
+        # Only these have SIMD code. A tiny picture has one size at several, so the decoder might take another.
+        return (1, 2, 4, 8) if isinstance(self.stored, Jpeg) and self.stored.size[1] >= 16 else (1,)
+
+    def decoder(self, part: Box, shrink: int) -> Callable[[], np.ndarray]:
+        """As `Jpeg.decoder`."""
+        return self.stored.decoder(part, shrink) if isinstance(self.stored, Jpeg) else self.stored[part.slices].view
+
+    def part(self, box: Box, size: Size, flipped: bool) -> Callable[[], np.ndarray]:
+        """What gives the upright `box` at `size`, as [RGB, height, width] with any strides."""
+        orientation = self.orientation
+        box, size = orientation.stored_box(box, self.size), orientation.turn(size)
         room = max(1, min(box.height // size[0], box.width // size[1]))
         shrink = max(shrink for shrink in self.shrinks if shrink <= room)
-        return self.orientation.upright(resized(self.decode(box.top + box.height, shrink), box, shrink, size))
+        decode, resize = self.decoder(box.covering(shrink), shrink), resizer(box, shrink, size)
+        planes = orientation._replace(mirrored=orientation.mirrored != flipped).planes(size)
+        if isinstance(self.stored, Jpeg):
+            return lambda: planes(resize(decode()))
+        return planes(resize(decode())).view
 
 
 def open_picture(data: bytes, most_pixels: int) -> Picture:
@@ -41,9 +55,7 @@ def open_picture(data: bytes, most_pixels: int) -> Picture:
     _check_size(jpeg.size, most_pixels)
     if not jpeg.is_common:
         return _whole(loaded(jpeg.for_pillow(), most_pixels), jpeg.orientation)
-    # Only these scales have SIMD code. A tiny picture has one size at several, so the decoder might take another.
-    shrinks = (1, 2, 4, 8) if jpeg.size[1] >= 16 else (1,)
-    return Picture(jpeg.orientation.turn(jpeg.size), jpeg.orientation, jpeg.decode, shrinks)
+    return Picture(jpeg.orientation.turn(jpeg.size), jpeg.orientation, jpeg)
 
 
 def loaded(data: bytes, most_pixels: int) -> Image.Image:
@@ -104,4 +116,4 @@ def _whole(image: Image.Image, orientation: Orientation) -> Picture:
         raise ValueError("the image has 32 bits a pixel, and so no known white; decode it in a map")
     image.info.pop("transparency", None)  # or Pillow warns that it is lost
     pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    return Picture(orientation.turn((image.height, image.width)), orientation, lambda rows, shrink: pixels)
+    return Picture(orientation.turn((image.height, image.width)), orientation, pixels)

@@ -1,7 +1,8 @@
 """The antialiased bilinear resize of a box that may begin and end inside a pixel."""
 
-import math
 import threading
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -16,24 +17,29 @@ except ImportError:  # no wheel for this platform
 _own = threading.local()
 
 
-def resized(pixels: np.ndarray, box: Box, shrink: int, size: Size) -> np.ndarray:
-    """`box` of an RGB picture, of which `pixels` are a copy at 1 / `shrink`. Nothing around the box shows."""
+def resizer(box: Box, shrink: int, size: Size) -> Callable[[np.ndarray], bytes]:
+    """What gives `box` of an RGB picture at `size`, from the pixels `box.covering(shrink)`.
+
+    Call it on the thread that made it.
+    """
     top, left, height, width = (value / shrink for value in box)
-    part = pixels[int(top) : math.ceil(top + height), int(left) : math.ceil(left + width)]
     top, left = top % 1, left % 1
     if simd is None:
-        within = left, top, left + width, top + height
-        return np.asarray(Image.fromarray(part).resize(size[::-1], Image.Resampling.BILINEAR, within))
-    if not hasattr(_own, "resizer"):
-        _own.resizer = simd.Resizer()
-        _own.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
-    source = simd.ImageData(part.shape[1], part.shape[0], simd.PixelType.U8x3, _bytes_of(part))
-    target = simd.ImageData(size[1], size[0], simd.PixelType.U8x3)
-    _own.options.crop_box = simd.CropBox(left, top, width, height)
-    _own.resizer.resize(source, target, _own.options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, 3)
+        within, bilinear = (left, top, left + width, top + height), Image.Resampling.BILINEAR
+        return lambda pixels: Image.fromarray(pixels).resize(size[::-1], bilinear, within).tobytes()
+    if not hasattr(_own, "tool"):
+        _own.tool = simd.Resizer()
+        _own.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear), use_alpha=False)
+        _own.target = lru_cache(4)(lambda height, width: simd.ImageData(width, height, simd.PixelType.U8x3))
+    tool, target, kind = _own.tool, _own.target(*size), simd.PixelType.U8x3
+    options = _own.options.copy()
+    options.crop_box = simd.CropBox(left, top, width, height)
+    _, _, rows, columns = box.covering(shrink)
+    row = np.dtype((np.void, 3 * columns))  # as one item, or NumPy would copy its bytes one by one
 
+    def resize(pixels: np.ndarray) -> bytes:
+        part = pixels.reshape(rows, -1).view(row).tobytes()
+        tool.resize(simd.ImageData(columns, rows, kind, part), target, options)
+        return bytes(target.get_buffer())
 
-def _bytes_of(part: np.ndarray) -> bytes:
-    """With each row as one item, since NumPy would copy the rows' bytes one by one."""
-    return part.reshape(len(part), -1).view(f"V{part[0].size}").tobytes()
+    return resize
