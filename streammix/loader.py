@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 
 from streammix.errors import ConfigError
@@ -37,16 +38,24 @@ class Loader:
 
     Args:
         gather_state: `state_dict()` collects every rank's cursors, so all ranks must call it together.
+        device: batches arrive there. The next one is copied meanwhile, through pinned memory on a side stream.
         dataloader_options: for torch's DataLoader, such as `num_workers`, `pin_memory` and `prefetch_factor`.
     """
 
-    def __init__(self, mix: BatchStream, *, gather_state: bool = False, **dataloader_options: Any) -> None:
+    def __init__(
+        self,
+        mix: BatchStream,
+        *,
+        gather_state: bool = False,
+        device: torch.device | str | int | None = None,
+        **dataloader_options: Any,
+    ) -> None:
         if not isinstance(mix, BatchStream):
             raise ConfigError(f"Loader takes a Mix, but got a {type(mix).__name__}. Wrap it: Mix([source], [count]).")
         self._job, self._gather_state = job_of(mix), gather_state
         self._blueprint = self._job.supply.blueprint
         self._workers = max(1, whole_number("num_workers", dataloader_options.get("num_workers", 0), 0))
-        self._options = checked_options(dataloader_options)
+        self._options = checked_options(dataloader_options | {"device": device})
         self._live: Workers | None = None
         self._start: State | int = 0  # a loaded state, or a step
         self._run: Run | None = None

@@ -4,7 +4,8 @@ import os
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streammix.errors import ConfigError, StreamMixError
 from streammix.internals.pytorch import pinned, stop_workers
+from streammix.run.devices import Ahead, as_current, checked_device, has_streams
 from streammix.run.handover import Handover, unmap_batches
 from streammix.run.run import Parcel, Run
 from streammix.storage.arena import keep_freed_batches
@@ -27,8 +29,10 @@ _REFUSED = {
 
 
 def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """All the arguments for the DataLoader."""
+    """The `device`, and all the arguments for the DataLoader."""
     options = dict(given)
+    if has_streams(device := checked_device(options.pop("device", None))):
+        options.setdefault("pin_memory", True)
     for option, why in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
             raise ConfigError(f"Loader takes no {option}=: {why}.")
@@ -46,7 +50,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         DataLoader([], **options)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
         raise ConfigError(f"The DataLoader refuses its options: {error}") from None
-    return options
+    return options | {"device": device}
 
 
 class Workers:
@@ -54,16 +58,21 @@ class Workers:
 
     def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
         keep_freed_batches()
-        self._live = iter(DataLoader(_Turns(run), **options))
+        device = (options := dict(options)).pop("device")
+        with as_current(device):
+            live = iter(DataLoader(_Turns(run), **options))
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
-        self.close = weakref.finalize(self, _shut_down, self._live, os.getpid())
+        self.close = weakref.finalize(self, _shut_down, live, os.getpid())
+        self.receive: Callable[[], Parcel | None] = partial(_receive, live)  # None once all lanes have ended
+        if device:
+            self.receive = Ahead(self.receive, device).receive
 
-    def receive(self) -> Parcel | None:
-        """None once all lanes have ended."""
-        delivery: Delivery | _Failure | None = next(self._live, None)
-        if isinstance(delivery, _Failure):
-            raise delivery.error from _WorkerTraceback(delivery.trace)
-        return delivery.parcel if delivery else None
+
+def _receive(live: Iterator[Any]) -> Parcel | None:
+    delivery: Delivery | _Failure | None = next(live, None)
+    if isinstance(delivery, _Failure):
+        raise delivery.error from _WorkerTraceback(delivery.trace)
+    return delivery.parcel if delivery else None
 
 
 class Delivery:
