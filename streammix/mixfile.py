@@ -4,7 +4,7 @@ import glob
 import os
 import tomllib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
@@ -63,6 +63,20 @@ _SOURCE = {
     "storage_options": _TABLE,
     "cache": _Kind(_Text | dict[str, Any], "a folder, or a table with folder and size"),
     "limits": _TABLE,
+    "decode_image": _TABLE,
+}
+_NAME, _BOUNDS = _Kind(_Text, "a field's name"), _Kind(tuple[float, float], "two numbers, [least, most]")
+_IMAGE = {
+    "field": _NAME,
+    "size": _Kind(int | list[int], "a side or [height, width] in pixels"),
+    "to": _NAME,
+    "box": _NAME,
+    "crop": _Kind(Literal["center", "random"], '"center" or "random"'),
+    "scale": _BOUNDS,
+    "ratio": _BOUNDS,
+    "flip": _FLAG,
+    "threads": _POSITIVE,
+    "on_error": _Kind(Literal["raise", "skip"], '"raise" or "skip"'),
 }
 _CACHE = {"folder": _Kind(_Text, "a path"), "size": _SIZE}
 _LIMITS = {
@@ -76,6 +90,7 @@ _CHANGE = {"step": _COUNT, "counts": _TABLE, "weights": _TABLE}
 class MixFile:
     sources: dict[str, dict[str, Any]]  # for each name, the arguments of Shards
     options: dict[str, Any]  # the other arguments of Mix
+    images: dict[str, dict[str, Any]] = field(default_factory=dict)  # by source, the arguments of decode_image
 
     def arguments(self, shards: Callable[..., Any], stages: StageFns | None, overrides: Mapping[str, Any]) -> Any:
         """The arguments of Mix, with each source opened by `shards` and passed through its function in `stages`."""
@@ -88,6 +103,7 @@ class MixFile:
         for name, options in self.sources.items():
             with placed(name):
                 source = shards(**options)
+                source = source.decode_image(**self.images[name]) if name in self.images else source
             sources[name] = stages[name](source) if name in stages else source
             if sources[name] is None:
                 raise ConfigError(f"stages[{name!r}] returned None. It must return the source with its stages added.")
@@ -123,7 +139,8 @@ def read_mix_file(path: str | os.PathLike[str]) -> MixFile:
             raise ConfigError('pad = false is for evaluation. Add until = "once", or leave pad out.')
         sources = {name: _source(name, table, os.path.dirname(path)) for name, table in tables.items()}
         amounts = _amounts(sources, options.pop("schedule", []))
-        mix_file = MixFile(sources, options | amounts)
+        images = {name: source.pop("decode_image") for name, source in sources.items() if "decode_image" in source}
+        mix_file = MixFile(sources, options | amounts, images)
         mix_file.recipe()
         return mix_file
 
@@ -181,6 +198,8 @@ def _spelled(value: object) -> str:
 
 
 def _advice(key: str, kinds: Mapping[str, _Kind]) -> str:
+    if kinds is _SOURCE and key in _IMAGE:
+        return "It belongs in the source's decode_image = { ... }."
     if kinds is not _TOP and key in _TOP:
         return "It belongs to the whole mix: move it to the top of the file, above the first [table]."
     if kinds is not _SOURCE and kinds is not _CHANGE and key in _SOURCE:
@@ -218,6 +237,10 @@ def _source(name: str, table: Any, folder: str) -> dict[str, Any]:
         limits = _checked(source["limits"], _LIMITS, f"{place}.limits.")
         with placed(f"{place}.limits"):
             source["limits"] = Limits(**limits)
+    if "decode_image" in source:
+        given = _checked(source["decode_image"], _IMAGE, f"{place}.decode_image.")
+        if not {"field", "size"} <= given.keys():
+            raise ConfigError(f'{place}.decode_image needs a field and a size: {{ field = "jpg;png", size = 224 }}.')
     return source
 
 

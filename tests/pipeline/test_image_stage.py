@@ -1,10 +1,12 @@
 """decode_image in mixes, workers and random access."""
 
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
 from streammix import IndexedShards, Limits, Loader, Mix, Shards
-from streammix.errors import SampleError
+from streammix.errors import ConfigError, SampleError
 from tests.pipeline.test_images import FILES, psnr
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes
@@ -115,3 +117,30 @@ def test_a_batch_holds_whatever_later_stages_made_of_its_images(tmp_path, later)
         for field in batch.keys() & {"image", "again"}:
             assert batch[field].tolist() == [sample[field].tolist() for sample in samples]
             batch[field].zero_()
+
+
+def test_a_mix_file_decodes_as_the_stage_does(tmp_path):
+    table = 'field = "jpg;png", size = [24, 32], crop = "random", scale = [0.5, 1], flip = true, box = "box"'
+    text = '[sources.a]\nurls = "."\ncount = 4\ndecode_image = { %s }'
+    (path := write(tmp_path) / "mix.toml").write_text(text % table)
+    source = Shards(tmp_path).decode_image("jpg;png", (24, 32), scale=(0.5, 1), **RANDOM)
+    assert crops_in(Loader(Mix.from_file(path))) == crops_in(Loader(Mix({"a": source}, [4])))
+    for wrong, message in [
+        ('field = "jpg"', "needs a field and a size"),
+        ('field = "jpg", size = 8, crop = "centre"', "Did you mean 'center'"),
+        ('field = "jpg", size = "8"', "decode_image.size must be a side"),
+        ('field = "jpg", size = 8, scale = [0.5, 1]', 'a: .*Add crop="random"'),
+    ]:
+        path.write_text(text % wrong)
+        with pytest.raises(ConfigError, match=message):
+            Mix.from_file(path)
+
+
+def test_the_image_columns_of_the_hub_are_decoded(tmp_path):
+    images = [{"bytes": file_of(n), "path": None} for n in range(6)] + [{"bytes": None, "path": "cat.jpg"}]
+    parquet.write_table(pa.table({"image": images, "n": range(7)}), tmp_path / "0.parquet")
+    samples = iter(Shards(tmp_path, shuffle=False).decode_image("image", 120, **RANDOM))
+    with pytest.raises(SampleError, match=r"holds no bytes, only the path 'cat\.jpg'"):
+        list(samples)
+    samples = list(Shards(tmp_path).decode_image("image", 120, on_error="skip", **RANDOM))
+    assert [psnr(sample, file_of(sample["n"])) > 40 for sample in samples] == [True] * 6

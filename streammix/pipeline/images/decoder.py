@@ -90,7 +90,13 @@ class DecodeImage:
 def _file_in(sample: Mapping[str, Any], field: str) -> bytes:
     value = sample[field]
     if isinstance(value, dict):  # how Hugging Face's datasets keep an image in Parquet
+        if value.get("bytes") is None and value.get("path"):
+            raise ValueError(
+                f"its field {field!r} holds no bytes, only the path {value['path']!r:.200}; read it in a map"
+            )
         value = value.get("bytes", value)
+    if value is None:
+        raise ValueError(f"its field {field!r} is empty")
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(
             f"its field {field!r} is a {type(value).__name__}, not a file's bytes; if decode made it so, "
