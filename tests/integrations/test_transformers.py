@@ -11,8 +11,9 @@ from streammix import Collate, Loader, Mix, RemoteMix, Shards, Stream
 from streammix.errors import ConfigError, SampleError, StateError
 from tests.examples.trainers.launch import run, torchrun
 from tests.service.serving import serving
+from tests.support.pictures import picture
 from tests.support.runs import take
-from tests.support.shards import write_source
+from tests.support.shards import tar_bytes, write_source
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,7 @@ def test_with_accumulation_it_takes_each_batch_once_and_resumes_bit_for_bit_at_e
 def test_a_checkpoint_without_a_state_is_refused_and_the_remedy_seeks(hf, tmp_path):
     mix, options = Mix([hf.points(range(30))], [4]), {"gradient_accumulation_steps": 2, "save_steps": 5}
     unbroken = trained(hf, mix, tmp_path, max_steps=7, **options).model.seen
-    assert len(trained(hf, mix, tmp_path, True, max_steps=8, **options).model.seen) == 2
+    assert len(trained(hf, mix, tmp_path, True, max_steps=9, **options).model.seen) == 1 + 2
     (state := tmp_path / "checkpoint-5/loader.json").write_text("{")
     with pytest.raises(StateError, match="is damaged"):
         trained(hf, mix, tmp_path, state.parent, **options)
@@ -144,6 +145,19 @@ def test_a_mixs_own_collate_fn_sees_our_fields_but_the_model_does_not(hf, mix, t
         return {"x": batch["x"].float(), "labels": batch["labels"], "__source__": batch["__source__"]}
 
     assert [len(batch) for batch in trained(hf, mix(collate_fn=collate), tmp_path, max_steps=2).model.seen] == [5, 5]
+
+
+@pytest.mark.parametrize("collate_fn", [None, Collate()])
+def test_images_that_are_decoded_into_their_batch_lose_their_padding_too(hf, tmp_path, collate_fn):
+    class Redness(torch.nn.Linear):
+        def forward(self, image, labels):
+            return {"loss": (image[:, 0].float().mean((1, 2)) - labels).abs().mean(), "logits": labels}
+
+    (tmp_path / "a.tar").write_bytes(tar_bytes([(f"{red}.png", picture((red, 0, 0))) for red in range(0, 70, 10)]))
+    source = Shards(tmp_path / "a.tar").decode_image("png", 8).map(lambda one: one | {"labels": int(one["__key__"])})
+    trainer = hf.MixTrainer(Redness(1, 1), hf.arguments(tmp_path, dataloader_num_workers=1, label_names=["labels"]))
+    output = trainer.predict(Mix([source], [3], until="once", collate_fn=collate_fn))
+    assert (sorted(output.predictions), output.metrics["test_loss"]) == (list(range(0, 70, 10)), 0)
 
 
 def test_a_remote_mix_trains_and_evaluates_as_the_local_one(hf, tmp_path):

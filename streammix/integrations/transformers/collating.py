@@ -49,12 +49,15 @@ def for_model(mix: BatchStream, fallback: TrainersCollator) -> BatchStream:
 
 
 class _ForModel(Collator):
+    """A copy of `inner` that drops the padding first, and our fields afterwards."""
+
     def __init__(self, inner: Collator, padded: bool) -> None:
-        self._inner, self._padded = inner, padded
+        vars(self).update(vars(inner))
+        self._padded = padded
 
     def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
         drawn = _without_padding(drawn) if self._padded else drawn
-        batch, layouts = self._inner(drawn, seed) if drawn.samples else (None, {})
+        batch, layouts = super().__call__(drawn, seed) if drawn.samples else (None, {})
         return Inputs(_without_ours(batch), sum(map(len, drawn.samples.values()))), layouts
 
 
