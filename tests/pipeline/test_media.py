@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import soundfile
 import torch
@@ -107,3 +108,10 @@ def test_a_pth_runs_code_only_by_the_remedy(tmp_path):
     assert not (tmp_path / "ran").exists()
     assert decoded("pth", saved([MakesFolder()]), allow_pickle=True) == [None]
     assert (tmp_path / "ran").exists()
+
+
+def test_the_hubs_audio_column_is_told_by_its_content(tmp_path):
+    rows = [{"audio": {"bytes": recording(extension), "path": None}} for extension in FORMATS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    sounds = [row["audio"] for row in Shards(tmp_path / "a.parquet").decode("audio")]
+    assert [(sound.shape, rate) for sound, rate in sounds] == [((2, len(TONES)), RATE)] * len(FORMATS)

@@ -50,6 +50,14 @@ def shard_sources(mix: "Mix") -> dict[str, dict[str, Any]]:
     return sources
 
 
+def joined_sources(mix: "Mix") -> tuple[str, ...]:
+    from streammix.mix import supply_of
+    from streammix.readers.shards import ShardData
+
+    sources = supply_of(mix).sources
+    return tuple(name for name, one in sources.items() if isinstance(one.data, ShardData) and one.data.twins)
+
+
 def shards_to_inspect(mix: "Mix") -> dict[str, dict[str, Any]]:
     from streammix.mix import supply_of
 
@@ -57,6 +65,8 @@ def shards_to_inspect(mix: "Mix") -> dict[str, dict[str, Any]]:
         raise ConfigError("No source of this mix is a Shards. Name the shards by their paths or URLs instead.")
     for name in [name for name in supply_of(mix).sources if name not in sources]:
         print(f"{name} is left out, since it is not a Shards.", file=sys.stderr)
+    for name in joined_sources(mix):
+        print(f"The shards that are joined to {name} are left out. Name them by their paths or URLs.", file=sys.stderr)
     return sources
 
 

@@ -132,6 +132,8 @@ def _warnings(outline: Outline, sources: dict[str, Report], lanes: int) -> list[
     for name, source in sources.items():
         if not source["shards"]:
             warnings.append(f"{name} is not a Shards, so its memory and traffic are not in these figures.")
+        if name in outline.joined:
+            warnings.append(f"The shards that are joined to {name} are not in these figures.")
         if name in outline.recounted:
             warnings.append(
                 f"The figures take each stored sample of {name} for one that is served, but its stages filter, cut or "

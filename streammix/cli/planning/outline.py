@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from streammix.cli.common.python_mix import shard_sources
+from streammix.cli.common.python_mix import joined_sources, shard_sources
 from streammix.cli.planning.survey import Survey, survey
 from streammix.errors import ConfigError
 from streammix.mixfile import MixFile
@@ -19,6 +19,7 @@ class Outline(NamedTuple):
     surveys: dict[str, Survey]
     indexes: dict[str, object]  # each Shards' `index=`
     recounted: tuple[str, ...] = ()  # the sources whose stages change the number of samples
+    joined: tuple[str, ...] = ()
 
 
 def outline_of_file(mix_file: MixFile) -> Outline:
@@ -46,4 +47,5 @@ def outline_of(mix: "Mix") -> Outline:
     if not blueprint.pad and (unknown := [name for name, one in surveys.items() if not one.facts.samples]):
         raise ConfigError(f"A pass over {unknown[0]!r} cannot be planned: a Stream does not tell its length.")
     recounted = tuple(name for name, one in sources.items() if one.pipeline.recuts or one.pipeline.has("filter"))
-    return Outline(blueprint, surveys, {name: one["index"] for name, one in shards.items()}, recounted)
+    indexes = {name: one["index"] for name, one in shards.items()}
+    return Outline(blueprint, surveys, indexes, recounted, joined_sources(mix))
