@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from streammix.mapstyle.dataset import TupleIndexDataset
     from streammix.mapstyle.sampler import FixedCountSampler
     from streammix.mix import Mix
+    from streammix.plan.balancing import balance
     from streammix.plan.recipe import Schedule
     from streammix.run.collate import Collate
     from streammix.service.client import RemoteMix
@@ -35,6 +36,7 @@ __all__ = [
     "Stream",
     "StreamMixError",
     "TupleIndexDataset",
+    "balance",
 ]
 
 # Loaded on first use, so that the command line starts without importing torch.
@@ -52,6 +54,7 @@ _HOMES = {
     "Stream": "sources.stream",
     "StreamMixError": "errors",
     "TupleIndexDataset": "mapstyle.dataset",
+    "balance": "plan.balancing",
 }
 
 

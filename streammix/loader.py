@@ -7,17 +7,19 @@ from itertools import count
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 
 from streammix.errors import ConfigError
 from streammix.pipeline.ledger import Skip
 from streammix.plan.blueprint import Topology
+from streammix.plan.recipe import Amounts, shares_of
+from streammix.plan.resuming import needs_all_ranks, resume, stored
 from streammix.plan.state import State, load_state, seal
 from streammix.run.figures import Figures, Origin
 from streammix.run.iterable import BatchStream, job_of, length_of
-from streammix.run.ranks import has_process_group
+from streammix.run.lane import LocalSupply
+from streammix.run.ranks import gathered
 from streammix.run.run import Parcel, Run
-from streammix.run.workers import Workers, checked_options
+from streammix.run.workers import Workers, checked_options, lead_of
 from streammix.settings import whole_number
 
 
@@ -113,23 +115,51 @@ class Loader:
         """Go to a step without a state: exactly for computable sources, while the others begin a fresh pass."""
         self._go_to(whole_number("step", step, 0))
 
+    def set_weights(self, amounts: Amounts) -> int:
+        """Change the mix while it runs. Every rank calls it at the same step with the same amounts.
+
+        Returns the step from which they hold, past what may be prefetched: `num_workers * prefetch_factor` ahead, and
+        one more with a `device`.
+
+        >>> from streammix import Mix
+        >>> loader = Loader(Mix({"a": range(100), "b": range(100, 200)}, weights=[3, 1], batch_size=4))
+        >>> loader.set_weights({"a": 0, "b": 1})
+        0
+        >>> bool(next(iter(loader)).min() >= 100)
+        True
+
+        Args:
+            amounts: a weight for every source, or a count if the mix was given only counts. They replace the rest of
+                a `Schedule`.
+        """
+        supply = self._job.supply
+        if not isinstance(supply, LocalSupply):
+            raise ConfigError(
+                "A RemoteMix cannot change its weights: the service makes batches ahead of any limit that the client "
+                "could know. Use a Schedule at the server, or a local Mix."
+            )
+        if self._blueprint.until == "once":
+            raise ConfigError('until="once" serves each sample once, so it has no weights to change.')
+        run = self._current()
+        step = run.steer(shares_of(self._blueprint.recipe.names, amounts, *supply.terms))
+        self._start = self._start if run.steps else run.state()  # in case it is planned again
+        return step
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was received, as plain JSON data."""
         self._current().recover_cursors()
-        state = self._current().state()
+        blueprint = self._job.supply.blueprint_for(state := self._current().state())
+        state = stored(blueprint, state)
         if state.world_size == 1:
             return seal(state)
         if self._gather_state:
-            if not has_process_group():
-                raise ConfigError("gather_state=True needs torch.distributed. Call init_process_group first.")
-            states: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(states, seal(state))
-            return seal(load_state(states))
-        if not self._warned and (names := self._job.supply.blueprint_for(state).needs_all_ranks(state)):
+            return seal(stored(blueprint, gathered(state)))
+        if not self._warned and (names := needs_all_ranks(blueprint, state)):
             self._warned = True
             warnings.warn(
                 f"This state has only this rank's cursors for {names}. Keep every rank's state, or use "
-                "Loader(gather_state=True); with one rank's alone, a resume has to replay, and cannot change ranks.",
+                "Loader(gather_state=True); with one rank's alone, a resume has to replay or is refused, "
+                "and cannot change ranks.",
                 stacklevel=2,
             )
         return seal(state)
@@ -142,7 +172,8 @@ class Loader:
         """This rank's figures since the loader was made, as a flat dict for any logger.
 
         For each source: `NAME/samples` served, `NAME/passes` begun (over the whole run), `NAME/rejected` by filters,
-        `NAME/skipped`, `NAME/bytes` fetched, `NAME/retries`, `NAME/seconds/read` and `NAME/seconds/STAGE`.
+        `NAME/skipped`, `NAME/length` served (tokens packed, or by `sort_by`), `NAME/bytes` fetched,
+        `NAME/retries`, `NAME/seconds/read` and `NAME/seconds/STAGE`.
         `wait_seconds` is how long the trainer waited for batches.
         """
         return self._figures.flat()
@@ -178,10 +209,10 @@ class Loader:
     def _plan(self, start: State | int) -> Run:
         if isinstance(start, int):
             return self._new_run(self._blueprint.seek(self._topology(), start))
-        return self._new_run(self._job.supply.blueprint_for(start).resume(start, self._topology()))
+        return self._new_run(resume(self._job.supply.blueprint_for(start), start, self._topology()))
 
     def _new_run(self, state: State) -> Run:
-        return Run(self._job.supply, state, self._topology(), self._job.collator)
+        return Run(self._job.supply, state, self._topology(), self._job.collator, lead_of(self._options))
 
     def _current(self) -> Run:
         """Planned as late as possible, since a loader is often made before the process group."""

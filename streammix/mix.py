@@ -15,7 +15,7 @@ from streammix.pipeline.feed import Source
 from streammix.pipeline.stage import Pipeline
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import DEFAULT_BUFFER, Facts
-from streammix.plan.recipe import Amounts, Recipe, Schedule
+from streammix.plan.recipe import Amounts, Schedule
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
@@ -24,6 +24,7 @@ from streammix.run.iterable import BatchStream, Job, job_of
 from streammix.run.lane import LocalSupply
 from streammix.run.ranks import Ranks
 from streammix.settings import byte_size, whole_number
+from streammix.sources.agreeing import terms_and_recipe, with_pools
 from streammix.sources.indexed import IndexedShards
 from streammix.sources.shards import Shards
 from streammix.sources.staged import source_of
@@ -46,6 +47,10 @@ class Mix(BatchStream):
         sources: a dict by name, or a list (named "0", "1", ...), of `Shards`, `Stream`s and map-style datasets.
         counts: each source's samples in one rank's batch: a dict, a list or a `Schedule`.
         weights: instead of counts, shares of `batch_size`. Each batch holds a share rounded down or up.
+        batch_length: for sources with `sort_by`: a batch holds as many samples as keep `samples * longest` within it.
+            The weights are then shares of the length, and `batch_size` only caps the samples.
+        one_source: each batch is from one source, the same on all ranks. The weights are then shares of the steps,
+            and the size is `batch_size`, or each source's own in `counts`.
         steps_per_epoch: an epoch's batches. Without it the sources are counted, and `until` decides.
         until: an epoch is one pass over the "longest" or the "shortest" source. "once" is for evaluation: every
             epoch serves each sample once, filled up with repeats whose `__pad__` is true.
@@ -63,6 +68,8 @@ class Mix(BatchStream):
         *,
         weights: Amounts | Schedule | None = None,
         batch_size: int | None = None,
+        batch_length: float | None = None,
+        one_source: bool = False,
         steps_per_epoch: int | None = None,
         until: Literal["longest", "shortest", "once"] = "longest",
         pad: bool = True,
@@ -90,20 +97,24 @@ class Mix(BatchStream):
                     "Pass them to Mix.",
                     stacklevel=2,
                 )
+        terms, recipe, sizes = terms_and_recipe(list(named), counts, weights, batch_size, batch_length, one_source)
         blueprint = Blueprint(
             sources={},
-            recipe=Recipe.of(list(named), counts, weights, batch_size),
+            recipe=recipe,
             seed=whole_number("seed", seed, 0),
             buffer=byte_size("buffer", buffer),
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
             steps_per_epoch=None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, 1),
             until=until,
             pad=pad,
+            batch_length=float(batch_length or 0),
+            sizes=sizes,
         )
+        blueprint = with_pools(blueprint, named, one_source, by_source)
         collator, ranks = Collator(collate_fn, by_source, named), Ranks(rank, world_size)
         blueprint = replace(blueprint, sources=_facts(named, blueprint))
         blueprint.lane_count(Topology(0, world_size or 1))
-        super().__init__(Job(LocalSupply(named, blueprint), collator, ranks))
+        super().__init__(Job(LocalSupply(named, blueprint, terms), collator, ranks))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], stages: StageFns | None = None, **overrides: Any) -> Self:

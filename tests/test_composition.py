@@ -15,13 +15,15 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from streammix import IndexedShards, Loader, Mix, Shards, Stream
+from streammix import IndexedShards, Loader, Mix, Schedule, Shards, Stream
 from tests.pipeline.test_images import saved as encoded
 from tests.pipeline.test_images import scene
 from tests.support.runs import stored, take
 from tests.support.shards import write_rows, write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only", "ignore:The state lacks")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This state has only", "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
+)
 
 JPEG = encoded(image=scene(40, 24))
 SIZES = [20, 3, 17]
@@ -132,7 +134,24 @@ STAGES = {
 
 
 def with_tokens(source):
-    return source.map(lambda one: {"ids": tokens_of(one["n"])})
+    return source.map(lambda one: {"ids": (ids := tokens_of(one["n"])), "labels": [-token for token in ids]})
+
+
+def packed(source, **options):
+    return with_tokens(source).pack_tokens(5, field="ids", also={"labels": 0}, **options)
+
+
+def tagged(source):
+    """A tag tells a sample from itself in another pass."""
+    return source.map(lambda one, rng: one | {"tag": rng.random()}, rng=True)
+
+
+def length_of(sample):
+    return 1 + sample["n"] % 9
+
+
+def key_of(sample):
+    return "rare" if sample["n"] % 17 == 0 else (sample["n"] % 2, "common")
 
 
 def all_tokens(numbers):
@@ -142,7 +161,19 @@ def all_tokens(numbers):
 # These come last, but for stages that keep each sample.
 ENDINGS = {
     "none": Step(same, same),
-    "pack_tokens": Step(lambda s: with_tokens(s).pack_tokens(5, field="ids"), all_tokens, "pack_tokens"),
+    "pack_tokens": Step(packed, all_tokens, "pack_tokens"),
+    "whole documents": Step(partial(packed, whole=True), all_tokens, "pack_tokens"),
+    "shuffled rows": Step(lambda s: packed(s).shuffle(9), all_tokens, "shuffle"),
+    "shuffled whole rows": Step(lambda s: packed(s, whole=True).shuffle(40), all_tokens, "shuffle"),
+    "shuffle": Step(lambda s: s.shuffle(11), same, "shuffle"),
+    "sort_by": Step(lambda s: tagged(s).sort_by(length_of, pool=16), same, "sort_by"),
+    "sort_by and a filter": Step(
+        lambda s: STAGES["select"].add(tagged(s).sort_by(length_of)), STAGES["select"].model, "sort_by"
+    ),
+    "group_by": Step(lambda s: tagged(s).group_by(key_of, pool=24), same, "group_by"),
+    "group_by and skips": Step(
+        lambda s: STAGES["skipping"].add(tagged(s).group_by(key_of)), STAGES["skipping"].model, "group_by"
+    ),
 }
 AFTERWARDS = ["map with global draws", "map with rng", "map on threads"]
 
@@ -173,6 +204,7 @@ cases = st.builds(
 
 
 def numbers_in(samples):
+    assert all((one["labels"] == -one["ids"]).all() for one in samples if "ids" in one)
     return [
         n for one in samples for n in (one["ids"][one["document_ids"] >= 0].tolist() if "ids" in one else [one["n"]])
     ]
@@ -186,6 +218,7 @@ class Leg(NamedTuple):
     steps: int
     rare_weight: float
     handed: str
+    steered: bool = False  # the weights are set anew before each step
 
 
 legs = st.builds(
@@ -195,13 +228,15 @@ legs = st.builds(
     st.integers(0, 4),
     st.sampled_from([0.002, 0.03, 1]),
     st.sampled_from(["all", "all", "own", "first"]),
+    st.sampled_from([False, False, True]),
 )
 
 
-def walk(make, planned):
+def walk(make, planned, replays=True):
     """Each leg's batches by rank, and the last states. A leg that loads less than all states keeps what it must."""
     batches, states, before = [], None, None
     for leg in planned:
+        leg = leg._replace(handed="own") if leg.handed == "first" and not replays else leg
         if before and leg.handed != "all":
             leg = leg._replace(world_size=before.world_size, workers=before.workers)
             leg = leg._replace(rare_weight=before.rare_weight) if leg.handed == "first" else leg
@@ -210,10 +245,39 @@ def walk(make, planned):
             with Loader(make(leg, rank=rank, world_size=leg.world_size), num_workers=leg.workers) as loader:
                 if states:
                     loader.load_state_dict(states if leg.handed == "all" else states[rank * (leg.handed == "own")])
-                batches += [(leg, batch) for batch in take(loader, leg.steps)]
+                for step in range(leg.steps):
+                    if leg.steered:
+                        loader.set_weights(steering(step))
+                    batches += [(leg._replace(steered=not replays or leg.steered), *take(loader, 1))]
                 saved.append(stored(loader.state_dict()))
-        states, before = saved, leg
+        states, before, replays = saved, leg, replays and not leg.steered
     return batches, states
+
+
+def steering(step):
+    return [(1, 0.3), (0, 1), (2, 0), (0.7, 0.2)][step % 4]
+
+
+def assert_all_came_equally_often(mix, name, batches, states, case, data):
+    """A single lane finishes the open passes in order."""
+    wanted, served = case.build(data)[1], [one for _, batch in batches for one in batch.get(name, ())]
+    with Loader(mix({"a": 0, "rare": 0, name: 7})) as loader:
+        loader.load_state_dict(states)
+        passes = loader.state_dict()["sources"][name]["deal"].get("next_pass", 0) + 1
+        # The next pass fills up the last batches of each key or length, so there a little more must come.
+        by_tags = "_by" in case.ending and case.source[:7] != "indexed"
+        while len(numbers_in(served)) < (passes + 3 * by_tags) * len(wanted):
+            served += take(loader, 1)[0][name]
+    if not by_tags:
+        assert Counter(numbers_in(served)[: passes * len(wanted)]) == Counter(wanted * passes)
+        return
+    plain = tagged(case._replace(ending="none", afterwards=[]).build(data)[0])
+    reference = Mix(
+        {name: plain}, [passes * len(case._replace(ending="none").build(data)[1])], steps_per_epoch=1, **OPTIONS
+    )
+    tags = Counter(one["tag"] for one in served)
+    assert set(tags.values()) == {1}
+    assert {one["tag"] for one in next(iter(reference))[name] if one["n"] in wanted} <= tags.keys()
 
 
 OPTIONS = {"buffer": "100kB", "collate_fn": list, "by_source": True}
@@ -222,22 +286,108 @@ OPTIONS = {"buffer": "100kB", "collate_fn": list, "by_source": True}
 @quick
 @given(cases, st.lists(legs, min_size=2, max_size=4))
 def test_nothing_is_repeated_or_skipped_and_the_counts_are_exact(data, case, planned):
-    source, numbers = case.build(data)
-    rare, rare_numbers = Case("uncounted", [], "none", []).build(data)
-    mix = partial(Mix, {"a": source, "rare": rare}, steps_per_epoch=3, **OPTIONS)
+    rare = Case("uncounted", [], "none", [])
+    mix = partial(Mix, {"a": case.build(data)[0], "rare": rare.build(data)[0]}, steps_per_epoch=3, **OPTIONS)
     batches, states = walk(lambda leg, **ranks: mix(weights=[1, leg.rare_weight], batch_size=6, **ranks), planned)
     for leg, batch in batches:
-        assert sum(map(len, batch.values())) == 6
-        assert abs(len(batch["a"]) - 6 / (1 + leg.rare_weight)) < 1
-    # A single lane finishes the open passes in order. Then everything must have come equally often.
-    for name, wanted, counts in (("a", numbers, [7, 0]), ("rare", rare_numbers, [0, 7])):
-        with Loader(mix(counts)) as loader:
-            loader.load_state_dict(states)
-            passes = loader.state_dict()["sources"][name]["deal"].get("next_pass", 0) + 1
-            served = [n for _, batch in batches for n in numbers_in(batch.get(name, ()))]
-            while len(served) < passes * len(wanted):
-                served += numbers_in(take(loader, 1)[0][name])
-        assert Counter(served[: passes * len(wanted)]) == Counter(wanted * passes)
+        if "group_by" in case.ending:
+            assert len({key_of(one) for one in batch.get("a", ())}) <= 1 or case.source[:7] == "indexed"
+        else:
+            assert sum(map(len, batch.values())) == 6
+            assert leg.steered or abs(len(batch["a"]) - 6 / (1 + leg.rare_weight)) < 1
+    assert_all_came_equally_often(mix, "a", batches, states, case, data)
+    assert_all_came_equally_often(mix, "rare", batches, states, rare, data)
+
+
+class Rule(NamedTuple):
+    """Another way to make batches than by fixed counts."""
+
+    endings: list[str]
+    options: Callable  # of the rare source's weight
+    holds: Callable  # of a batch's samples
+
+
+RULES = {
+    "ramp": Rule(
+        ["none", "pack_tokens", "sort_by"],
+        lambda rare: {"weights": Schedule({0: [1, rare], 5: [0, 1], 9: [2, 1]}, ramp=True), "batch_size": 6},
+        lambda samples: len(samples) == 6,
+    ),
+    "one source": Rule(
+        ["none", "whole documents", "shuffle"],
+        lambda rare: {"weights": [1, rare], "counts": [5, 2], "one_source": True},
+        lambda samples: len(samples) in (5, 2),
+    ),
+    "length": Rule(
+        ["sort_by", "sort_by and a filter"],
+        lambda rare: {"weights": [1, rare], "batch_length": 30},
+        lambda samples: len(samples) * max(map(length_of, samples)) <= 30,
+    ),
+    "length of one source": Rule(
+        ["sort_by"],
+        lambda rare: {"weights": [1, rare], "batch_length": 30, "one_source": True},
+        lambda samples: len(samples) * max(map(length_of, samples)) <= 30,
+    ),
+    "key": Rule(
+        ["group_by", "group_by and skips"],
+        lambda rare: {"weights": [1, rare], "batch_size": 6, "by_source": False},
+        lambda samples: len({one["__group__"] for one in samples}) == 1 and len(samples) <= 6,
+    ),
+}
+
+
+@st.composite
+def ruled(draw):
+    rule = RULES[name := draw(st.sampled_from(list(RULES)))]
+    case = draw(cases.filter(lambda case: case.source[:7] != "indexed"))._replace(
+        ending=draw(st.sampled_from(rule.endings))
+    )
+    return name, case, Case("uncounted", [], case.ending, [])
+
+
+def by_name(samples):
+    return {name: [one for one in samples if one["of"] == name] for name in ("a", "rare")}
+
+
+def ruled_mix(data, name, case, rare, rare_weight, **options):
+    sources = {
+        source: one.build(data)[0].map(lambda sample, source=source: sample | {"of": source})
+        for source, one in (("a", case), ("rare", rare))
+    }
+    return Mix(sources, **OPTIONS | {"by_source": False} | RULES[name].options(rare_weight) | options)
+
+
+@quick
+@given(ruled(), st.lists(legs, min_size=2, max_size=4))
+def test_nothing_is_repeated_or_skipped_under_running_totals(data, drawn, planned):
+    name, case, rare = drawn
+    batches, states = walk(
+        lambda leg, **ranks: ruled_mix(data, *drawn, leg.rare_weight, steps_per_epoch=3, **ranks), planned, False
+    )
+    assert all(RULES[name].holds(samples) for _, samples in batches)
+    batches = [(leg, by_name(samples)) for leg, samples in batches]
+    mix = partial(Mix, {"a": case.build(data)[0], "rare": rare.build(data)[0]}, steps_per_epoch=3, **OPTIONS)
+    for source, one in (("a", case), ("rare", rare)):
+        assert_all_came_equally_often(mix, source, batches, states, one, data)
+
+
+@quick
+@given(ruled(), st.integers(0, 12), st.sampled_from([0, 0, 0, 2]), st.booleans())
+def test_a_resume_under_running_totals_gives_the_same_batches(data, drawn, steps, workers, steered):
+    def run(loader, steps):
+        for step in steps:
+            if steered and step % 3:
+                loader.set_weights(steering(step // 2))
+            yield from take(loader, 1)
+
+    with (
+        Loader(ruled_mix(data, *drawn, 0.4, steps_per_epoch=5), num_workers=workers) as unbroken,
+        Loader(ruled_mix(data, *drawn, 0.4, steps_per_epoch=5), num_workers=workers) as resumed,
+    ):
+        list(run(unbroken, range(steps)))
+        resumed.load_state_dict(stored(unbroken.state_dict()))
+        later = range(steps, steps + 12)
+        assert repr(list(run(resumed, later))) == repr(list(run(unbroken, later)))
 
 
 @quick
@@ -249,7 +399,7 @@ def test_a_resume_gives_the_same_batches_and_draws(data, case, steps, lanes):
     with loader() as unbroken, loader() as resumed:
         take(unbroken, steps)
         resumed.load_state_dict(stored(unbroken.state_dict()))
-        assert repr(take(resumed, 6)) == repr(take(unbroken, 6))
+        assert repr(take(resumed, 9)) == repr(take(unbroken, 9))
 
 
 @quick

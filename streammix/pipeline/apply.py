@@ -1,9 +1,13 @@
 """The one place where a stage's function is called."""
 
+import copy
+import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -15,9 +19,11 @@ from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.pipeline.items import REJECTED, Context, Gap, Item, Operator
 from streammix.pipeline.stage import Stage
 from streammix.plan.order import derive
+from streammix.readers.reader import Part
 from streammix.storage.files import printable
 
 _MADE_ON_A_THREAD = 256  # of one input's outputs; a generator may have too many to hold
+_MOST_COUNTED = 10_000_000  # or no end
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,14 @@ class Step:
     label: str
     context: Context
     stream: int  # which of a sample's generators it gets
+    is_recut: bool  # a later stage can serve a part of what this one gives
 
     def apply(self, item: Item) -> Any:
         """What becomes of the item's value."""
         stage, value, began = self.stage, item.value, perf_counter()
         try:
+            if item.part and stage.kind == "many":
+                return self._outputs_in_part(item, item.part, began)
             result = stage.function(value, self._rng(item)) if stage.randomness == "rng" else stage.function(value)
             if stage.kind == "filter":
                 result = value if result else None
@@ -47,6 +56,28 @@ class Step:
         phases = self.stage.phases
         assert phases
         return phases(item.value, self._rng(item)) if self.stage.randomness == "rng" else phases(item.value)
+
+    def _outputs_in_part(self, item: Item, part: Part, began: float) -> Iterator[Any]:
+        """It turns the item's `part` into numbers of outputs. A generator's are counted first, and made again."""
+
+        def call() -> Any:
+            value = copy.deepcopy(item.value)
+            return self.stage.function(*((value, self._rng(item)) if self.stage.randomness == "rng" else (value,)))
+
+        draws = randomness.snapshot() if self.stage.randomness == "global" else None
+        outputs, number = _outputs(result := call(), False), 0
+        if isinstance(result, Sized):
+            number = len(result)
+        else:
+            with suppress(Exception):  # the last part gets to it again
+                for _ in islice(outputs, _MOST_COUNTED):
+                    number += 1
+            if draws:
+                randomness.restore(draws)
+            outputs = _outputs(call(), False)
+        item.part = part[0] * number, Fraction(sys.maxsize) if part[1] == 1 else part[1] * number
+        self.spent(began)
+        return outputs
 
     def spent(self, began: float) -> None:
         seconds = perf_counter() - began

@@ -1,8 +1,9 @@
 """Build the operators that run a pipeline on a reader's samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from itertools import count, repeat
+from dataclasses import dataclass
+from itertools import accumulate, count, repeat
 from time import perf_counter
 from typing import Any
 
@@ -11,42 +12,51 @@ from streammix.errors import SampleError, about
 from streammix.pipeline.apply import Apply, ApplyInPhases, ApplyOnThreads, Step
 from streammix.pipeline.flatten import Flatten
 from streammix.pipeline.items import ENTERED, Context, Gap, Item, Operator
-from streammix.pipeline.packing import Pack
+from streammix.pipeline.packing import packer
 from streammix.pipeline.stage import Pipeline, StageKind
 from streammix.plan.deal import Window
-from streammix.readers.reader import Reader
+from streammix.readers.reader import PART, Reader, Seat
 from streammix.storage.files import printable
 
 # The kinds of stage whose function's results go through an operator of their own.
-_OPERATORS: dict[StageKind, Callable[[Operator, Step], Operator]] = {"many": Flatten, "packed": Pack}
+_OPERATORS: dict[StageKind, Callable[[Operator, Step], Operator]] = {"many": Flatten, "packed": packer}
 
 
-def chain(operator: Operator, pipeline: Pipeline, context: Context, by_batch: bool = False) -> Operator:
-    """`by_batch` says that what `operator` gives depends on the batch that is being made, so none may read ahead."""
-    steps, shares_draws = list[Step](), not pipeline.draws_by_item
+def steps_of(pipeline: Pipeline, context: Context) -> list[Step]:
+    streams = accumulate((stage.randomness == "rng" for stage in pipeline.stages), initial=0)
+    recut = (Pipeline(pipeline.stages[place + 1 :]).recuts for place in count())
+    return list(map(Step, pipeline.stages, pipeline.labels, repeat(context), streams, recut))
+
+
+def chain(operator: Operator, steps: Sequence[Step], by_batch: bool, shares_draws: bool = False) -> Operator:
+    """Args:
+    by_batch: what `operator` gives depends on the batch that is being made, so none may read ahead.
+    shares_draws: the items of a batch draw in turn from generators that were seeded for the batch.
+    """
+    waiting: list[Step] = []
 
     def applied(pauses: bool) -> Operator:
-        together, steps[:] = list(steps), []
+        together, waiting[:] = list(waiting), []
         return Apply(operator, together, pauses) if together else operator
 
-    for place, (label, stage) in enumerate(zip(pipeline.labels, pipeline.stages, strict=True)):
-        step = Step(stage, label, context, sum(earlier.randomness == "rng" for earlier in pipeline.stages[:place]))
+    for step in steps:
+        stage = step.stage
         if stage.threads > 1:
             operator = ApplyOnThreads(applied(pauses=True), step, not by_batch)
         elif stage.phases:
             operator = ApplyInPhases(applied(pauses=True), step)
         else:
-            steps.append(step)
+            waiting.append(step)
         if stage.kind in _OPERATORS:
             operator = _OPERATORS[stage.kind](applied(pauses=stage.kind == "many"), step)
-        by_batch |= context.draws if stage.kind == "packed" else stage.randomness == "global" and shares_draws
+        by_batch |= step.context.draws if stage.kind == "packed" else stage.randomness == "global" and shares_draws
     return applied(pauses=False)
 
 
 def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_drop: str) -> list[Any]:
     """For samples whose place no other can take. `no_drop` ends the error for a stage that drops one."""
     with closing(context):
-        chain(_Given(items), pipeline, context, by_batch=True).take(len(items))
+        chain(Given(items), steps_of(pipeline, context), by_batch=True).take(len(items))
     for item in items:
         if type(item.value) is Gap:
             name = "transform" if pipeline.labels == ["transform"] else "A map"
@@ -55,31 +65,25 @@ def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_dro
     return [item.value for item in items]
 
 
-class _Given:
-    def __init__(self, items: list[Item]) -> None:
-        self._items = items
+@dataclass
+class Given:
+    items: list[Item]
 
     def take(self, most: int) -> list[Item] | None:
-        return self._items or None
+        return self.items or None
 
 
 class Intake:
     """The first operator: it makes items of a reader's chunks.
 
     Args:
-        name: for the samples' `__source__`.
         marks: dicts gain `__pad__`, which is true from the second pass on.
         seeded_from: from this pass on each sample has draws of its own, since a resume may run its stages again.
     """
 
-    def __init__(self, reader: Reader, context: Context, name: str | None, marks: bool, seeded_from: float) -> None:
-        self._reader, self._context, self._name, self._marks, self._seeded_from = (
-            reader,
-            context,
-            name,
-            marks,
-            seeded_from,
-        )
+    def __init__(self, reader: Reader, context: Context, seat: Seat, marks: bool, seeded_from: float) -> None:
+        self._reader, self._context, self._marks, self._seeded_from = reader, context, marks, seeded_from
+        self._name, self._sliced = seat.name, bool(seat.state.layout.slicing)
         self._window: Window | None = None
         self._read = 0  # of that window
 
@@ -106,6 +110,8 @@ class Intake:
             keys = [sample.get("__key__", tag) for sample, tag in zip(named, tags, strict=True)]
         items = list(map(Item, samples, repeat(window), count(self._read), urls, keys, tags or repeat(None)))
         self._read += len(items)
+        for item in items if self._sliced else ():
+            item.part = item.value.pop(PART, None)
         for item in items if window.piece.pass_number >= self._seeded_from else ():
             item.draws = item.seed(self._context.seed)
         return gaps + items

@@ -3,17 +3,20 @@
 import copy
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from streammix import randomness
 from streammix.errors import SampleError, about
-from streammix.pipeline.chain import Intake, chain
+from streammix.pipeline.chain import Intake, chain, steps_of
+from streammix.pipeline.images.trays import no_tray
 from streammix.pipeline.items import ENTERED, Context, Gap, Item
 from streammix.pipeline.ledger import Ledger, Tally
 from streammix.pipeline.stage import Pipeline
-from streammix.plan.deal import Cursor, Itinerary, Window
+from streammix.plan.deal import Cursor, Deal, Window
+from streammix.plan.itinerary import Itinerary
 from streammix.plan.layout import Facts
 from streammix.plan.order import derive
 from streammix.plan.quota import Span
@@ -23,7 +26,7 @@ from streammix.readers.reader import Data, Seat
 # a row that is filled up, or nothing.
 Ending = Literal["endless", "marked", "whole", "trimmed"]
 
-_HOPELESS = 1_000_000  # items of a stream, or outputs of one sample, rejected in a row; they need not have an end
+HOPELESS = 1_000_000  # items of a stream, or outputs of one sample, rejected in a row; they need not have an end
 _BARREN_PASSES = 10  # of a lane's own share of a stream that splits itself
 
 
@@ -46,22 +49,36 @@ class Source(NamedTuple):
 
 
 class Feed:
-    def __init__(self, source: Source, seat: Seat, ending: Ending, quiet: bool = False) -> None:
+    """It runs the stages up to the pool, if there is one.
+
+    Args:
+        quiet: nothing is logged, and skips have no ceiling.
+        windows: to read instead of the lane's own.
+    """
+
+    def __init__(
+        self, source: Source, seat: Seat, ending: Ending, quiet: bool = False, windows: Iterator[Window] | None = None
+    ) -> None:
         (data, pipeline, _), state, self._ending = source, seat.state, ending
         self._source, self._seat, private = source, seat, state.layout.kind == "private"
         self.cursor = state.cursors.get(seat.lane, Cursor())
         self.ledger = Ledger(seat.name, seat.lane, None if quiet else pipeline.limits)
         self.ended = False
-        self._ends, self._repeats = state.deal.rounds is not None, ending == "marked" and state.deal.repeats
-        self._reader = data.open(seat, Itinerary(state.layout, state.deal).windows_from(seat.lane, self.cursor))
+        self._ends = state.deal.rounds is not None or windows is not None
+        self._repeats, self._packed = ending == "marked" and state.deal.repeats, pipeline.has("packed")
+        itinerary = Itinerary(state.layout, state.deal, share=state.shares.get(seat.lane))
+        self._reader = data.open(seat, windows or itinerary.windows_from(seat.lane, self.cursor))
         rng_seed = derive(seat.seed, seat.lane) if private else seat.seed  # such lanes number their items alike
-        self._context = Context(seat.seed, rng_seed, data.folder, pipeline.skips, pipeline.draws, ending == "whole")
+        self._context = Context(
+            seat.seed, rng_seed, data.folder, pipeline.skips, pipeline.draws, pipeline.has("pooled"), ending == "whole"
+        )
+        self.steps = steps_of(pipeline, self._context)
         self._context.seconds.update(dict.fromkeys(["read", *pipeline.labels], 0.0))
         seeded_from = 0 if pipeline.draws_by_item else 1 if self._repeats else math.inf
         intake = Intake(
-            self._reader, self._context, seat.name, ending == "marked", seeded_from if pipeline.draws else math.inf
+            self._reader, self._context, seat, ending == "marked", seeded_from if pipeline.draws else math.inf
         )
-        self._operator = chain(intake, pipeline, self._context, by_batch=data.draws)
+        self._operator = chain(intake, self.steps[: pipeline.pool_place], data.draws, not pipeline.draws_by_item)
         self._draws = source.draws
         self._filler: Item | None = None
         self._window: Window | None = None
@@ -97,21 +114,31 @@ class Feed:
                 kept = [item for item in kept if not item.window.piece.pass_number]  # so a resume finds it again
             taken += kept
         if taken:
-            self._move_past(taken[-1])
+            self.cursor = self.cursor_after(taken[-1])
         if filler := self._filler:
             taken += [replace(filler, value=copy.copy(filler.value)) for _ in range(count - len(taken))]
         if self._ending == "marked" and not self._source.pipeline.names_pad:
             for item in taken:
                 item.value = _with_pad(item.value, bool(item.window.piece.pass_number))
         self.ledger.served += len(taken)
+        self.ledger.length += sum(item.length for item in taken) if self._packed else 0
         return taken
 
-    def _move_past(self, item: Item) -> None:
+    def pull(self, most: int) -> list[Item]:
+        """For a pool, which keeps the cursor and the count itself: from 1 to `most` items, or none at the end."""
+        with no_tray():
+            while (items := self._operator.take(most)) is not None:
+                if kept := self._settled(items):
+                    return kept
+        return []
+
+    def cursor_after(self, item: Item, resumable: bool = True) -> Cursor:
+        """Ask for `resumable` ones in their order, since the reader forgets what it has kept for earlier ones."""
         window, served, outputs = item.window, item.number, item.path
         if not item.tokens:
             served, outputs = (served, (*outputs[:-1], outputs[-1] + 1)) if outputs else (served + 1, ())
-        saved = self._reader.saved(window, served)
-        self.cursor = Cursor(window.place, window.served + served, item.tokens, self.cursor.dropped, saved, outputs)
+        saved = self._reader.saved(window, served) if resumable else None
+        return Cursor(window.place, window.served + served, item.tokens, self.cursor.dropped, saved, outputs)
 
     def _settled(self, items: list[Item]) -> list[Item]:
         """The items that have a value. The gaps are counted, or raised."""
@@ -147,17 +174,18 @@ class Feed:
                 )
             self.cursor = replace(self.cursor, dropped=True)
         self._rejected_in_a_row += 1
-        endless = kind in ("stream", "private") or any(number >= _HOPELESS for number in item.path)
-        if self._rejected_in_a_row > _HOPELESS and endless:
-            text = f"its stages rejected {_HOPELESS:,} items in a row, up to sample {item.key!r}. Check the filter."
+        endless = kind in ("stream", "private") or any(number >= HOPELESS for number in item.path)
+        if self._rejected_in_a_row > HOPELESS and endless:
+            text = f"its stages rejected {HOPELESS:,} items in a row, up to sample {item.key!r}. Check the filter."
             raise about(SampleError(text), item.url, item.key)
 
     def _refuse_if_barren(self) -> None:
         """This lane's share may be barren by chance, so the verdict takes a look through all that it could be dealt."""
         seat, state = self._seat, self._seat.state
         lane, lanes = (seat.lane, state.deal.lanes) if state.layout.kind == "private" else (0, 1)
-        deal = replace(state.deal, lanes=lanes, spans=(Span(0, 0, 0),), planned=None, pool=(), rounds=1)
-        scout = Feed(self._source, seat._replace(lane=lane, state=replace(state, deal=deal, cursors={})), "whole", True)
+        deal = Deal(lanes, state.deal.budget, state.deal.window, (Span(0, 0, 0),), None, state.deal.next_pass, rounds=1)
+        whole = replace(state, deal=deal, cursors={}, shares={})
+        scout = Feed(self._source, seat._replace(lane=lane, state=whole), "whole", quiet=True)
         try:
             with randomness.borrowed():
                 usable = scout.take(1, 0)

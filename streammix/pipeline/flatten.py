@@ -1,7 +1,11 @@
 """Serve the outputs of `flat_map` one by one, as they are asked for."""
 
+import math
+import sys
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import islice
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -30,7 +34,9 @@ class Flatten:
         self._open = item = items.pop()
         served = item.window.piece.outputs if not item.number else ()
         passed = served[len(item.path)] if len(served) > len(item.path) and served[: len(item.path)] == item.path else 0
-        item.value, self._gave = islice(enumerate(item.value), passed, None), bool(passed)
+        low, high = item.part or (0, sys.maxsize)
+        first = max(passed, math.floor(low) if self._step.is_recut else math.ceil(low))
+        item.value, self._gave = islice(enumerate(item.value), first, math.ceil(high)), bool(passed or item.part)
         return items + self._outputs(item, most)
 
     def _outputs(self, item: Item, most: int) -> list[Item]:
@@ -44,10 +50,14 @@ class Flatten:
             for number, value in islice(numbered, most):
                 outputs.append(replace(item, value=REJECTED if value is None else value, path=(*item.path, number)))
         except Exception as error:
-            outputs.append(replace(item, value=step.failure(item, error)))
+            outputs.append(replace(item, value=step.failure(item, error), part=None))
         else:
             if len(outputs) == most:
                 self._open, item.draws = item, None if draws is None else randomness.snapshot()
+        for output in filter(attrgetter("part"), outputs) if item.part else ():
+            low, high = (edge - output.path[-1] for edge in output.part or ())
+            is_cut = step.is_recut and (low > 0 or high < 1)
+            output.part = (max(Fraction(0), low), min(Fraction(1), high)) if is_cut else None
         if not (outputs or self._gave):
             outputs.append(replace(item, value=REJECTED))
         self._gave = True

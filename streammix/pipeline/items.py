@@ -11,6 +11,7 @@ from streammix.errors import StreamMixError
 from streammix.plan.deal import Window
 from streammix.plan.order import derive
 from streammix.randomness import Snapshot
+from streammix.readers.reader import Part
 
 
 class Gap(NamedTuple):
@@ -34,10 +35,14 @@ class Item(msgspec.Struct, gc=False):
     path: tuple[int, ...] = ()  # which output of the sample it is, for each flat_map
     tokens: int = 0  # of a document that goes on after this row
     draws: int | Snapshot | None = None  # a seed or state of the global generators, unless the batch's apply
+    length: float = 0  # its tokens, or what sort_by measured
+    part: Part | None = None  # of a long sample that several lanes share
 
     def seed(self, source_seed: int) -> int:
         """By its place in the window, which holds through resumes and new deals."""
         piece = self.window.piece
+        if self.part:  # each lane that shares it must make the same outputs
+            return derive(source_seed, "part", piece.pass_number, ascii(self.key), *self.path)
         return derive(
             source_seed, "document", piece.pass_number, piece.start, piece.first + self.number * piece.step, *self.path
         )
@@ -61,6 +66,7 @@ class Context:
     folder: str = ""
     skips: bool = False
     draws: bool = False  # some stage may use the global generators
+    pooled: bool = False  # items are made before it is known for which batch
     finishes_rows: bool = False  # a last row is filled up where the source ends
     remedy: str = ""  # where a stage's own would not work
     batch: int = 0  # that is being made

@@ -22,6 +22,7 @@ class Tally(NamedTuple):
     bytes: int = 0
     retries: int = 0
     rejected: int = 0
+    length: float = 0
     seconds: Mapping[str, float] = {}  # by stage, and for reading
 
     def plus(self, other: "Tally") -> "Tally":
@@ -43,11 +44,12 @@ class Ledger:
     def __init__(self, name: str | None, lane: int, limits: Limits | None) -> None:
         self._name, self._lane, self._limits = name, lane, limits
         self.served = self.seen = self._skipped = self._rejected = 0
+        self.length: float = 0  # of what was served
         self.skips: deque[Skip] = deque(maxlen=SKIPS_KEPT)  # that were not reported yet
         self._last_skip = ""
 
     def tally(self, passes: int, fetched: int, retries: int, seconds: dict[str, float]) -> Tally:
-        return Tally(self.served, passes, self._skipped, fetched, retries, self._rejected, seconds)
+        return Tally(self.served, passes, self._skipped, fetched, retries, self._rejected, self.length, seconds)
 
     def note(self, gap: Gap, url: str | None, key: Any) -> None:
         if gap.error and not gap.skip:

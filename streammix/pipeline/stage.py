@@ -11,11 +11,30 @@ import cloudpickle
 from streammix.errors import ConfigError
 from streammix.settings import Limits, whole_number
 
-# What a stage's function gives: a sample; whether to keep the sample; any number of samples; a document of tokens.
-StageKind = Literal["one", "filter", "many", "packed"]
+# What a stage's function gives: a sample; whether to keep the sample; any number of samples; a document of tokens;
+# what the sample is arranged by in a pool.
+StageKind = Literal["one", "filter", "many", "packed", "pooled"]
 OnError = Literal["raise", "skip"]
 
 _MOST_THREADS = 256
+DEFAULT_POOL = 4096  # items, if they fit the buffer
+POOLED_ROWS = 32  # rows' worth of tokens that whole documents are chosen from
+_LARGEST_POOL = 1_000_000
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The settings of a pooled stage."""
+
+    rule: Literal["shuffle", "sort_by", "group_by", "whole=True"]
+    size: int | None = None  # in items; by default, what fits the buffer
+    least: int = 0  # what a shuffle before or after it asked for
+
+    @staticmethod
+    def checked_size(size: object) -> int:
+        if (size := whole_number("pool", size, 1)) > _LARGEST_POOL:
+            raise ConfigError(f"A pool holds at most {_LARGEST_POOL:,} items, not {size:,}.")
+        return size
 
 
 @dataclass(frozen=True)
@@ -97,7 +116,39 @@ class Pipeline:
                 "flat_map cannot follow pack_tokens: other ranks would form other rows, so a half-served one could not "
                 "be resumed. Write flat_map first."
             )
-        return replace(self, stages=(*self.stages, stage))
+        if (pool := self.pool) is None or stage.kind in ("one", "filter"):
+            return replace(self, stages=(*self.stages, stage))
+        place = self.pool_place
+        # A pool is served in a seeded order anyway, so a shuffle beside another pooled stage only enlarges that one.
+        if stage.name == "shuffle":
+            larger = replace(self.stages[place], settings=replace(pool, least=max(pool.least, stage.settings.least)))
+            return replace(self, stages=(*self.stages[:place], larger, *self.stages[place + 1 :]))
+        if pool.rule == "shuffle" and stage.kind == "pooled":
+            larger = replace(stage, settings=replace(stage.settings, least=pool.least))
+            return replace(self, stages=(*self.stages[:place], *self.stages[place + 1 :], larger))
+        if stage.kind == "pooled":
+            raise ConfigError(f"A source has one pool, so {pool.rule} cannot go with {stage.name}. Leave one out.")
+        remedy = f"Write {pool.rule} after it." if pool.rule == "shuffle" or stage.kind == "many" else "Leave one out."
+        raise ConfigError(
+            f"{stage.name} cannot follow {pool.rule}: a state tells which items of a pool were served, not which parts "
+            f"of them. {remedy}"
+        )
+
+    @property
+    def pool_place(self) -> int:
+        """The stages before it fill the pool. Without one, that is all of them."""
+        return next((place for place, stage in enumerate(self.stages) if stage.kind == "pooled"), len(self.stages))
+
+    @property
+    def most_pooled(self) -> int:
+        """The most items that its pool holds, batches aside."""
+        if (pool := self.pool) and pool.rule == "whole=True":
+            return max(POOLED_ROWS, pool.least) * int(self.stages[self.pool_place - 1].settings.length)
+        return max(pool.size or DEFAULT_POOL, pool.least) if pool else 0
+
+    @property
+    def pool(self) -> Pooling | None:
+        return next((stage.settings for stage in self.stages if stage.kind == "pooled"), None)
 
     def has(self, *kinds: StageKind) -> bool:
         return any(stage.kind in kinds for stage in self.stages)
@@ -116,16 +167,16 @@ class Pipeline:
 
     @property
     def keeps_count(self) -> bool:
-        """Whether each stored sample gives one served sample, as far as can be told beforehand."""
+        """Whether the stored samples are served one for one and in their order, as far as can be told beforehand."""
         skips = self.skips or any(stage.on_error == "skip" for stage in self.stages)
-        return not (skips or self.recuts or self.has("filter"))
+        return not (skips or self.recuts or self.has("filter", "pooled"))
 
     @property
     def draws_by_item(self) -> bool:
         """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
         drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]
         between = self.stages[drawing[0] : drawing[-1]] if drawing else ()
-        return self.recuts or any(stage.threads > 1 or stage.phases for stage in between)
+        return self.has("many", "packed", "pooled") or any(stage.threads > 1 or stage.phases for stage in between)
 
     @property
     def draws(self) -> bool:

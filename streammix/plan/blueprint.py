@@ -1,18 +1,22 @@
-"""A mix as plain data, from which a run's state is started or carried over to other lanes and counts."""
+"""A mix as plain data, from which a run's state is started."""
 
-import warnings
-from typing import NamedTuple
+import operator
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from streammix.errors import ConfigError, StateError
-from streammix.plan.deal import MOST_LANES, Cursor, Deal, Itinerary
-from streammix.plan.layout import Facts, budgets, layout_for, window_for
-from streammix.plan.quota import Quota, spans_from
+from streammix.plan.deal import MOST_LANES, Deal
+from streammix.plan.layout import Facts, Layout, budgets, layout_for, window_for
+from streammix.plan.leftovers import known_cursors
+from streammix.plan.packed import digest
+from streammix.plan.quota import even_spans
 from streammix.plan.recipe import Recipe
 from streammix.plan.state import SourceState, State
+from streammix.plan.steering import Steering
 
+MOST_SPANS = 64  # of a schedule that a state holds
 # These keep the fresh passes of different epochs, and of different steps, apart.
 _PASSES_PER_EPOCH, _PASSES_PER_STEP = 2**32, 2**24
 _LAST_STEP = 2**32
@@ -33,6 +37,22 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
     steps_per_epoch: int | None
     until: str
     pad: bool = True
+    recut: tuple[str, ...] = ()  # the sources of shards whose samples each give any number of items
+    pooled: dict[str, int] = {}  # the sources that have a pool, with the most items that it may hold
+    # What a batch is. "counts": each source's part. "source": one source's. "key": all sources' samples of one key.
+    batches: Literal["counts", "source", "key"] = "counts"
+    batch_length: float = 0  # the most that samples * longest may be
+    sizes: tuple[int, ...] = ()  # by source, where the recipe has only shares of steps or lengths: the most samples
+
+    @property
+    def runs_by_totals(self) -> bool:
+        """Whether a batch's counts follow from what its lane has served, and not from its number alone."""
+        return self.recipe.ramp or self.batches != "counts" or bool(self.batch_length)
+
+    def steering(self, step: int, state: State) -> Steering:
+        """By this recipe, with the lanes' totals counted from `step` on."""
+        terms = digest(self.recipe, self.batches, self.batch_length)
+        return Steering(step, state.batch - state.step * state.world_size, terms)
 
     def lane_count(self, topology: Topology) -> int:
         least = topology.world_size * topology.workers
@@ -64,7 +84,10 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
             return self.steps_per_epoch or 0
         samples = {name: facts.samples for name, facts in self.sources.items()}
         lanes = self.lanes or topology.world_size * topology.workers
-        return self.recipe.epoch_length(samples, topology.world_size, self.until, lanes)
+        recipe = self.recipe
+        if self.sizes:
+            recipe = replace(recipe, shares=(tuple(map(operator.mul, recipe.shares[0], self.sizes)),))
+        return recipe.epoch_length(samples, topology.world_size, self.until, lanes)
 
     def start(self, topology: Topology, epoch: int = 0) -> State:
         """The state at the start of `epoch`. There a source that is not computable begins a fresh pass."""
@@ -92,49 +115,20 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def computable(self) -> bool:
-        return all(facts.computable for facts in self.sources.values())
+        return not self.runs_by_totals and all(facts.computable for facts in self.sources.values())
 
     def _at(self, topology: Topology, step: int, first_pass: int) -> State:
         world_size, lanes = topology.world_size, self.lane_count(topology)
         state = State(self.seed, step, step * world_size, world_size, lanes, {}, 0, self.epoch_length(topology))
-        for name, budget in budgets(self.buffer, self.recipe, self.sources).items():
-            if self.sources[name].computable:
-                state.sources[name] = self._fresh(name, budget, replace(state, step=0, batch=0))
+        state = replace(state, steering=self.steering(step, state)) if self.runs_by_totals else state
+        for name, budget in self.budgets().items():
+            if computable := self.sources[name].computable and not state.steering:
+                source = self.fresh(name, budget, replace(state, step=0, batch=0))
             else:
-                state.sources[name] = self._fresh(name, budget, state, first_pass)
-        return self._for_rank(state, topology.rank)
-
-    def resume(self, saved: State, topology: Topology) -> State:
-        """This rank's state, going on from `saved` on this topology and with this recipe."""
-        self.check_fit(saved)
-        state = replace(saved, world_size=topology.world_size, lanes=self.lane_count(topology), sources={})
-        # Pinned lanes promise the same batches on any world size, though it moves the schedule's batch numbers.
-        world_size = saved.world_size if self.lanes else topology.world_size
-        changed = saved.sources.keys() != self.sources.keys() or any(
-            spans_from(source.deal.spans, saved.batch) != self.recipe.spans(name, saved.step, saved.batch, world_size)
-            for name, source in saved.sources.items()
-        )
-        for name, budget in budgets(self.buffer, self.recipe, self.sources).items():
-            if name in saved.sources:
-                state.sources[name] = self._carry_over(name, budget, saved, state, changed)
-            else:
-                state.sources[name] = self._fresh(name, budget, state)
-        length = self.epoch_length(topology)
-        done = saved.epoch_step
-        if not self.pad:
-            return self._for_rank(state, topology.rank)
-        if done and not self.steps_per_epoch and length != saved.epoch_length:
-            done = max(0, length - (saved.epoch_length - done) * saved.world_size // topology.world_size)
-        if self.until == "once" and done:
-            done = self._once_done(saved, state, length)
-        return self._for_rank(
-            replace(state, epoch_step=done if done < length else 0, epoch_length=length), topology.rank
-        )
-
-    def _once_done(self, saved: State, state: State, length: int) -> int:
-        if (saved.world_size, saved.lanes, saved.epoch_length) != (state.world_size, state.lanes, length):
-            raise StateError('An until="once" pass resumes only on the same ranks, workers and counts. Start it anew.')
-        return saved.epoch_step
+                source = self.fresh(name, budget, state, first_pass)
+            cursors = known_cursors(source, state.lanes_of(topology.rank), state, computable)
+            state.sources[name] = replace(source, cursors=cursors)
+        return state
 
     def check_fit(self, saved: State) -> None:
         if saved.seed != self.seed:
@@ -153,92 +147,39 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
                 units = -(-facts.size // layout.block) if layout.block else facts.shards
             else:
                 units = max(1, facts.samples)
-            if (source.fingerprint, layout.kind, layout.units) != (facts.fingerprint, facts.kind, units):
+            if (source.fingerprint, layout.data_kind, layout.units) != (facts.fingerprint, facts.kind, units):
                 raise StateError(
                     f"{name!r} is not the data that the state was saved on: it was {source.fingerprint}, and is "
                     f"{facts.fingerprint}. Restore the data, or give the source a new name to start it afresh."
                 )
+            if source.deal.room and name not in self.pooled:
+                raise StateError(
+                    f"{name!r} was saved with samples waiting in a pool. Keep its shuffle, sort_by, group_by or "
+                    "whole=True, or give the source a new name to start it afresh."
+                )
 
-    def needs_all_ranks(self, state: State) -> list[str]:
-        """The sources whose place on another rank cannot be computed from the step."""
-        return [name for name, source in state.sources.items() if not self._computable(name, source)]
-
-    def _computable(self, name: str, source: SourceState) -> bool:
-        return self.sources[name].computable and not any(cursor.dropped for cursor in source.cursors.values())
-
-    def _fresh(self, name: str, budget: int, state: State, first_pass: int = 0) -> SourceState:
+    def fresh(self, name: str, budget: int, state: State, first_pass: int = 0) -> SourceState:
         facts = self.sources[name]
-        layout = layout_for(facts, budget, state.lanes)
-        spans = self.recipe.spans(name, state.step, state.batch, state.world_size)
-        deal = Deal(state.lanes, budget, window_for(facts, layout, budget), spans, next_pass=first_pass)
+        layout = layout_for(facts, budget, state.lanes, name in self.recut)
         repeats = self.until == "once" and self.pad and not facts.computable
+        deal = self.deal(name, layout, budget, state, first_pass)
         deal = replace(deal, rounds=None if self.pad else 1, repeats=repeats, passes_left_out=first_pass)
         return SourceState(facts.fingerprint, layout, deal, {})
 
-    def _carry_over(self, name: str, budget: int, saved: State, state: State, changed: bool) -> SourceState:
-        old, facts = saved.sources[name], self.sources[name]
-        spans = self.recipe.spans(name, state.step, state.batch, state.world_size)
-        same_lanes = saved.lanes == state.lanes
-        if facts.kind == "private" and (saved.world_size, saved.lanes) != (state.world_size, state.lanes):
-            raise StateError(
-                f"{name!r} splits itself, so it cannot move from {saved.lanes} lane(s) on {saved.world_size} rank(s) "
-                f"to {state.lanes} on {state.world_size}. Resume on as many ranks and workers as before, or give it a "
-                "new name to start it afresh."
-            )
-        if not same_lanes or (changed and facts.kind in ("counted", "uncounted")):
-            cursors = self._cursors(name, old, range(saved.lanes), saved.batch)
-            # That the other lanes have drawn nothing may complete this rank's cursors, but it does not complete theirs.
-            known_to_all = facts.computable or len(old.cursors) == saved.lanes or not self._has_drawn(old, saved.batch)
-            if len(cursors) == saved.lanes and (known_to_all or not same_lanes):
-                pool, next_pass = Itinerary(old.layout, old.deal).leftovers(cursors)
-                window = window_for(facts, old.layout, budget)
-                rounds, left_out = None if self.pad else len(pool), old.deal.passes_left_out
-                deal = Deal(
-                    state.lanes, budget, window, spans, None, next_pass, pool, rounds, old.deal.repeats, left_out
-                )
-                return replace(old, deal=deal, cursors={})
-            # Ranks whose `map` has dropped nothing deal again, so this one may not quietly keep the old deal.
-            if not same_lanes or facts.computable:
-                raise StateError(
-                    f"To go on with other ranks, workers or counts, {name!r} needs the cursors of all {saved.lanes} "
-                    f"lanes, but the state has {len(cursors)}. Pass a list of every rank's state, or save with "
-                    "Loader(gather_state=True), or resume as the run was."
-                )
-        if spans == spans_from(old.deal.spans, state.batch):
-            return old
-        history = tuple(span for span in old.deal.spans if span.batch < state.batch)
-        return replace(old, deal=replace(old.deal, spans=history + spans, planned=old.deal.planned or old.deal.spans))
+    def deal(self, name: str, layout: Layout, budget: int, state: State, next_pass: int) -> Deal:
+        """One that begins at the state's batch."""
+        even, steered = even_spans(state.batch), state.steering and state.steering.since <= state.step
+        spans = even if steered else self.recipe.spans(name, state.step, state.batch, state.world_size)
+        # Shares that do not rest on a long schedule let the state leave it out.
+        planned, window = even if len(spans) > MOST_SPANS else None, window_for(self.sources[name], layout, budget)
+        return Deal(state.lanes, budget, window, spans, planned, next_pass, room=self.room(name, budget))
 
-    @staticmethod
-    def _has_drawn(source: SourceState, batch: int) -> bool:
-        return bool(Quota(source.deal.spans, source.deal.lanes).total(batch))
+    def budgets(self) -> dict[str, int]:
+        """A pooled source's windows give half of its memory to its pool."""
+        whole = budgets(self.buffer, self.recipe, self.sources)
+        return whole | {name: max(1, whole[name] // 2, 2 * self.sources[name].typical) for name in self.pooled}
 
-    def _cursors(self, name: str, source: SourceState, lanes: range, batch: int) -> dict[int, Cursor]:
-        """The cursors of these lanes that are stored or can be computed."""
-        cursors = {lane: source.cursors[lane] for lane in lanes if lane in source.cursors}
-        if len(cursors) < len(lanes):
-            quota, itinerary = Quota(source.deal.spans, source.deal.lanes), Itinerary(source.layout, source.deal)
-            computable = self._computable(name, source)
-            for lane in lanes:
-                if lane not in cursors and (not (drawn := int(quota.lane_total(lane, batch))) or computable):
-                    cursors[lane] = itinerary.seek(lane, drawn)
-        return cursors
-
-    def _for_rank(self, state: State, rank: int) -> State:
-        lanes = state.lanes_of(rank)
-        sources = {
-            name: replace(source, cursors=self._cursors(name, source, lanes, state.batch))
-            for name, source in state.sources.items()
-        }
-        if lost := [name for name, source in sources.items() if len(source.cursors) < len(lanes)]:
-            if not self.pad:
-                raise StateError(
-                    f"The state lacks rank {rank}'s cursors for {lost}, and with pad=False the step does not tell how "
-                    "far that rank was. Load each rank's own state, or a list of every rank's."
-                )
-            warnings.warn(
-                f"The state lacks rank {rank}'s cursors for {lost}, so it replays them from their start, which can "
-                "take long. Save with Loader(gather_state=True), or load each rank's own state.",
-                stacklevel=2,
-            )
-        return replace(state, sources=sources)
+    def room(self, name: str, budget: int) -> int:
+        if name not in self.pooled:
+            return 0
+        return 2 * budget if self.sources[name].typical else max(1, self.buffer // 2 // len(self.sources))

@@ -1,26 +1,20 @@
-"""Share a source's passes among the lanes, and pool what they have left when the lanes change.
+"""How a source's passes are shared among the lanes, and where a lane stands, as plain data.
 
-A *deal* is a series of rounds: first the pooled leftovers of earlier deals, one round for each pass that was open,
+A *deal* is a series of rounds: first the leftovers of earlier deals, one round for each pass that was open,
 then one round for each fresh pass. Every lane takes a share of every round, and cuts it into windows.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import accumulate, count
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
-from streammix.errors import StateError
-from streammix.plan.layout import Count, Layout, Positive
-from streammix.plan.order import Numbers
-from streammix.plan.quota import Quota, Span
+from streammix.plan.layout import Count, Positive
+from streammix.plan.quota import Span
 
 MOST_LANES = 1 << 20
-_MOST_OPEN_PASSES = 100_000
+
+_Slots = Annotated[int, msgspec.Meta(ge=0, le=1 << 23)]
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -63,6 +57,15 @@ class Place(NamedTuple):
     window: Count = 0
 
 
+class Pooled(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What a lane's pool has taken in: `size` items, from the start of a stretch or else from the cursor on."""
+
+    stretch: Count  # how many of the lane's stretches are done with
+    size: _Slots = 0
+    waiting: bytes = b""  # a packed bit for each item: it is yet to be served
+    end: "Cursor | None" = None  # after the last item, unless that is in a stretch
+
+
 class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Where a lane stands in a source."""
 
@@ -72,10 +75,32 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     dropped: bool = False  # a sample was rejected, so the lane is ahead of what the step implies
     saved: Any = None  # a stream's own state
     outputs: tuple[Count, ...] = ()  # of the next sample; `tokens` are then those of the next output
+    debt: Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)] = 0  # its shares so far less what it gave, in 1 / ONE
+    pooled: Pooled | None = None
 
     @property
     def format(self) -> int:
-        return 2 if self.outputs else 1
+        return 2 if self.outputs or self.debt or self.pooled else 1
+
+    @property
+    def frontier(self) -> "Cursor":
+        """Where reading goes on."""
+        return (self.pooled and self.pooled.end) or self
+
+
+class Stretch(msgspec.Struct, frozen=True, array_like=True):
+    """What waited in a pool when the lanes changed: some of the first `size` items that the stages make of `pieces`."""
+
+    pieces: tuple[Piece, ...]
+    size: _Slots
+    waiting: bytes
+
+
+class Share(msgspec.Struct, frozen=True, array_like=True):
+    """One lane's part of what earlier deals left."""
+
+    rounds: tuple[tuple[Piece, ...], ...] = ()
+    stretches: tuple[Stretch, ...] = ()
 
 
 class Window(NamedTuple):
@@ -88,204 +113,41 @@ _Spans = Annotated[tuple[Span, ...], msgspec.Meta(min_length=1)]
 
 
 class Deal(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Its leftovers are listed in `pool`, or follow from the `earlier` deals, or are all served and forgotten."""
+
     lanes: Annotated[int, msgspec.Meta(ge=1, le=MOST_LANES)]
     budget: Positive  # bytes in a window
     window: Positive  # units in a window
     spans: _Spans  # the source's counts since the deal
-    planned: _Spans | None = None  # the counts that the shares were cut for, if the counts have changed since
+    planned: _Spans | None = None  # the counts that the shares were cut for, if they are others
     next_pass: Count = 0
     pool: tuple[tuple[Piece, ...], ...] = ()
     rounds: Count | None = None  # after which the source ends
     repeats: bool = False  # under until="once", a lane pads with one sample instead of making more
     passes_left_out: Count = 0  # by a seek
+    room: Count = 0  # bytes for a pool of items
+    earlier: "tuple[Ended, ...]" = ()  # the oldest first
+    sizes: tuple[Count, ...] = ()  # of the rounds of leftovers that `pool` does not list; 0 if uncounted
+    drawn: bytes = b""  # packed, by lane: the draws before `spans` begin
+    past: str = ""  # where `spans` leave a long schedule out, a digest of its part that is over
 
     @property
     def format(self) -> int:
         begun = any(piece.outputs for pool in self.pool for piece in pool)
-        return 2 if begun or self.repeats or self.rounds is not None else 1
+        new = self.repeats or self.room or self.earlier or self.sizes or self.drawn
+        return 2 if begun or new or self.rounds is not None else 1
+
+    @property
+    def began(self) -> int:
+        """Its first batch."""
+        return (self.planned or self.spans)[0].batch
+
+    @property
+    def left_sizes(self) -> tuple[int, ...]:
+        return self.sizes or tuple(sum(piece.samples for piece in pool) for pool in self.pool)
 
 
-class Itinerary:
-    """The windows that each lane of a deal serves, in order."""
-
-    def __init__(self, layout: Layout, deal: Deal) -> None:
-        self._layout = layout
-        self._deal = deal
-        self._counted = layout.kind == "counted"
-        self._quota = Quota(deal.planned or deal.spans, deal.lanes)
-        self._pooled = list(accumulate((sum(piece.samples for piece in pool) for pool in deal.pool), initial=0))
-        self._by_lane = lru_cache(4)(self._quota.by_lane)
-        self._edges: dict[int, tuple[Numbers, Numbers]] = {}
-
-    def windows(self, lane: int, place: Place) -> Iterator[tuple[Place, Piece]]:
-        for number, share in self._shares(lane, place.round, self._deal.rounds):
-            for index, piece in enumerate(share):
-                if (number, index) >= place[:2]:
-                    first = place.window if (number, index) == place[:2] else 0
-                    for window in range(first, self._window_count(piece)):
-                        yield Place(number, index, window), self._window(piece, window)
-
-    def windows_from(self, lane: int, at: Cursor) -> Iterator[Window]:
-        for place, piece in self.windows(lane, at.place):
-            yield (
-                Window(place, piece.after(at.served, at.tokens, at.outputs), at.served)
-                if place == at.place
-                else Window(place, piece, 0)
-            )
-
-    def seek(self, lane: int, drawn: int) -> Cursor:
-        """Where a lane of a counted source stands after `drawn` samples."""
-        if not drawn:
-            return Cursor()
-        draw = self._quota.draw_of(lane, drawn - 1)
-        first = self._round_of((self._quota.limit or 0) if draw is None else draw)
-        drawn -= int(self._by_lane(self._draws_before(first))[lane])
-        for number, share in self._shares(lane, first, None):
-            for index, piece in enumerate(share):
-                if drawn <= piece.samples:
-                    window = (drawn * self._window_count(piece) - 1) // piece.samples
-                    return Cursor(Place(number, index, window), drawn - self._window(piece, window).start + piece.start)
-                drawn -= piece.samples
-        raise AssertionError("a deal has no last round")
-
-    def leftovers(self, cursors: Mapping[int, Cursor]) -> tuple[tuple[tuple[Piece, ...], ...], int]:
-        """What is left of the open passes, as a new deal's pool, and the first pass that no lane has opened."""
-        deal = self._deal
-        rounds = max(len(deal.pool), 1 + max(cursor.place.round for cursor in cursors.values()))
-        rounds = rounds if deal.rounds is None else deal.rounds
-        if (apart := rounds - min(cursor.place.round for cursor in cursors.values())) > _MOST_OPEN_PASSES:
-            raise StateError(
-                f"The state's lanes are {apart:,} passes apart, and at most {_MOST_OPEN_PASSES:,} can be dealt again. "
-                "Resume as the run was, or from an earlier checkpoint."
-            )
-        left: dict[int, list[Piece]] = defaultdict(list)
-        for lane, cursor in sorted(cursors.items()):
-            place = cursor.place
-            for number, share in self._shares(lane, place.round, rounds):
-                for index, piece in enumerate(share):
-                    if (number, index) == place[:2] and place.window < self._window_count(piece):
-                        left[number] += self._rest(piece, cursor)
-                    elif (number, index) > place[:2]:
-                        left[number].append(piece)
-        pool = [self._tidy(left[number]) for number in sorted(left)]
-        return tuple(filter(None, pool)), deal.next_pass + rounds - len(deal.pool)
-
-    def _window_count(self, piece: Piece) -> int:
-        return 1 if piece.budget else -(-(piece.stop - piece.start) // self._deal.window)
-
-    def _window(self, piece: Piece, number: int) -> Piece:
-        if piece.budget:
-            return piece
-        size, windows = piece.stop - piece.start, self._window_count(piece)
-        start, stop = (piece.start + size * edge // windows for edge in (number, number + 1))
-        return Piece(piece.pass_number, start, stop, self._deal.budget)
-
-    def _rest(self, piece: Piece, cursor: Cursor) -> list[Piece]:
-        window = self._window(piece, cursor.place.window)
-        if cursor.served or cursor.tokens or cursor.outputs:
-            return [
-                window.after(cursor.served, cursor.tokens, cursor.outputs),
-                Piece(piece.pass_number, window.stop, piece.stop),
-            ]
-        return [replace(piece, start=window.start)]
-
-    def _tidy(self, pieces: list[Piece]) -> tuple[Piece, ...]:
-        """Drop empty pieces and join what belongs together, so that repeated deals do not splinter a pass."""
-        strided = defaultdict(list)
-        for piece in pieces:
-            if piece.last is None and piece.step > 1:
-                strided[piece.start, piece.stop, piece.budget, piece.step].append(piece)
-        for (*_, step), phases in strided.items():
-            if len(phases) == step:  # from the furthest on, the phases together are the whole window again
-                top = max(piece.first + bool(piece.tokens or piece.outputs) for piece in phases)
-                joined = set(phases)
-                pieces = [replace(piece, last=top) if piece in joined else piece for piece in pieces]
-                pieces.append(replace(phases[0], first=top, step=1, tokens=0, outputs=()))
-        kept: list[Piece] = []
-        for piece in sorted(pieces, key=lambda piece: (not piece.budget, piece.start, piece.last is None, piece.first)):
-            if piece.start == piece.stop or ((self._counted or piece.last is not None) and piece.samples <= 0):
-                continue
-            if kept and not piece.budget and not kept[-1].budget and kept[-1].stop == piece.start:
-                piece = replace(piece, start=kept.pop().start)
-            kept.append(piece)
-        return tuple(kept)
-
-    def _shares(self, lane: int, number: int, rounds: int | None) -> Iterator[tuple[int, list[Piece]]]:
-        while rounds is None or number < rounds:
-            if share := self._share(lane, number):
-                yield number, share
-            elif self._counted:
-                # A tiny source goes through many passes between two batches of one lane.
-                draw = self._quota.draw_of(lane, int(self._by_lane(self._draws_before(number))[lane]))
-                number = max(number, self._round_of((self._quota.limit or 0) if draw is None else draw) - 1)
-            number += 1
-
-    def _share(self, lane: int, number: int) -> list[Piece]:
-        deal = self._deal
-        fresh = Piece(deal.next_pass + number - len(deal.pool), 0, self._layout.units)
-        pieces = deal.pool[number] if number < len(deal.pool) else (fresh,)
-        if self._layout.kind == "private":
-            return list(pieces)
-        # The lanes take turns at going first, so that none always gets the same or the larger share.
-        turn = pieces[0].pass_number % deal.lanes
-        if self._counted:
-            starts, stops = self._counted_edges(number, turn)
-            return _cut(pieces, int(starts[lane]), int(stops[lane]))
-        return self._uncounted_share(pieces, (lane - turn) % deal.lanes)
-
-    def _draws_before(self, number: int) -> int:
-        pooled = min(number, len(self._deal.pool))
-        return self._pooled[pooled] + (number - pooled) * self._layout.units
-
-    def _round_of(self, draw: int) -> int:
-        if draw >= self._pooled[-1]:
-            return len(self._deal.pool) + (draw - self._pooled[-1]) // self._layout.units
-        return next(number for number in count() if draw < self._pooled[number + 1])
-
-    def _counted_edges(self, number: int, turn: int) -> tuple[Numbers, Numbers]:
-        """A lane's share of a round is the number of the round's draws that fall in its batches."""
-        if number not in self._edges:
-            low, high = self._draws_before(number), self._draws_before(number + 1)
-            sizes = np.roll(self._by_lane(high) - self._by_lane(low), -turn)
-            # Where the counts end at 0, the rest is shared evenly: a lane that rejects samples still gets to it.
-            each, extra = divmod(high - low - int(sizes.sum()), len(sizes))
-            sizes += each + (np.arange(len(sizes)) < extra)
-            stops = np.cumsum(sizes)
-            if len(self._edges) > 8:
-                self._edges.clear()
-            self._edges[number] = np.roll(stops - sizes, turn), np.roll(stops, turn)
-        return self._edges[number]
-
-    def _uncounted_share(self, pieces: Sequence[Piece], seat: int) -> list[Piece]:
-        lanes = self._deal.lanes
-        short = [piece for piece in pieces if piece.last is not None]
-        windows = [piece for piece in pieces if piece.budget and piece.last is None]
-        unread = [piece for piece in pieces if not piece.budget]
-        units = sum(piece.samples for piece in unread)
-        if units >= lanes:
-            blocks = _cut(unread, units * seat // lanes, units * (seat + 1) // lanes)
-            return short[seat::lanes] + windows[seat::lanes] + blocks
-        budget = self._deal.budget
-        windows += [Piece(p.pass_number, unit, unit + 1, budget) for p in unread for unit in range(p.start, p.stop)]
-        if not 0 < len(windows) < lanes:
-            return short[seat::lanes] + windows[seat::lanes]
-        # More lanes than windows: several share one, by stride.
-        phase, which = divmod(seat, len(windows))
-        sharers, window = len(range(which, lanes, len(windows))), windows[which]
-        return [*short[seat::lanes], replace(window.after(phase), step=window.step * sharers)]
-
-
-def _cut(pieces: Sequence[Piece], low: int, high: int) -> list[Piece]:
-    """Positions `low` to `high` of the pieces laid end to end."""
-    cut = []
-    for piece in pieces:
-        size = piece.samples
-        first, last = max(0, low), min(size, high)
-        if first < last and piece.budget:
-            cut.append(replace(piece.after(first), last=piece.first + last))
-        elif first < last:
-            cut.append(Piece(piece.pass_number, piece.start + first, piece.start + last))
-        low, high = low - size, high - size
-        if high <= 0:
-            break
-    return cut
+class Ended(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    deal: Deal  # without its own `earlier`
+    batch: Count
+    cursors: bytes = b""  # packed, by lane, unless `batch` tells them

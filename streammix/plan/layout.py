@@ -1,5 +1,6 @@
 """Cut a source into blocks and windows that fit its share of the buffer."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -23,7 +24,7 @@ OPEN_SHARDS = 16  # that a window reads front to back at once
 BLOCK_STEP = 512  # bytes. In every format a block may start at any multiple, and stored layouts rest on it
 _LEAST_FOR_OPEN_SHARDS = 4_000_000  # bytes
 MOST_EXPANSION = 8  # that a decompressor's memory is taken to have over its shard's size
-_BLOCK_BYTES = 4 << 20
+LARGEST_BLOCK = 4 << 20
 _BLOCK_SAMPLES = 32  # an uncounted block reads about two samples past its end
 _WINDOW_BLOCKS = 32
 _FEWEST_WINDOW_BLOCKS = 12
@@ -31,6 +32,8 @@ _SECTIONS_FOR_EACH_LANE = 8  # with fewer, lanes could not get even shares of wh
 _FINE_BLOCKS = 256  # for each lane, where sections are shared
 _TWINS_SHARE = 1 / 3
 _GROUP = 16  # shards
+_TAILS_IN_A_SHARE, _SHORTEST_TAIL = 128, 2048
+_FEW_SAMPLES = 256  # for each lane
 _WINDOW_IN_MEMORY = 4096  # indices of a map-style dataset
 
 
@@ -54,6 +57,14 @@ class Facts(msgspec.Struct, frozen=True):
     twin: Count | UnsetType = UNSET  # and that the twins of one shard take
 
 
+class Slicing(msgspec.Struct, frozen=True, array_like=True):
+    """Of a source that is shared by bytes: its units are `BLOCK_STEP` bytes each, and samples may be cut."""
+
+    together: Positive  # units that a pass keeps together
+    tail: Positive  # bytes; a sample that reaches less far past a border is not cut
+    counted: bool  # it is read by its index
+
+
 class Layout(msgspec.Struct, frozen=True):
     """How a source is cut into units. It is fixed for a whole run, resumes included."""
 
@@ -63,6 +74,23 @@ class Layout(msgspec.Struct, frozen=True):
     typical: Count = 0
     thrifty: bool | UnsetType = UNSET  # open shards count against the budget. In older states they do not
     group: Positive | UnsetType = UNSET  # if joined: the shards that a pass stays with at a time
+    slicing: Slicing | UnsetType = UNSET
+
+    @property
+    def format(self) -> int:
+        return 2 if self.thrifty or self.group or self.slicing else 1
+
+    @property
+    def data_kind(self) -> Kind:
+        """That of the facts that it was made for."""
+        return "counted" if self.slicing and self.slicing.counted else self.kind
+
+    @property
+    def samples(self) -> float:
+        """Roughly; infinite where it cannot be told."""
+        if self.kind == "uncounted" and self.block:
+            return self.units * self.block / max(1, self.typical)
+        return self.units if self.kind == "counted" else math.inf
 
 
 def counted_sources(shards: Mapping[str, tuple[int, object]], needs_length: bool) -> set[str]:
@@ -91,8 +119,10 @@ def _own_share(facts: Facts) -> float:
     return (1 - _TWINS_SHARE) * facts.typical / (facts.typical + facts.added) if facts.added else 1
 
 
-def layout_for(facts: Facts, budget: int, lanes: int) -> Layout:
+def layout_for(facts: Facts, budget: int, lanes: int, recut: bool = False) -> Layout:
+    """`recut` says that samples give any number of items, so that lanes should get equal bytes, not equal samples."""
     layout = _cut(facts, budget, lanes)
+    layout = _sliced(facts, layout, lanes) if recut else layout
     if not facts.twin:
         return layout
     # A lane holds two windows, and the twins of two groups.
@@ -111,10 +141,10 @@ def _cut(facts: Facts, budget: int, lanes: int) -> Layout:
         return Layout(facts.kind, facts.samples if counted else facts.shards, 0, typical, bool(thrifty) or UNSET)
     if counted:
         size = facts.samples * typical if facts.sections else facts.size
-        size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, size // (lanes * _WINDOW_BLOCKS))
+        size = min(LARGEST_BLOCK, budget // _WINDOW_BLOCKS, size // (lanes * _WINDOW_BLOCKS))
         return Layout(facts.kind, facts.samples, max(1, size // typical), typical)
     budget, stored = _stored(facts, budget), _stored(facts, typical)
-    size = min(_BLOCK_BYTES, budget // _WINDOW_BLOCKS, facts.size // (lanes * _WINDOW_BLOCKS))
+    size = min(LARGEST_BLOCK, budget // _WINDOW_BLOCKS, facts.size // (lanes * _WINDOW_BLOCKS))
     fits = min(budget, max(budget // _FEWEST_WINDOW_BLOCKS, 4 * stored), facts.size // lanes)
     size = min(max(size, _BLOCK_SAMPLES * stored), fits)
     if facts.section and facts.size >= lanes * _SECTIONS_FOR_EACH_LANE * facts.section:
@@ -125,10 +155,27 @@ def _cut(facts: Facts, budget: int, lanes: int) -> Layout:
     return Layout(facts.kind, -(-facts.size // block), block, typical, bool(facts.section) or UNSET)
 
 
+def _sliced(facts: Facts, layout: Layout, lanes: int) -> Layout:
+    counted, units = facts.kind == "counted", -(-facts.size // BLOCK_STEP)
+    stored = facts.size // facts.samples if counted else _stored(facts, facts.typical)
+    tail = max(_SHORTEST_TAIL, facts.size // (lanes * _TAILS_IN_A_SHARE))
+    if facts.whole or facts.section or facts.sections:
+        # A lane reads these from their start, which is worth it only where it gets few samples.
+        if not (counted and lanes > 1 and facts.samples < lanes * _FEW_SAMPLES):
+            return layout
+        together = facts.size
+    else:
+        together = max(layout.block * (stored if counted else 1), _BLOCK_SAMPLES * stored * (4 * stored > tail))
+    slicing = Slicing(max(1, together // BLOCK_STEP), tail, counted)
+    return Layout("uncounted", units, BLOCK_STEP, facts.typical, layout.thrifty, slicing=slicing)
+
+
 def window_for(facts: Facts, layout: Layout, budget: int) -> int:
     """The most units in a window."""
     if not layout.typical:
         return _WINDOW_IN_MEMORY
+    if layout.slicing and layout.slicing.counted:
+        return max(1, budget * layout.units // (facts.samples * facts.typical))
     if layout.kind == "counted":
         across = 0 if layout.block else OPEN_SHARDS * layout.units // (facts.sections or facts.shards)
         return max(1, budget // layout.typical, across)

@@ -24,6 +24,11 @@ def _scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
+def noise(size: int, seed: int) -> NDArray[np.float64]:
+    """Random numbers from 0 to 1. A longer array begins with the same ones."""
+    return _scramble(np.arange(size, dtype=np.uint64), seed).astype(np.float64) / 2.0**64
+
+
 def shuffled(size: int, seed: int) -> Numbers:
     """The numbers below `size` in random order."""
     return np.argsort(_scramble(np.arange(size, dtype=np.uint64), seed))

@@ -14,7 +14,7 @@ import numpy as np
 from streammix.plan.order import Numbers
 
 ONE = 2**31 - 1  # shares are multiples of 1 / ONE; a prime, so that every lane meets every phase
-_GOLDEN = 1327217885
+GOLDEN = 1327217885
 _LARGEST_QUOTIENT = 5
 
 
@@ -35,6 +35,11 @@ def spans_from(spans: tuple[Span, ...], batch: int) -> tuple[Span, ...]:
     return tuple(kept)
 
 
+def even_spans(batch: int) -> tuple[Span, ...]:
+    """Counts under which all lanes get equal shares."""
+    return (Span(batch, 0, ONE),)
+
+
 def _spreads_evenly(step: int) -> bool:
     """Whether the continued fraction of step / ONE has only small quotients, as the golden ratio's has."""
     modulus = ONE
@@ -44,10 +49,10 @@ def _spreads_evenly(step: int) -> bool:
 
 
 @cache
-def _phase_step(lanes: int) -> int:
-    step = _GOLDEN
+def phase_step(lanes: int) -> int:
+    step = GOLDEN
     while not (_spreads_evenly(step) and _spreads_evenly(step * lanes % ONE)):
-        step = (step + _GOLDEN) % ONE
+        step = (step + GOLDEN) % ONE
     return step
 
 
@@ -57,7 +62,7 @@ def _floor_sum(count: Any, step: int, offset: Any) -> Any:
     while True:
         total = total + count * (count - 1) // 2 * (step // modulus) + count * (offset // modulus)
         step, offset = step % modulus, offset % modulus
-        if not step:
+        if not step or (type(count) is int and not count):
             return total
         count, offset = divmod(step * count + offset, modulus)
         modulus, step = step, modulus
@@ -70,7 +75,7 @@ class Quota:
         self._spans = spans
         self._starts = [span.batch for span in spans]
         self._lanes = lanes
-        self._step = _phase_step(lanes) if any((span.high - span.low) % ONE for span in spans) else 0
+        self._step = phase_step(lanes) if any((span.high - span.low) % ONE for span in spans) else 0
         self._totals = [0]  # at each span's start
         for span, stop in zip(spans, self._starts[1:], strict=False):
             self._totals.append(self._totals[-1] + self._sum(span, span.batch, stop - span.batch, 1))
@@ -102,6 +107,14 @@ class Quota:
         number = self._span_at(batch)
         span = self._spans[number]
         return int(self._totals[number] + self._sum(span, span.batch, batch - span.batch, 1))
+
+    def totals(self, batches: Numbers) -> Numbers:
+        """`total` of many batches at once. Those before the first span give 0."""
+        totals, numbers = np.zeros_like(batches), np.searchsorted(self._starts, batches, "right") - 1
+        for number in range(max(0, int(numbers.min())), int(numbers.max()) + 1):
+            span, inside = self._spans[number], numbers == number
+            totals[inside] = self._totals[number] + self._sum(span, span.batch, batches[inside] - span.batch, 1)
+        return totals
 
     def lane_total(self, lane: Any, batch: int) -> Any:
         """The draws of a lane, or of an array of lanes, before `batch`."""

@@ -1,13 +1,12 @@
 """Counts, weights and schedules, checked and brought into one form."""
 
-import math
+import sys
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from fractions import Fraction
 from numbers import Real
-from typing import Self
+from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 
@@ -24,14 +23,18 @@ _LARGEST_BATCH = 10_000_000
 class Schedule:
     """Counts or weights that change at given steps. A source left out of an entry gets 0.
 
-    A step is one batch on every rank. Steps count on across epochs and resumes.
+    A step is one batch on every rank. Steps count on across epochs and resumes. With `ramp`, weights move linearly
+    from each entry to the next.
 
     >>> warm_up = Schedule({0: {"web": 126}, 1000: {"web": 84, "books": 42}})
     """
 
     entries: Mapping[int, Amounts]
+    ramp: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.ramp, bool):
+            raise ConfigError(f"ramp must be True or False, but is {self.ramp!r}.")
         if not isinstance(self.entries, Mapping):
             raise ConfigError(f"A Schedule takes a dict of step to counts, but got {self.entries!r}.")
         entries = {whole_number("A Schedule's step", step, 0): amounts for step, amounts in self.entries.items()}
@@ -40,12 +43,20 @@ class Schedule:
         object.__setattr__(self, "entries", dict(sorted(entries.items())))
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class Terms(NamedTuple):
+    """In which a mix's amounts are given."""
+
+    what: str = "count"  # or "weight"
+    size: int | None = None  # what they are shares of, or must add up to
+
+
+class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     """From each of `steps` on, each source's share of a batch, in multiples of 1 / ONE."""
 
     names: tuple[str, ...]
     steps: tuple[int, ...]
     shares: tuple[tuple[int, ...], ...]
+    ramp: bool = False
 
     @classmethod
     def of(
@@ -62,21 +73,23 @@ class Recipe(msgspec.Struct, frozen=True):
         if counts is None and batch_size is None:
             raise ConfigError("weights need batch_size=, the samples in one rank's batch.")
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        entries = given.entries if isinstance(given, Schedule) else {0: given}
-        shares = []
-        for step, amounts in entries.items():
-            where = f" at step {step}" if isinstance(given, Schedule) else ""
-            listed = _in_order(names, amounts, what, where, isinstance(given, Schedule))
-            exact = [_amount(what, name, amount, where) for name, amount in zip(names, listed, strict=True)]
-            total = sum(exact)
-            if not total:
-                raise ConfigError(f"Every {what}{where} is 0, so a batch would be empty. Raise at least one.")
-            if counts is not None and size not in (None, total):
-                raise ConfigError(f"The counts{where} add up to {total}, but batch_size is {size}. Leave it out.")
-            if (size or total) > _LARGEST_BATCH:
-                raise ConfigError(f"A batch holds at most {_LARGEST_BATCH:,} samples, not {size or total}.")
-            shares.append(_round([amount / total * (size or total) * ONE for amount in exact]))
-        return cls(tuple(names), tuple(entries), tuple(shares))
+        if not isinstance(given, Schedule):
+            return cls(tuple(names), (0,), (shares_of(names, given, what, size),))
+        if given.ramp and counts is not None:
+            raise ConfigError("ramp=True makes shares that are not whole. Pass the Schedule as weights=.")
+        shares = [shares_of(names, amounts, what, size, f" at step {step}") for step, amounts in given.entries.items()]
+        return cls(tuple(names), tuple(given.entries), tuple(shares), given.ramp)
+
+    def at(self, step: int) -> tuple[int, ...]:
+        number = max(0, bisect_right(self.steps, step) - 1)
+        if not self.ramp or number + 1 == len(self.steps):
+            return self.shares[number]
+        gone, left, (before, after) = (
+            step - self.steps[number],
+            self.steps[number + 1] - step,
+            self.shares[number : number + 2],
+        )
+        return _apportioned([one * left + other * gone for one, other in zip(before, after, strict=True)], sum(before))
 
     def spans(self, name: str, step: int, batch: int, world_size: int) -> tuple[Span, ...]:
         """A source's spans from now on, where `step` begins with `batch`."""
@@ -113,13 +126,28 @@ class Recipe(msgspec.Struct, frozen=True):
         return last // world_size + 1
 
 
-def _in_order(names: Sequence[str], amounts: object, what: str, where: str, partial: bool) -> list[object]:
+def shares_of(names: Sequence[str], amounts: object, what: str, size: int | None, where: str = "") -> tuple[int, ...]:
+    """From a user's counts or weights. `where` names a Schedule's entry, which may leave sources out."""
+    listed = _in_order(names, amounts, what, where)
+    ratios = [_amount(what, name, amount, where).as_integer_ratio() for name, amount in zip(names, listed, strict=True)]
+    scale = max(below for _, below in ratios)  # they are powers of two
+    exact = [above * scale // below for above, below in ratios]
+    if not (total := sum(exact)):
+        raise ConfigError(f"Every {what}{where} is 0, so a batch would be empty. Raise at least one.")
+    if what == "count" and size not in (None, total):
+        raise ConfigError(f"The counts{where} add up to {total}, but batch_size is {size}. Leave it out.")
+    if (size or total) > _LARGEST_BATCH:
+        raise ConfigError(f"A batch holds at most {_LARGEST_BATCH:,} samples, not {size or total}.")
+    return _apportioned(exact, (size or total) * ONE)
+
+
+def _in_order(names: Sequence[str], amounts: object, what: str, where: str) -> list[object]:
     if isinstance(amounts, Mapping):
         for name in amounts.keys() - set(names):
             near = get_close_matches(str(name), names, 1)
             fix = f"Did you mean {near[0]!r}?" if near else f"The sources are {list(names)}."
             raise ConfigError(f"There is a {what}{where} for {name!r}, but no source of that name. {fix}")
-        if not partial and (missing := [name for name in names if name not in amounts]):
+        if not where and (missing := [name for name in names if name not in amounts]):
             raise ConfigError(f"The source {missing[0]!r} has no {what}. Give it one; 0 is allowed.")
         return [amounts.get(name, 0) for name in names]
     if isinstance(amounts, str) or not hasattr(amounts, "__iter__"):
@@ -129,21 +157,24 @@ def _in_order(names: Sequence[str], amounts: object, what: str, where: str, part
     return listed
 
 
-def _amount(what: str, name: str, amount: object, where: str) -> Fraction:
+def _amount(what: str, name: str, amount: Any, where: str) -> float:
+    if what == "weight" and type(amount) in (int, float) and 0 <= amount < 1e300:
+        return float(amount)
     label = f"The {what} of {name!r}{where}"
+    amount = amount.item() if getattr(amount, "shape", None) == () else amount  # a tensor's element
     if what == "count":
         if isinstance(amount, float) and not amount.is_integer():
             raise ConfigError(f"{label} is {amount}. For shares that are not whole, use weights= with batch_size=.")
-        return Fraction(whole_number(label, int(amount) if isinstance(amount, float) else amount, 0))
-    if isinstance(amount, bool) or not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
+        return whole_number(label, int(amount) if isinstance(amount, float) else amount, 0)
+    if isinstance(amount, bool) or not isinstance(amount, Real) or not 0 <= cast(float, amount) <= sys.float_info.max:
         raise ConfigError(f"{label} must be a finite number, 0 or more, but is {amount!r}.")
-    return Fraction(float(amount))
+    return float(amount)
 
 
-def _round(shares: list[Fraction]) -> tuple[int, ...]:
+def _apportioned(amounts: list[int], total: int) -> tuple[int, ...]:
     """By largest remainder, which keeps the sum, and keeps a share whole that floats have left a hair short of it."""
-    rounded = [math.floor(share) for share in shares]
-    by_remainder = sorted(range(len(shares)), key=lambda place: rounded[place] - shares[place])
-    for place in by_remainder[: round(sum(shares)) - sum(rounded)]:
+    whole = sum(amounts)
+    rounded, remainders = [amount * total // whole for amount in amounts], [one * total % whole for one in amounts]
+    for place in sorted(range(len(amounts)), key=remainders.__getitem__, reverse=True)[: total - sum(rounded)]:
         rounded[place] += 1
     return tuple(rounded)

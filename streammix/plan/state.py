@@ -2,26 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from streammix.errors import StateError
-from streammix.plan.deal import Cursor, Deal
+from streammix.plan.deal import Cursor, Deal, Piece, Share
 from streammix.plan.layout import Count, Layout, Positive
 from streammix.plan.quota import ONE
+from streammix.plan.steering import Steering
 
 FORMAT = 2  # the newest that is read. A state that needs nothing new is still written as format 1.
 
 
-class SourceState(msgspec.Struct, frozen=True):
+class SourceState(msgspec.Struct, frozen=True, omit_defaults=True):
     fingerprint: str
     layout: Layout
     deal: Deal
     cursors: dict[int, Cursor]  # by lane, for the lanes that this state knows of
+    shares: dict[int, Share] = {}  # the same, worked out from `deal.earlier`; they are not stored
 
 
 class State(msgspec.Struct, frozen=True):
@@ -33,12 +35,19 @@ class State(msgspec.Struct, frozen=True):
     sources: dict[str, SourceState]
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
+    steering: Steering | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def format(self) -> int:
         """The oldest whose readers go on with the same batches. They pass over what they do not know."""
-        deals = [2 if one.layout.thrifty or one.layout.group else one.deal.format for one in self.sources.values()]
-        return max([1, *deals, *(at.format for source in self.sources.values() for at in source.cursors.values())])
+        deals = [max(source.layout.format, source.deal.format) for source in self.sources.values()]
+        cursors = [at.format for source in self.sources.values() for at in source.cursors.values()]
+        return max([2 if self.steering else 1, *deals, *cursors])
+
+    @property
+    def is_steered(self) -> bool:
+        """Batches have been made that the deals' spans do not tell."""
+        return bool(self.steering and self.steering.since < self.step)
 
     @property
     def ends(self) -> bool:
@@ -54,7 +63,7 @@ class State(msgspec.Struct, frozen=True):
     def only(self, lanes: Sequence[int]) -> "State":
         """Without the cursors of other lanes."""
         sources = {
-            name: replace(source, cursors={lane: source.cursors[lane] for lane in lanes if lane in source.cursors})
+            name: replace(source, cursors=_of(lanes, source.cursors), shares=_of(lanes, source.shares))
             for name, source in self.sources.items()
         }
         return replace(self, sources=sources)
@@ -66,6 +75,10 @@ class State(msgspec.Struct, frozen=True):
             for name, source in self.sources.items()
         }
         return replace(self, sources=sources)
+
+
+def _of(lanes: Sequence[int], by_lane: dict[int, Any]) -> dict[int, Any]:
+    return {lane: by_lane[lane] for lane in lanes if lane in by_lane}
 
 
 def _checksum(body: Mapping[str, Any]) -> str:
@@ -100,20 +113,30 @@ def load_state(stored: object) -> State:
     states: list[State] = [unseal(one, State) for one in (stored if isinstance(stored, list | tuple) else [stored])]
     if not states:
         raise StateError("The list of states is empty. Pass every rank's state.")
+    for state in states:
+        check_state(state)
+    return merged(states)
+
+
+def merged(states: list[State]) -> State:
     if states[0].ends:
         furthest = {field: max(getattr(state, field) for state in states) for field in ("step", "batch", "epoch_step")}
         states = [replace(state, **furthest) for state in states]
-    merged = states[0]
+    first, common = states[0], states[0].only(())
     for state in states:
-        check_state(state)
-        if state.only(()) != merged.only(()):
+        if state.step == first.step and state.steering != first.steering:
             raise StateError(
-                f"The states are not from one step of one run (steps {merged.step} and {state.step}). "
+                f"The ranks' weights differ at step {state.step}. Every rank must call set_weights at the same steps "
+                "with the same amounts, so all-reduce what they are computed from. Resume from an earlier checkpoint."
+            )
+        if state.only(()) != common:
+            raise StateError(
+                f"The states are not from one step of one run (steps {first.step} and {state.step}). "
                 "Pass the states that all ranks saved together."
             )
         for name, source in state.sources.items():
-            merged.sources[name].cursors.update(source.cursors)
-    return merged
+            first.sources[name].cursors.update(source.cursors)
+    return first
 
 
 def check_state(state: State) -> None:
@@ -123,23 +146,49 @@ def check_state(state: State) -> None:
         sound = (
             deal.lanes == state.lanes
             and state.lanes % state.world_size == 0
-            and all(0 <= lane < deal.lanes for lane in source.cursors)
-            and all(
-                0 <= spans[0].batch <= state.batch
-                and spans[-1].batch < 2**60
-                and all(earlier.batch < later.batch for earlier, later in pairwise(spans))
-                and all(0 <= span.low < ONE and span.low <= span.high < 2**56 for span in spans)
-                for spans in (deal.spans, deal.planned or deal.spans)
-            )
-            and all(cursor.place.round * layout.units < 2**58 for cursor in source.cursors.values())
-            and all(deal.pool)
-            and all(
-                piece.start < piece.stop <= layout.units
-                and (piece.budget or (piece.first, piece.last, piece.step) == (0, None, 1))
-                and (layout.kind != "counted" or (piece.step == 1 and 0 < piece.samples <= piece.stop - piece.start))
-                for pool in deal.pool
-                for piece in pool
-            )
+            and all(0 <= lane < deal.lanes and is_sound_cursor(at, layout) for lane, at in source.cursors.items())
+            and _is_sound_deal(deal, layout, state.batch)
+            and all(_is_sound_deal(one.deal, layout, one.batch) and not one.deal.earlier for one in deal.earlier)
+            and all(len(share.rounds) == len(deal.sizes) for share in source.shares.values())
+            and all(_is_sound_piece(piece, layout) for piece in pieces_of(source))
+            and all(piece.budget for one in source.shares.values() for at in one.stretches for piece in at.pieces)
+            and (not state.steering or state.steering.is_sound(len(state.sources)))
         )
         if not sound:
             raise StateError(f"The state of {name!r} contradicts itself. Resume from an earlier checkpoint.")
+
+
+def pieces_of(source: SourceState) -> Iterator[Piece]:
+    """All the leftovers that it lists."""
+    for deal in (source.deal, *(ended.deal for ended in source.deal.earlier)):
+        yield from chain(*deal.pool)
+    for share in source.shares.values():
+        yield from chain(*share.rounds, *(stretch.pieces for stretch in share.stretches))
+
+
+def is_sound_cursor(cursor: Cursor, layout: Layout) -> bool:
+    return cursor.place <= cursor.frontier.place and cursor.frontier.place.round * layout.units < 2**58
+
+
+def _is_sound_deal(deal: Deal, layout: Layout, batch: int) -> bool:
+    return (
+        all(
+            0 <= spans[0].batch <= batch
+            and spans[-1].batch < 2**60
+            and all(earlier.batch < later.batch for earlier, later in pairwise(spans))
+            and all(0 <= span.low < ONE and span.low <= span.high < 2**56 for span in spans)
+            for spans in (deal.spans, deal.planned or deal.spans)
+        )
+        and all(deal.pool)
+        and not (deal.pool and (deal.sizes or deal.earlier))
+        and sum(deal.sizes) < 2**58
+        and (layout.kind != "counted" or all(deal.sizes))
+    )
+
+
+def _is_sound_piece(piece: Piece, layout: Layout) -> bool:
+    return bool(
+        piece.start < piece.stop <= layout.units
+        and (piece.budget or (piece.first, piece.last, piece.step) == (0, None, 1))
+        and (layout.kind != "counted" or (piece.step == 1 and 0 < piece.samples <= piece.stop - piece.start))
+    )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from streammix.plan.deal import Window
@@ -18,6 +19,10 @@ class Seat(NamedTuple):
     lane: int
     state: SourceState
     crew: Crew
+
+
+Part = tuple[Fraction, Fraction]  # from and to which share of a sample's outputs
+PART = "__part__"  # the field in which a reader gives it, for a sample that several lanes share
 
 
 class Chunk(NamedTuple):

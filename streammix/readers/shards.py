@@ -12,6 +12,7 @@ from streammix.readers.counted import CountedReader
 from streammix.readers.crew import Crew
 from streammix.readers.joined import Matcher, slot
 from streammix.readers.reader import Chunk, Data, Reader, Seat
+from streammix.readers.sliced import CountedSlices, UncountedSlices
 from streammix.readers.stock import Listed
 from streammix.readers.uncounted import UncountedReader
 from streammix.readers.windows import Load, WindowReader
@@ -21,7 +22,8 @@ from streammix.storage.store import Store
 
 def open_windows(shards: ShardSet, store: Store, crew: Crew, seed: int, layout: Layout, shuffle: bool) -> WindowReader:
     """One lane's reader. It holds nothing that closing the store and dropping it does not release."""
-    kind = CountedReader if layout.kind == "counted" else UncountedReader
+    kinds = (UncountedSlices, CountedSlices) if layout.slicing else (UncountedReader, CountedReader)
+    kind: type[WindowReader] = kinds[layout.data_kind == "counted"]
     return kind(shards, store, crew, seed, layout, shuffle)
 
 

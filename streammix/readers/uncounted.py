@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _ROOMY_BLOCK_SAMPLES = 12
 
-_Gathered = tuple[list[list[Sample] | Offsets], list[str]]  # a load's samples and its problems
+Gathered = tuple[list[list[Sample] | Offsets], list[str]]  # a load's samples and its problems
 
 
 class UncountedReader(WindowReader):
@@ -36,7 +36,7 @@ class UncountedReader(WindowReader):
             if piece.last is not None and passed >= piece.last:
                 return
 
-    def _unshuffled(self, piece: Piece, bench: Bench) -> Iterator[_Gathered]:
+    def _unshuffled(self, piece: Piece, bench: Bench) -> Iterator[Gathered]:
         units, shards, layout = np.arange(piece.start, piece.stop), self._shards, self._layout
         section, seed = shards.probe().section if shards.format.has_rows else 0, self._pass_seed(piece)
         if 0 < layout.block < section:
@@ -58,9 +58,12 @@ class UncountedReader(WindowReader):
                 parts = self._read(blocks, bench._replace(slack=layout.block))
             else:
                 parts = [shards.format.read(bench.store, shards.files[unit], bench.chunk) for unit in units]
+        yield from self._loads_of(parts, piece)
+
+    def _loads_of(self, parts: list[Part], piece: Piece) -> Iterator[Gathered]:
         # In stored order, blocks and whole shards must keep their turns. Shuffled, they are served together.
         groups = [list(group) for _, group in groupby(parts, lambda part: self._shuffle or isinstance(part, Iterator))]
-        del parts
+        parts.clear()
         if not groups:  # a row group may belong to none of these blocks, but every window gives a load
             yield [], []
         while groups:
@@ -76,27 +79,30 @@ class UncountedReader(WindowReader):
             yield shard, Block(self._shards.files[shard], max(low, start) - start, min(high, stop) - start)
 
     def _read(self, blocks: list[tuple[int, Block]], bench: Bench) -> list[Part]:
+        return [part for parts in self._read_each(blocks, bench) for part in parts]
+
+    def _read_each(self, blocks: list[tuple[int, Block]], bench: Bench) -> list[list[Part]]:
         """A whole shard belongs to its first block."""
-        format, wholes, parts = self._shards.format, self._shards.wholes, list[Part]()
+        format, wholes, parts = self._shards.format, self._shards.wholes, list[list[Part]]()
         new = {shard: block.file for shard, block in blocks if shard not in wholes}
         wholes.update(zip(new, bench.each(lambda file: format.is_whole(bench.store, file), new.values()), strict=True))
         read = iter(format.read_blocks(bench, [block for shard, block in blocks if not wholes[shard]]))
         for shard, (file, start, _) in blocks:
             if wholes[shard]:
                 self._arena = None  # it would stand idle beside this shard's loads, and double the memory
-                parts.append(Found([], [], []) if start else format.read(bench.store, file, bench.chunk))
+                parts.append([Found([], [], []) if start else format.read(bench.store, file, bench.chunk)])
             else:
-                parts += next(read)
+                parts.append(next(read))
         return parts
 
-    def _fill(self, parts: list[Part], piece: Piece) -> Iterator[_Gathered]:
+    def _fill(self, parts: list[Part], piece: Piece) -> Iterator[Gathered]:
         """Loads of the blocks that were read, topped up in turns from a few of the unread parts at once."""
         waiting = deque(part for part in parts if isinstance(part, Iterator))
         founds = [part for part in parts if not isinstance(part, Iterator)]
         parts.clear()
         reading: list[Iterator[Found]] = []
         while True:
-            load: _Gathered = [], []
+            load: Gathered = [], []
             size = 0
             while True:
                 size += _gather(founds, load)
@@ -117,7 +123,7 @@ def _next_entries(shard: Iterator[Found]) -> Found | None:
     return next((found for found in shard if found.entries), None)
 
 
-def _gather(founds: list[Found | Offsets], load: _Gathered) -> int:
+def _gather(founds: list[Found | Offsets], load: Gathered) -> int:
     """Move the entries into the load, and return their bytes."""
     (parts, problems), size = load, 0
     for found in _emptied(founds):

@@ -10,15 +10,19 @@ from msgspec.structs import replace
 from streammix import randomness
 from streammix.errors import placed
 from streammix.pipeline.feed import Ending, Feed, Source
-from streammix.pipeline.items import Item
 from streammix.pipeline.ledger import Skip, Tally
+from streammix.pipeline.pool import Pool
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
-from streammix.plan.quota import ONE, Quota
+from streammix.plan.portions import Portions
+from streammix.plan.quota import ONE
+from streammix.plan.recipe import Terms
 from streammix.plan.state import State
+from streammix.plan.steering import Change
 from streammix.readers.crew import Crew
 from streammix.readers.reader import Seat
+from streammix.run.batching import Batcher
 
 Names = tuple[list[str | None], list[Any]]  # the urls and the keys of one source's samples
 
@@ -38,6 +42,10 @@ class Lane(Protocol):
     def close(self) -> None: ...
 
 
+class SteeredLane(Lane, Protocol):
+    def steer(self, change: Change) -> None: ...
+
+
 class Supply(Protocol):
     """Where a run's lanes come from: this process, or a service."""
 
@@ -55,6 +63,7 @@ class Supply(Protocol):
 class LocalSupply:
     sources: Mapping[str, Source]
     blueprint: Blueprint
+    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
     alone: bool = False  # one source, outside a mix
 
     def __repr__(self) -> str:
@@ -66,9 +75,9 @@ class LocalSupply:
     def blueprint_for(self, saved: State) -> Blueprint:
         facts = dict(self.blueprint.sources)
         for name, source in saved.sources.items():
-            if name in facts and source.layout.kind != facts[name].kind:
+            if name in facts and source.layout.data_kind != facts[name].kind:
                 with placed(name):
-                    adopted = self.sources[name].facts(source.layout.kind == "counted")
+                    adopted = self.sources[name].facts(source.layout.data_kind == "counted")
                 facts[name] = replace(adopted, samples=adopted.samples or facts[name].samples)
         return replace(self.blueprint, sources=facts)
 
@@ -82,45 +91,55 @@ class _LocalLane:
         self._batch, self._lanes, lane = state.batch, state.lanes, state.batch % state.lanes
         self._draws = any(source.draws for source in supply.sources.values())
         self._names = {name: None if supply.alone else name for name in supply.sources}
-        self._quotas = {name: Quota(state.sources[name].deal.spans, state.lanes) for name in supply.sources}
-        self._feeds = {
-            name: Feed(
-                source, Seat(self._names[name], derive(state.seed, name), lane, state.sources[name], crew), ending
+        self._portions = Portions(supply.blueprint, state)
+        self._feeds: dict[str, Feed | Pool] = {}
+        for name, source in supply.sources.items():
+            seat = Seat(self._names[name], derive(state.seed, name), lane, state.sources[name], crew)
+            longest = supply.blueprint.batch_length
+            self._feeds[name] = (
+                Pool(source, seat, ending, longest) if source.pipeline.pool else Feed(source, seat, ending)
             )
-            for name, source in supply.sources.items()
-        }
+            if self._portions.is_active(name, self._batch):
+                self._feeds[name].start()
+        self._batcher = Batcher(supply.blueprint, supply.sources, self._feeds, self._portions, self._names)
+        self._used = [name for name in supply.sources if supply.blueprint.recipe.largest_share(name)]
         self._tallies = {name: feed.tally() for name, feed in self._feeds.items()}
-        self._skips: list[Skip] = []
+        self._cursors = {name: feed.cursor for name, feed in self._feeds.items()}
         # A source whose cursor was not saved is replayed from the first batch of its deal.
         self._lost = {name: one.deal.spans[0].batch for name, one in state.sources.items() if lane not in one.cursors}
-        for name, feed in self._feeds.items():
-            if self._quotas[name].is_active(self._batch):
-                feed.start()
+
+    def steer(self, change: Change) -> None:
+        self._portions.steer(change)
 
     def draw(self) -> Drawn:
         with randomness.borrowed() if self._draws else nullcontext():
             while self._lost:
-                name, first = self._lost.popitem()
-                for batch in range(first + (self._batch - first) % self._lanes, self._batch, self._lanes):
-                    self._take(name, batch)
-                self._feeds[name].ledger.served, self._skips = 0, []
-            items = {name: taken for name in self._feeds if (taken := self._take(name, self._batch))}
+                self._replay(*self._lost.popitem())
+            asked = self._batcher.take(self._batch)
         self._batch += self._lanes
+        skips = [skip for name in asked for skip in self._note(name)]
+        items = {name: taken for name, taken in asked.items() if taken}
         samples = {name: [item.value for item in taken] for name, taken in items.items()}
         names = {name: ([item.url for item in taken], [item.key for item in taken]) for name, taken in items.items()}
-        cursors, skips, self._skips = {name: feed.cursor for name, feed in self._feeds.items()}, self._skips, []
-        ended = all(feed.ended or self._quotas[name].limit == 0 for name, feed in self._feeds.items())
+        debts = self._portions.debts
+        cursors = {
+            name: at if at.debt == debts[name] else replace(at, debt=debts[name]) for name, at in self._cursors.items()
+        }
+        ended = all(self._feeds[name].ended for name in self._used)
         return Drawn(samples, cursors, dict(self._tallies), names, skips, ended)
 
-    def _take(self, name: str, batch: int) -> list[Item]:
-        if not (count := self._quotas[name].count(batch)):
-            return []
-        with placed(self._names[name]):
-            taken = (feed := self._feeds[name]).take(count, batch)
-        self._tallies[name] = feed.tally()
-        self._skips += feed.ledger.skips
+    def _replay(self, name: str, first: int) -> None:
+        for batch in range(first + (self._batch - first) % self._lanes, self._batch, self._lanes):
+            if count := self._portions.quotas[name].count(batch):
+                self._batcher.part(name, count, batch)
+        self._feeds[name].ledger.served = self._feeds[name].ledger.length = 0
+        self._note(name)
+
+    def _note(self, name: str) -> list[Skip]:
+        feed = self._feeds[name]
+        self._tallies[name], self._cursors[name], skips = feed.tally(), feed.cursor, list(feed.ledger.skips)
         feed.ledger.skips.clear()
-        return taken
+        return skips
 
     def close(self) -> None:
         for feed in self._feeds.values():

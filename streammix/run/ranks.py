@@ -5,10 +5,14 @@ import warnings
 from typing import Any
 
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch.utils.data import get_worker_info
 
 from streammix.errors import ConfigError
 from streammix.plan.blueprint import Topology
+from streammix.plan.deal import Deal
+from streammix.plan.packed import digest
+from streammix.plan.state import State, merged
 from streammix.run.shared import SharedNumbers
 from streammix.settings import whole_number
 
@@ -25,6 +29,22 @@ _LAUNCHERS_RANKS = (
 
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def gathered(state: State) -> State:
+    """With every rank's cursors. The deals, which may be large, travel only as digests."""
+    if not has_process_group():
+        raise ConfigError("gather_state=True needs torch.distributed. Call init_process_group first.")
+    light = {
+        name: replace(one, deal=Deal(1, 1, 1, (), rounds=one.deal.rounds, past=digest(one.deal)))
+        for name, one in state.sources.items()
+    }
+    states: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(states, replace(state, sources=light))
+    whole = merged(states)
+    return replace(
+        whole, sources={name: replace(one, deal=state.sources[name].deal) for name, one in whole.sources.items()}
+    )
 
 
 class Ranks:

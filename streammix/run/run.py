@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -15,10 +15,12 @@ from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
 from streammix.plan.state import State
+from streammix.plan.steering import Change
 from streammix.readers.crew import Crew
+from streammix.run.board import Board
 from streammix.run.collator import Collator
 from streammix.run.handover import room_for
-from streammix.run.lane import Drawn, Lane, Supply
+from streammix.run.lane import Drawn, Lane, SteeredLane, Supply
 from streammix.run.layouts import Layouts
 from streammix.storage.arena import keep_freed_batches
 
@@ -47,10 +49,22 @@ class _Progress(NamedTuple):
 
 
 class Run:
-    """Workers get a copy and call `batches`; whoever receives their parcels calls `advance` on the original."""
+    """Workers get a copy and call `batches`; whoever receives their parcels calls `advance` on the original.
 
-    def __init__(self, supply: Supply, state: State, topology: Topology, collator: Collator | None = None) -> None:
-        self.topology = topology
+    Args:
+        lead: for a run that can be steered, the most steps by which its batches are made before they are received.
+    """
+
+    def __init__(
+        self,
+        supply: Supply,
+        state: State,
+        topology: Topology,
+        collator: Collator | None = None,
+        lead: int | None = None,
+    ) -> None:
+        self.topology, self._lead = topology, lead or 0
+        self._board = None if lead is None else Board(len(state.sources), lead + topology.workers)
         self._supply, self._origin, self._collator = supply, state, collator
         self._progress = _Progress(0, state.epoch_step, {})
         self._lanes: dict[int, Lane] = {}
@@ -83,6 +97,10 @@ class Run:
                     raise CancelledError
                 if len(last) == len(lanes):
                     return
+                step = state.step + (batch - state.batch) // world_size
+                for change in self._board.due(range(step - workers + 1, step + 1)) if self._board else ():
+                    for steered in lanes.values():
+                        cast(SteeredLane, steered).steer(change)
                 if (lane := batch % state.lanes) not in last:
                     with tray.for_batch() if self._collator and self._collator.is_ours else nullcontext():
                         parcel = self._parcel(lanes[lane].draw(), batch)
@@ -98,6 +116,15 @@ class Run:
         self._progress = _Progress(
             steps, epoch_step + (not parcel.is_empty), cursors | {parcel.lane: parcel.drawn.cursors}
         )
+
+    def steer(self, shares: tuple[int, ...]) -> int:
+        """Returns the step from which they hold."""
+        origin, now = self._origin, self._origin.step + self._progress.steps
+        change = Change(now + self._lead, shares)
+        steering = origin.steering or self._supply.blueprint.steering(change.step, origin)
+        self._origin = replace(origin, steering=steering.then(change, now))
+        cast(Board, self._board).post(change)
+        return change.step
 
     def begin_epoch(self) -> None:
         self._progress = self._progress._replace(epoch_step=0)

@@ -19,3 +19,9 @@ class SharedNumbers:
 
     def __setitem__(self, place: int, value: int) -> None:
         self._cells[place] = value
+
+    def read(self, start: int, stop: int) -> tuple[int, ...]:
+        return tuple(self._cells[start:stop])
+
+    def write(self, start: int, values: Sequence[int]) -> None:
+        self._cells[start : start + len(values)] = values

@@ -53,6 +53,11 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options | {"device": device}
 
 
+def lead_of(options: Mapping[str, Any]) -> int:
+    """How many batches may have been begun beyond those that were received."""
+    return int(options.get("num_workers", 0) * (options.get("prefetch_factor") or 2)) + bool(options["device"])
+
+
 class Workers:
     """The parcels from the run's state on, in order."""
 

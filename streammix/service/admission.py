@@ -14,9 +14,12 @@ from msgspec.structs import replace
 from streammix.errors import ConfigError, StateError
 from streammix.formats.tar.headers import RECORD
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import Facts, layout_for, window_for
+from streammix.plan.layout import layout_for, window_for
+from streammix.plan.packed import unpack_bits
+from streammix.plan.portions import Portions
 from streammix.plan.quota import ONE, Quota, spans_from
-from streammix.plan.state import SourceState, State, check_state
+from streammix.plan.resuming import can_replay
+from streammix.plan.state import SourceState, State, check_state, pieces_of
 from streammix.service.protocol import Identity, Start, read_cursor
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
@@ -26,6 +29,7 @@ _PAST_CHANGES = 1000  # of a source's counts, beyond those of the schedule
 # These two keep the arithmetic of shares within 64 bits.
 _LAST_BATCH = 2**36
 _LAST_DRAW = 2**50
+_STRETCHES_OF_A_LANE, _SLOTS_OF_AN_ITEM = 4, 16
 _PIECE_BYTES = 256
 _STREAM_BYTES = 4 << 20  # the cursor, and the bytes that wait in the socket
 
@@ -52,6 +56,8 @@ class Admission:
         self._identity = identity
         self._max_lanes = max_lanes
         recipe = blueprint.recipe
+        self._largest_share = max(map(sum, recipe.shares))
+        self._largest_batch = max([self._largest_share // ONE, *blueprint.sizes])
         self._entries = {tuple(recipe.spans(name, step, 0, 1)[0][1:] for name in recipe.names) for step in recipe.steps}
 
     def admit(self, query: Mapping[str, str], cursor: bytes | None) -> Admitted:
@@ -96,36 +102,42 @@ class Admission:
         check_state(state)
         self._blueprint.check_fit(state)
         for name, source in state.sources.items():
-            if flaw := self._flaw(self._blueprint.sources[name], source, state.batch):
+            if flaw := self._flaw(name, source, state.batch):
                 raise StateError(f"The cursor of {name!r} {flaw}.")
             if start.lane not in source.cursors:
                 self._check_replay(name, source, start)
         self._check_counts(state)
         return start._replace(mix=self._identity)
 
-    def _flaw(self, facts: Facts, source: SourceState, batch: int) -> str | None:
-        layout, deal = source.layout, source.deal
-        windows = [piece for pool in deal.pool for piece in pool if piece.budget]
+    def _flaw(self, name: str, source: SourceState, batch: int) -> str | None:
+        facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
+        windows = [piece for piece in pieces_of(source) if piece.budget]
         least, most = max(1, 2 * facts.typical), max(1, 2 * facts.typical, self._blueprint.buffer // 2)
         finest, coarsest = layout_for(facts, least, self._max_lanes), layout_for(facts, most, 1)
         budgets = {deal.budget, *(piece.budget for piece in windows)}
-        if max(budgets) > most or layout.block > coarsest.block:
+        if max(budgets) > most or deal.room > 2 * most or (layout.block > coarsest.block and not layout.slicing):
             return (
                 f"was made for a larger buffer than this server's {self._blueprint.buffer:,} bytes. Serve the mix "
                 "with the buffer that the run began with"
             )
-        counted, histories = facts.kind == "counted", (deal.spans, deal.planned or deal.spans)
+        counted, histories = layout.kind == "counted", (deal.spans, deal.planned or deal.spans)
         sound = (
             min(budgets) >= least
             and layout.typical == facts.typical
-            and layout.block >= finest.block
+            and (
+                name in self._blueprint.recut and layout.block == RECORD
+                if layout.slicing
+                else layout.block >= finest.block
+            )
+            and not deal.earlier
+            and self._is_sound_pool(name, source)
             and (counted or layout.block % RECORD == 0)
             and deal.window == window_for(facts, layout, deal.budget)
             and all(piece.stop - piece.start <= window_for(facts, layout, piece.budget) for piece in windows)
             and not (counted and any(piece.first + piece.samples > piece.stop - piece.start for piece in windows))
             and batch <= _LAST_BATCH
             and (deal.rounds is None) == self._blueprint.pad
-            and (deal.rounds or 0) <= max(1, len(deal.pool))
+            and (deal.rounds or 0) <= max(1, len(deal.left_sizes))
             and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
             and all(sum(at.outputs) <= _MOST_OUTPUTS for at in source.cursors.values())
             and all(len(spans) <= len(self._blueprint.recipe.steps) + _PAST_CHANGES for spans in histories)
@@ -134,8 +146,26 @@ class Admission:
         )
         return None if sound else "holds numbers that this mix cannot have given. Send it unchanged"
 
+    def _is_sound_pool(self, name: str, source: SourceState) -> bool:
+        """Going on makes a pool's items again, and holds those that wait."""
+        most = self._blueprint.pooled.get(name, 0) and self._blueprint.pooled[name] + self._largest_batch
+        stretches = [stretch for share in source.shares.values() for stretch in share.stretches]
+        pools = [cursor.pooled for cursor in source.cursors.values() if cursor.pooled]
+        return (
+            len(stretches) <= _STRETCHES_OF_A_LANE * self._max_lanes
+            and max([0] + [one.size for one in stretches] + [one.size for one in pools]) <= _SLOTS_OF_AN_ITEM * most
+            and all(unpack_bits(pool.waiting, pool.size).sum() <= 2 * most for pool in pools)
+        )
+
     def _check_counts(self, state: State) -> None:
         """Past counts may be those of another recipe, but every batch to come must be one of this recipe's."""
+        if steering := state.steering:
+            if any(sum(change.shares) > self._largest_share for change in steering.changes):
+                raise StateError("The cursor asks for larger batches than this mix has. Send it unchanged.")
+            if Portions(self._blueprint, state).shares(state.batch):
+                return
+        if self._blueprint.runs_by_totals:
+            raise StateError("The cursor is not one of a mix that is made by running totals. Send it unchanged.")
         coming = [spans_from(state.sources[name].deal.spans, state.batch) for name in self._blueprint.recipe.names]
         changes = sorted({span.batch for spans in coming for span in spans})
         if len(changes) > len(self._blueprint.recipe.steps) or any(
@@ -146,7 +176,9 @@ class Admission:
     def _check_replay(self, name: str, source: SourceState, start: Start) -> None:
         spans, (batch, lanes) = source.deal.spans, (start.state.batch, start.state.lanes)
         if (
-            (batch - spans[0].batch) // lanes > _LONGEST_REPLAY
+            not can_replay(start.state, name)
+            or start.state.steering
+            or (batch - spans[0].batch) // lanes > _LONGEST_REPLAY
             or Quota(spans, lanes).lane_total(start.lane, batch) > _LONGEST_REPLAY
             or any((span.high - span.low) / ONE > self._blueprint.recipe.largest_share(name) for span in spans)
         ):
@@ -159,12 +191,12 @@ class Admission:
     def _memory(self, name: str, source: SourceState) -> int:
         """Two windows, two batches, and the tables of the deal."""
         facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
-        pieces = [piece for pool in deal.pool for piece in pool]
+        pieces = list(pieces_of(source))
         window = max([deal.budget, *(piece.budget for piece in pieces)])
         window = min(window, facts.samples * facts.typical) if facts.kind == "counted" else max(window, layout.block)
-        batch = math.ceil(self._blueprint.recipe.largest_share(name)) * facts.typical
+        batch = max([math.ceil(self._blueprint.recipe.largest_share(name)), *self._blueprint.sizes]) * facts.typical
         tables = _PIECE_BYTES * len(pieces) + 8 * deal.lanes * (len(deal.spans) + len(deal.planned or ()))
-        return 2 * (window + batch) + tables
+        return 2 * (window + batch) + deal.room + tables
 
 
 def _numbers(query: Mapping[str, str]) -> dict[str, int]:

@@ -15,6 +15,7 @@ from streammix.pipeline.packing import Packing
 from streammix.pipeline.stage import Stage
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.layout import Facts
+from streammix.plan.leftovers import listed
 from streammix.plan.recipe import Recipe
 from streammix.plan.state import State
 from streammix.run.lane import LocalSupply
@@ -31,7 +32,10 @@ _KNOWN: dict[type, list[str]] = {
 
 def fits(supply: LocalSupply) -> bool:
     """Whether a client of format 1 can plan this mix. It would drop what it does not know from its states."""
-    blueprint, stages = supply.blueprint, [one for source in supply.sources.values() for one in source.pipeline.stages]
+    blueprint, stages = (
+        _known(supply.blueprint),
+        [one for source in supply.sources.values() for one in source.pipeline.stages],
+    )
     parts = [
         blueprint,
         blueprint.recipe,
@@ -43,15 +47,22 @@ def fits(supply: LocalSupply) -> bool:
     )
 
 
+def _known(blueprint: Blueprint) -> Blueprint:
+    """Such a client plans packed sources by samples, which any server follows."""
+    return replace(blueprint, recut=())
+
+
 def state_for(state: State) -> State:
     """As such a server takes it. It pads an until="once" pass with further samples, and not with one."""
-    sources = {name: replace(one, deal=replace(one.deal, repeats=False)) for name, one in state.sources.items()}
+    sources = {name: listed(replace(one, deal=replace(one.deal, repeats=False))) for name, one in state.sources.items()}
     return replace(state, sources=sources)
 
 
 def id_of(supply: LocalSupply) -> str:
     stages = [[_described(stage) for stage in source.pipeline.stages] for source in supply.sources.values()]
-    return hashlib.blake2b(msgspec.json.encode(supply.blueprint) + ascii(stages).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(
+        msgspec.json.encode(_known(supply.blueprint)) + ascii(stages).encode(), digest_size=8
+    ).hexdigest()
 
 
 def _described(stage: Stage) -> tuple[object, ...]:

@@ -102,7 +102,12 @@ class Start(NamedTuple):
 class CursorWriter:
     def __init__(self, start: Start) -> None:
         state, lane = start.state, start.lane
-        plan = _Plan(start.mix.earlier, replace(state.only(()), batch=0), start.mix.id)
+        # The lane's own share of the leftovers stands in for the earlier deals, which all lanes' shares follow from.
+        sources = {
+            name: replace(source, deal=replace(source.deal, earlier=()), cursors={})
+            for name, source in state.only([lane]).sources.items()
+        }
+        plan = _Plan(start.mix.earlier, replace(state, batch=0, sources=sources), start.mix.id)
         self._format, self._plan = plan.state.format, _pack(plan)
         known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
         self.first = self.at(Position(state.batch, known))

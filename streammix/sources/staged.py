@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, Self
 
 from streammix.errors import ConfigError
@@ -47,8 +48,8 @@ class Staged:
         """Outside a mix, choose the pass: its order, and the draws of stages with `rng=True`."""
         self._epoch.set(epoch)
 
-    def _then(self, stage: Stage, **changes: Any) -> Self:
-        staged, pipeline = copy.copy(self), replace(self._source.pipeline.then(stage), **changes)
+    def _then(self, *stages: Stage, **changes: Any) -> Self:
+        staged, pipeline = copy.copy(self), replace(reduce(Pipeline.then, stages, self._source.pipeline), **changes)
         vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epoch=SharedEpoch(self._epoch.get()))
         return staged
 

@@ -1,15 +1,15 @@
 """What `Shards` and `Stream` share: the stages that change the number of samples, and a pass outside a mix."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
-from streammix.pipeline.packing import Packing
-from streammix.pipeline.stage import OnError, Stage
+from streammix.pipeline.packing import Document, Packing
+from streammix.pipeline.stage import OnError, Pooling, Stage
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.plan.quota import Span
@@ -17,7 +17,8 @@ from streammix.plan.recipe import Recipe
 from streammix.run.lane import LocalSupply
 from streammix.run.ranks import Ranks
 from streammix.run.run import Run
-from streammix.settings import byte_size, whole_number
+from streammix.settings import byte_size
+from streammix.sources.agreeing import with_stages
 from streammix.sources.staged import Staged
 
 _TAKEN_AT_ONCE = 32
@@ -33,6 +34,7 @@ class Streamed(Staged, IterableDataset[Any]):
         name = str(epoch)  # a source's seed is derived from its name
         facts, recipe = {name: self._source.facts(self._counted)}, Recipe.of([name], [_TAKEN_AT_ONCE])
         blueprint = Blueprint(facts, recipe, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False)
+        blueprint = with_stages(blueprint, {name: self._source})
         state = blueprint.start(topology)
         source = state.sources[name]
         state.sources[name] = replace(source, deal=replace(source.deal, planned=(Span(0, 0, 0),), next_pass=epoch))
@@ -65,17 +67,75 @@ class Streamed(Staged, IterableDataset[Any]):
         """
         return self._then(Stage.of("flat_map", fn, "many", rng=rng, threads=threads, on_error=on_error))
 
-    def pack_tokens(self, length: int, *, field: str, separator: int | None = None) -> Self:
+    def pack_tokens(
+        self,
+        length: int,
+        *,
+        field: str,
+        separator: int | None = None,
+        also: Mapping[str, float] | None = None,
+        whole: bool = False,
+        pad_token: int = 0,
+    ) -> Self:
         """Join the token sequences in `field` into rows of exactly `length`, so that counts are exact token shares.
 
         A document that does not fit goes on in the next row. Beside `field`, a row has `document_ids` (0, 1, ... for
-        the documents in it) and `position_ids` (from 0 in each of them).
+        the documents in it, and -1 for padding) and `position_ids` (from 0 in each of them).
+
+        >>> from streammix import Stream
+        >>> chats = Stream([{"ids": [5, 6, 7], "labels": [-100, 6, 7]}], split=True)
+        >>> [row] = chats.pack_tokens(4, field="ids", also={"labels": -100}, whole=True)
+        >>> row["ids"].tolist(), row["labels"].tolist(), row["document_ids"].tolist()
+        ([5, 6, 7, 0], [-100, 6, 7, -100], [0, 0, 0, -1])
 
         Args:
             separator: a token to put after each document.
+            also: fields that are aligned with `field`, each with its filler for padding and for the separator.
+            whole: split no document that fits a row, and pad instead.
+            pad_token: what `field` is padded with.
         """
-        if not isinstance(field, str):
-            raise ConfigError(f"field must be the name of the tokens' field, but is {field!r}.")
-        ending = None if separator is None else whole_number("separator", separator, 0)
-        packing = Packing(whole_number("length", length, 1), field, ending)
-        return self._then(Stage("pack_tokens", packing.document, "packed", settings=packing))
+        packing = Packing.of(length, field, separator, also, whole, pad_token)
+        fitting = [Stage("fit_rows=", _tokens_in, "pooled", settings=Pooling("whole=True"))] * whole
+        return self._then(Stage("pack_tokens", packing.document, "packed", settings=packing), *fitting)
+
+    def shuffle(self, pool: int) -> Self:
+        """Mix what `flat_map` or `pack_tokens` put out, within `pool` items at a time."""
+        return self._then(
+            Stage("shuffle", _nothing, "pooled", settings=Pooling("shuffle", None, Pooling.checked_size(pool)))
+        )
+
+    def sort_by(self, length: Callable[[Any], float], *, pool: int | None = None) -> Self:
+        """Have this source's part of each batch hold samples of like `length(sample)`, alike on all ranks.
+
+        >>> from streammix import Mix, Stream
+        >>> words = Stream(["a", "three", "I", "seven"], split=True).sort_by(len)
+        >>> sorted(map(sorted, Mix([words], [2], steps_per_epoch=2, collate_fn=list)))
+        [['I', 'a'], ['seven', 'three']]
+
+        Args:
+            pool: how many samples are sorted together. By default 4,096, or as many as fit the mix's `buffer`.
+        """
+        return self._pooled("sort_by", length, pool)
+
+    def group_by(self, key: Callable[[Any], Hashable], *, pool: int | None = None) -> Self:
+        """Have each batch hold samples of one `key(sample)`, which later stages find in `__group__`.
+
+        A key that is too rare to fill a batch in time gets a short one.
+
+        Args:
+            key: gives text, a number, None or a tuple of them.
+            pool: how many samples may wait for their batch. By default 4,096, or as many as fit the mix's `buffer`.
+        """
+        return self._pooled("group_by", key, pool)
+
+    def _pooled(self, rule: Literal["sort_by", "group_by"], function: Callable[[Any], Any], pool: int | None) -> Self:
+        pooling = Pooling(rule, None if pool is None else Pooling.checked_size(pool))
+        return self._then(dataclasses.replace(Stage.of(rule, function, "pooled", custom=False), settings=pooling))
+
+
+def _tokens_in(document: Document) -> int:
+    return document.size
+
+
+def _nothing(sample: Any) -> None:
+    return None

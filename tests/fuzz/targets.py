@@ -17,9 +17,11 @@ from streammix.catalog.tables import IndexFolder, encode_manifest, scan
 from streammix.errors import StreamMixError
 from streammix.formats.tar.format import Tar
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.deal import Cursor, Itinerary, Place
+from streammix.plan.deal import Cursor, Place
+from streammix.plan.itinerary import Itinerary
 from streammix.plan.layout import Facts
 from streammix.plan.recipe import Recipe, Schedule
+from streammix.plan.resuming import resume
 from streammix.plan.state import load_state, seal
 from streammix.settings import Limits
 from tests.support.memory import (
@@ -157,7 +159,7 @@ def _saved_state(source: str, recipe: int, dealt_again: bool) -> str:
     blueprint = _blueprint(source, recipe)
     cursors = {lane: dict.fromkeys(blueprint.sources, Cursor(Place(lane, 0, 0), 1, 0, True)) for lane in range(2)}
     state = replace(blueprint.start(_TOPOLOGIES[0]).moved(cursors), step=4, batch=4, epoch_step=4, epoch_length=20)
-    return json.dumps(seal(blueprint.resume(state, Topology(0, 1, 3)) if dealt_again else state))
+    return json.dumps(seal(resume(blueprint, state, Topology(0, 1, 3)) if dealt_again else state))
 
 
 def _slots(node):
@@ -184,18 +186,20 @@ def check_state(data: bytes) -> None:
             else:
                 node[key] = number >> (0, 0, 0, 4, 24, 44, 56, 61)[how % 8]
     # Work just within the real limit ends, but takes so long under atheris that it would pass for a hang.
-    with patch("streammix.plan.deal._MOST_OPEN_PASSES", 100):
+    with patch("streammix.plan.itinerary.MOST_OPEN_PASSES", 100):
         resume_and_walk(seal(body, 2), source, choice >> 3 & 3, _TOPOLOGIES[choice >> 5 & 3])
 
 
 def resume_and_walk(stored: dict, name: str, recipe: int, topology: Topology) -> None:
     with suppress(StreamMixError), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        state = _blueprint(name, recipe).resume(load_state(stored), topology)
+        state = resume(_blueprint(name, recipe), load_state(stored), topology)
         source = state.sources[name]
         for lane in state.lanes_of(topology.rank):
             place = source.cursors.get(lane, Cursor()).place
-            for _, piece in islice(Itinerary(source.layout, source.deal).windows(lane, place), 3):
+            for _, piece in islice(
+                Itinerary(source.layout, source.deal, share=source.shares.get(lane)).windows(lane, place), 3
+            ):
                 assert 0 <= piece.start < piece.stop <= source.layout.units
 
 

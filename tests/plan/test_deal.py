@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from streammix import Schedule
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.deal import Cursor, Itinerary
+from streammix.plan.deal import Cursor
+from streammix.plan.itinerary import Itinerary
 from streammix.plan.layout import Facts
 from streammix.plan.quota import Quota
 from streammix.plan.recipe import Recipe
+from streammix.plan.resuming import resume, stored
 from streammix.plan.state import load_state, seal
 
 
@@ -21,7 +23,7 @@ def unit_size(layout, unit):
 
 def serve(source, lane):
     start = source.cursors[lane]
-    for place, piece in Itinerary(source.layout, source.deal).windows(lane, start.place):
+    for place, piece in Itinerary(source.layout, source.deal, share=source.shares.get(lane)).windows(lane, start.place):
         units = range(piece.start, piece.stop)
         samples = [(piece.pass_number, unit, n) for unit in units for n in range(unit_size(source.layout, unit))]
         for served, sample in enumerate(samples[piece.first : piece.last : piece.step], 1):
@@ -34,7 +36,7 @@ def run(blueprint, saved, world_size, workers, steps):
     by_step, states = defaultdict(list), []
     for rank in range(world_size):
         topology = Topology(rank, world_size, workers)
-        state = blueprint.resume(load_state(saved), topology) if saved else blueprint.start(topology)
+        state = resume(blueprint, load_state(saved), topology) if saved else blueprint.start(topology)
         source = state.sources["a"]
         quota, lanes = Quota(source.deal.spans, state.lanes), {lane: serve(source, lane) for lane in source.cursors}
         for step in range(steps):
@@ -43,7 +45,8 @@ def run(blueprint, saved, world_size, workers, steps):
                 sample, source.cursors[batch % state.lanes] = next(lanes[batch % state.lanes])
                 by_step[step].append(sample)
         state.sources["b"].cursors.clear()  # computable, so it needs none
-        states.append(seal(replace(state, step=state.step + steps, batch=state.batch + steps * world_size)))
+        state = replace(state, step=state.step + steps, batch=state.batch + steps * world_size)
+        states.append(seal(stored(blueprint, state)))
     return [by_step[step] for step in range(steps)], states
 
 
@@ -79,7 +82,7 @@ def test_an_uncounted_source_neither_repeats_nor_skips_in_any_history(shards, wh
         served += [sample for step in samples for sample in step]
     opened = max((sample[0] for sample in served), default=0)
     # One lane serves what is left in the order of the passes, so it completes each before it opens the next.
-    last = blueprint_for(facts, [1, 9]).resume(load_state(states), Topology()).sources["a"]
+    last = resume(blueprint_for(facts, [1, 9]), load_state(states), Topology()).sources["a"]
     for sample, _ in serve(last, 0):
         if sample[0] > opened:
             break

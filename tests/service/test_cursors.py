@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from streammix.errors import StateError
 from streammix.mix import supply_of
 from streammix.plan.blueprint import Topology
+from streammix.plan.resuming import resume
 from streammix.plan.state import State, load_state
 from streammix.service.admission import Admission
 from streammix.service.outlet import outlet
@@ -61,7 +62,7 @@ def test_a_damaged_cursor_is_refused(url):
 def redealt(folder):
     """A lane's state with a pool, as plain data."""
     _, states = run_ranks(partial(make_mix, folder), 2, 3)
-    state = supply_of(make_mix(folder)).blueprint.resume(load_state(states), Topology(0, 3))
+    state = resume(supply_of(make_mix(folder)).blueprint, load_state(states), Topology(0, 3))
     assert all(source.deal.pool for source in state.sources.values())
     return json.loads(msgspec.json.encode(state))
 

@@ -64,6 +64,16 @@ class Tray:
         return None
 
 
+@contextmanager
+def no_tray() -> Iterator[None]:
+    """For images that may be kept beyond the batch that is being made."""
+    outer, _current.tray = getattr(_current, "tray", None), None
+    try:
+        yield
+    finally:
+        _current.tray = outer
+
+
 def empty_image(name: str, shape: tuple[int, ...]) -> np.ndarray:
     """For the field of that name in the next sample."""
     tray: Tray | None = getattr(_current, "tray", None)

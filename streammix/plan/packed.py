@@ -1,0 +1,58 @@
+"""Long lists in few bytes, for states."""
+
+import hashlib
+import zlib
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from streammix.errors import StateError
+
+T = TypeVar("T")
+
+Bits = NDArray[np.bool_]
+
+_LARGEST = 1 << 28
+
+
+def digest(*values: Any) -> str:
+    return hashlib.blake2b(msgspec.json.encode(values), digest_size=6).hexdigest()
+
+
+def pack(values: list[Any]) -> bytes:
+    return zlib.compress(msgspec.json.encode(values))
+
+
+def unpack(packed: bytes, kind: type[list[T]], size: int) -> list[T]:
+    try:
+        values = msgspec.json.decode(_expanded(packed, _LARGEST), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise damaged() from None
+    if len(values) != size:
+        raise damaged()
+    return values
+
+
+def pack_bits(bits: Bits) -> bytes:
+    return zlib.compress(np.packbits(bits).tobytes(), 1) if bits.any() else b""
+
+
+def unpack_bits(packed: bytes, size: int) -> Bits:
+    if not packed:
+        return np.zeros(size, bool)
+    if len(plain := _expanded(packed, size // 8 + 2)) != -(-size // 8):
+        raise damaged()
+    return np.unpackbits(np.frombuffer(plain, np.uint8), count=size).view(bool)
+
+
+def _expanded(packed: bytes, most: int) -> bytes:
+    try:
+        return zlib.decompressobj().decompress(packed, most)
+    except zlib.error:
+        raise damaged() from None
+
+
+def damaged() -> StateError:
+    return StateError("The state contradicts itself. Resume from an earlier checkpoint.")

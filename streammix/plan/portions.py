@@ -1,0 +1,83 @@
+"""What each source owes to each batch of one lane."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+
+from streammix.plan.blueprint import Blueprint
+from streammix.plan.deal import Cursor
+from streammix.plan.order import derive
+from streammix.plan.quota import GOLDEN, ONE, Quota, phase_step
+from streammix.plan.state import State
+from streammix.plan.steering import Change
+
+_LEEWAY = 2  # steps that a source may fall behind another before it takes that one's turn
+_LARGEST_DEBT = 2**62
+
+
+class Portions:
+    """Until the run is steered, the deals' spans give the counts. From then on a lane keeps each source's *debt*."""
+
+    def __init__(self, blueprint: Blueprint, state: State) -> None:
+        self._blueprint, self._state, self._steering = blueprint, state, state.steering
+        self._names, lane = blueprint.recipe.names, state.batch % state.lanes
+        self._began = min(source.deal.began for source in state.sources.values())
+        self._salt = derive(state.seed, "quantile")
+        self.quotas = {name: Quota(state.sources[name].deal.spans, state.lanes) for name in self._names}
+        self.debts = {name: state.sources[name].cursors.get(lane, Cursor()).debt for name in self._names}
+
+    def steer(self, change: Change) -> None:
+        """No batch before the change's step may be still to come."""
+        steering = self._steering or self._blueprint.steering(change.step, self._state)
+        self._steering = steering.then(change, change.step)
+
+    def shares(self, batch: int) -> dict[str, int] | None:
+        """None while the spans hold."""
+        if not self._steering or (step := self._step(batch)) < self._steering.since:
+            return None
+        return dict(zip(self._names, self._steering.shares_at(step) or self._blueprint.recipe.at(step), strict=True))
+
+    def is_active(self, name: str, batch: int) -> bool:
+        shares = self.shares(batch)
+        return self.quotas[name].is_active(batch) if shares is None else bool(shares[name])
+
+    def counts(self, batch: int) -> dict[str, int]:
+        """Each is its share rounded down, or up where the debt is greatest."""
+        if (shares := self.shares(batch)) is None:
+            return {name: quota.count(batch) for name, quota in self.quotas.items()}
+        counts, debts = {name: share // ONE for name, share in shares.items()}, self.debts
+        fractional = [name for name, share in shares.items() if share % ONE]
+        for name in fractional:
+            debts[name] += shares[name] % ONE
+        fractional.sort(key=debts.__getitem__, reverse=True)
+        for name in fractional[: sum(shares.values()) // ONE - sum(counts.values())]:
+            counts[name] += 1
+            debts[name] -= ONE
+        return counts
+
+    def source(self, batch: int, shares: Mapping[str, int]) -> str:
+        """The one source of this step. The ranks' lanes have been through the same steps, so they agree."""
+        phase = self._step(batch) * phase_step(self._state.lanes // self._state.world_size) % ONE
+        due = self._names[bisect_right(list(accumulate(shares.values()))[:-1], phase)]
+        active = [name for name, share in shares.items() if share]
+        chosen = max(active, key=lambda name: self.debts[name] + shares[name] + _LEEWAY * ONE * (name == due))
+        self.settle(shares, {chosen: 1})
+        return chosen
+
+    def settle(self, shares: Mapping[str, int], given: Mapping[str, float]) -> None:
+        """After a batch to which the sources gave so many samples, steps or units of length."""
+        scale = sum(given.values()) * ONE / sum(shares.values())
+        for name, share in shares.items():
+            debt = self.debts[name] + round(share * scale - given.get(name, 0) * ONE)
+            self.debts[name] = max(-_LARGEST_DEBT, min(_LARGEST_DEBT, debt))
+
+    def quantile(self, batch: int) -> float:
+        """From 0 to 1: the same on all ranks at a step, and a golden step further at the lane's next batch."""
+        lanes, world_size = self._state.lanes, self._state.world_size
+        turn, place = divmod(batch - self._began, lanes)
+        # Pinned lanes promise the same batches on any world size, so theirs cannot tell the steps of a turn apart.
+        shift = 0 if self._blueprint.lanes else place // world_size * world_size * ONE // lanes
+        return (turn * GOLDEN + shift + self._salt) % ONE / ONE
+
+    def _step(self, batch: int) -> int:
+        return (batch - (self._steering.offset if self._steering else 0)) // self._state.world_size

@@ -1,0 +1,136 @@
+"""Windows of a source that is shared by bytes: a sample that crosses a window's border is served there in part."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from streammix.catalog.fetching import PAGE, Located, runs
+from streammix.formats.protocol import Bench, Block, Found, Part
+from streammix.plan.deal import Piece
+from streammix.plan.layout import BLOCK_STEP, LARGEST_BLOCK
+from streammix.plan.order import Numbers, block_order
+from streammix.readers.counted import CountedReader
+from streammix.readers.reader import PART
+from streammix.readers.stock import Listed
+from streammix.readers.uncounted import Gathered, UncountedReader
+from streammix.readers.windows import WindowReader
+
+_FIRST_LOOK = 64 << 10  # bytes before a block
+
+
+class _Sliced(WindowReader):
+    def _stretches(self, piece: Piece) -> list[tuple[int, int]]:
+        """The window's units, in stored order."""
+        layout, units = self._layout, np.arange(piece.start, piece.stop)
+        together = layout.slicing.together if layout.slicing else 1
+        if course := self._course(piece, self._shards.starts // BLOCK_STEP):
+            units = np.sort(course.stored(course.places(piece.start, piece.stop, together)))
+        elif self._shuffle:
+            units = np.sort(block_order(piece.start, piece.stop, layout.units, together, self._pass_seed(piece)))
+        return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(np.diff(units) != 1)]
+
+    def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
+        return super()._bench_for(piece, with_room=False)  # the samples are made at once, so that they can be marked
+
+    def _before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
+        """The share of a sample that is served before a border. `scale` turns the three into stored bytes."""
+        if border <= start:
+            return Fraction(0)
+        short = (end - border) * scale < (self._layout.slicing.tail if self._layout.slicing else 1)
+        return Fraction(1) if short else (border - start) / Fraction(end - start)
+
+
+class CountedSlices(_Sliced, CountedReader):
+    def _parts(self, piece: Piece) -> Iterator[tuple[Numbers, bool]]:
+        borders = [unit * BLOCK_STEP for stretch in self._stretches(piece) for unit in stretch]
+        places = list((map if self._local else self._bench.each)(self._place, borders))
+        parts: list[list[tuple[Fraction, Fraction]]] = []
+        for low, high in zip(places[::2], places[1::2], strict=True):
+            if low < high and parts and math.ceil(parts[-1][-1][1]) <= low:
+                parts[-1].append((low, high))
+            elif low < high:  # a load cannot hold one sample twice
+                parts.append([(low, high)])
+        for part in parts:
+            self._cuts = {
+                number: (max(Fraction(0), low - number), min(Fraction(1), high - number))
+                for low, high in part
+                for number in (math.floor(low), math.ceil(high) - 1)
+                if not low <= number <= high - 1
+            }
+            numbers = np.concatenate([np.arange(math.floor(low), math.ceil(high)) for low, high in part])
+            # Shards that are read from their start stay open, so only a few are taken at a time.
+            shards = self._index.firsts.searchsorted(numbers, "right") - 1
+            few = self._open_at_once(piece) if self._index.is_whole(int(shards[0])) else len(self._index.firsts)
+            yield from ((numbers[low:high], False) for low, high in runs(np.diff((shards - shards[0]) // few) != 0))
+
+    def _place(self, border: int) -> Fraction:
+        """The number of samples before a byte of the shards laid end to end."""
+        starts, firsts = self._shards.starts, self._index.firsts
+        shard = int(starts.searchsorted(border, "right")) - 1
+        if border == starts[shard] or not (samples := int(firsts[shard + 1] - firsts[shard])):
+            return Fraction(int(firsts[shard]))
+        bounds = partial(self._bounds, shard)
+        scale = Fraction(int(starts[shard + 1] - starts[shard]), max(1, bounds(samples - 1)[1]))
+        inner = (border - int(starts[shard])) / scale
+        number = bisect_right(range(samples - 1), math.floor(inner), key=lambda number: bounds(number)[1])
+        return int(firsts[shard]) + number + self._before(inner, *bounds(number), scale)
+
+    def _bounds(self, shard: int, number: int) -> tuple[int, int]:
+        start, end = self._pages(shard, number // PAGE)[number % PAGE].tolist()
+        return start, end
+
+    def _samples(self, load: Located, chosen: Numbers, piece: Piece) -> Listed:
+        stock = super()._samples(load, chosen, piece)
+        samples = stock.take(len(stock))
+        for sample, number in zip(samples, load.numbers[chosen].tolist(), strict=True):
+            if number in self._cuts:
+                sample[PART] = self._cuts[number]
+        return Listed(samples)
+
+
+class UncountedSlices(_Sliced, UncountedReader):
+    def _unshuffled(self, piece: Piece, bench: Bench) -> Iterator[Gathered]:
+        outer = [block for stretch in self._stretches(piece) for block in self._blocks(*stretch)]
+        inner = [
+            [(shard, Block(file, at, min(stop, at + LARGEST_BLOCK))) for at in range(start, stop, LARGEST_BLOCK)]
+            for shard, (file, start, stop) in outer
+        ]
+        read = iter(self._read_each([block for blocks in inner for block in blocks], bench))
+        parts: list[Part] = []
+        for (shard, block), blocks in zip(outer, inner, strict=True):
+            own = [part for _ in blocks for part in next(read)]
+            parts += own if self._shards.wholes[shard] else self._cut(block, _founds(own), bench)
+        del read, own
+        yield from self._loads_of(parts, piece)
+
+    def _cut(self, block: Block, founds: list[Found], bench: Bench) -> list[Found]:
+        """The samples that start in the block, after the one that reaches into it, with their parts marked."""
+        tail = self._layout.slicing.tail if self._layout.slicing else 1
+        if block.start and not (founds and founds[0].starts[0] < block.start + tail):
+            founds = self._reaching_in(block, bench) + founds
+        for found, place in ((founds[0], 0), (founds[-1], -1)) if founds else ():
+            part = tuple(self._before(border, found.starts[place], found.ends[place]) for border in block[1:])
+            if type(sample := found.entries[place]) is dict and part[1] - part[0] < 1:
+                sample[PART] = part
+        return founds
+
+    def _reaching_in(self, block: Block, bench: Bench) -> list[Found]:
+        stop, reach = block.start, _FIRST_LOOK
+        while stop:
+            earlier = Block(block.file, max(0, stop - reach), stop)
+            if founds := _founds(self._shards.format.read_blocks(bench, [earlier])[0]):
+                last = Found(founds[-1].entries[-1:], founds[-1].starts[-1:], founds[-1].ends[-1:])
+                reaches = type(last.entries[0]) is dict and self._before(block.start, last.starts[0], last.ends[0]) < 1
+                return [last] * reaches
+            stop, reach = earlier.start, min(2 * reach, LARGEST_BLOCK)
+        return []
+
+
+def _founds(parts: list[Part]) -> list[Found]:
+    """Without a room, there are no offsets."""
+    each = (found for part in parts for found in (part if isinstance(part, Iterator) else [part]))
+    return [found for found in each if isinstance(found, Found) and found.entries]
