@@ -124,6 +124,7 @@ class _PlainCopies(Store):
 
     def __init__(self, access: Access, index: Index) -> None:
         super().__init__(access)
+        self._grain = index.format.grain
         self._wholes = {file: index.entries[shard] for shard, file in enumerate(index.files) if index.is_whole(shard)}
 
     def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes:
@@ -135,7 +136,7 @@ class _PlainCopies(Store):
             """All of the shard is stored, since its next sample would cost as much again."""
             # A local shard's stored bytes bypass the cache, where they would push the plain copies out.
             direct = Store(Access(limits=self.limits)) if is_local(file.url) else self
-            source, starts = Expanded(direct, file, SCAN_CHUNK), range(0, entry.extent, CHUNK)
+            source, starts = Expanded(direct, file, SCAN_CHUNK, grain=self._grain), range(0, entry.extent, CHUNK)
             with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
                 plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
                 source.verify(not entry.damaged)

@@ -25,10 +25,10 @@ class ByteFormat(ShardFormat):
         """`data` lies at `start`, and holds whole samples."""
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
-        yield from self.entries(Expanded(store, file, chunk))
+        yield from self.entries(Expanded(store, file, chunk, grain=self.grain))
 
     def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
-        yield from self.entries(source := Expanded(store, file, SCAN_CHUNK, advance))
+        yield from self.entries(source := Expanded(store, file, SCAN_CHUNK, advance, self.grain))
         if source.compressed:
             note("sequential", " (compressed)")
 
@@ -36,7 +36,7 @@ class ByteFormat(ShardFormat):
         return min(MOST_EXPANSION * file.size, decompressor_bytes(store.read(file, 0, 64)))
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
-        source = Expanded(store, file, SCAN_CHUNK, advance)
+        source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)
         bounds: list[int] = []
         keys, problems, joined, prefix = [], [], False, len(self.prefix(file))
         for found in self.entries(source):
@@ -59,7 +59,7 @@ class ByteFormat(ShardFormat):
 class _Opened:
     def __init__(self, format: ByteFormat, bench: Bench, file: File) -> None:
         self._format, self._store, self._turn, self._file = format, bench.store, bench.turn, file
-        self._source = Expanded(bench.store, file, bench.chunk) if bench.chunk else None
+        self._source = Expanded(bench.store, file, bench.chunk, grain=format.grain) if bench.chunk else None
 
     def read(self, bounds: Bounds, room: Room | None) -> Found:
         start, stop = int(bounds[0, 0]), int(bounds[-1, 1])

@@ -54,14 +54,17 @@ class _Ranges(io.RawIOBase):
 
 
 class Expanded:
-    """A shard's bytes after decompression, read forwards only."""
+    """A shard's bytes after decompression, read forwards only. Damage is located to within `grain` bytes."""
 
-    def __init__(self, store: Store, file: File, chunk: int, advance: Advance = lambda _: None) -> None:
+    def __init__(
+        self, store: Store, file: File, chunk: int, advance: Advance = lambda _: None, grain: int = _CAREFUL_STEP
+    ) -> None:
         self.file, self.chunk, self.limits = file, chunk, store.limits
         self.position = 0
         self.damage: Damage | None = None  # why decompression ended early
         self.corrupt = False  # not merely cut, so the bytes before the damage may be wrong too
-        self.store, self._advance, self._careful = store, advance, False
+        self.store, self._advance, self._grain = store, advance, grain
+        self._step = 0  # once a read has failed
         self._stream, self.compressed = self._open()
 
     def _open(self) -> tuple[Any, bool]:
@@ -78,11 +81,11 @@ class Expanded:
             except (StreamMixError, CancelledError, MemoryError):
                 raise
             except Exception as error:  # each decompressor has its own class
-                if self._careful:
+                if self._step == self._grain:
                     self.corrupt = not isinstance(error, EOFError)
                     what = f"it fails to decompress after byte {self.position:,} ({describe(error)})"
                     self.damage = Damage(self.position, f"is cut short or damaged: {what}")
-                self._careful, self._stream = True, None
+                self._step, self._stream = self._grain if self._step else _CAREFUL_STEP, None
                 continue
             if not part:
                 break
@@ -96,7 +99,7 @@ class Expanded:
             self._stream, left = self._open()[0], self.position
             while left and (passed := self._stream.read1(min(left, 1 << 20))):
                 left -= len(passed)
-        step = _CAREFUL_STEP - self.position % _CAREFUL_STEP if self._careful else most
+        step = self._step - self.position % self._step if self._step else most
         part: bytes = self._stream.read1(min(most, step))
         return part
 

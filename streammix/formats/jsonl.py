@@ -26,7 +26,7 @@ _LONGEST_LINE = 256_000_000  # unless member_bytes is set: only reading a line t
 _USUAL_LIMIT = Limits().member_bytes
 _OURS = frozenset(("__key__", "__place__", "__url__"))
 _NUMBERS = frozenset((int, float))
-_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{(?P<ends>\r?\n)?")
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -159,7 +159,10 @@ def _columns_in(found: Found) -> frozenset[str]:
 
 
 def _unlike(head: bytes) -> Damage | None:
-    return None if _OBJECT.match(head) else impostor(head, "JSON Lines")
+    if not (start := _OBJECT.match(head)):
+        return impostor(head, "JSON Lines")
+    indented = Damage(0, "starts with an object that spans several lines", "Write one a line, as `jq -c .` does")
+    return indented if start["ends"] else None
 
 
 def _odd_line(line: bytes, whose: str, start: int) -> Sample | Problem | None:

@@ -12,7 +12,6 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 from streammix import IndexedShards, Limits, Loader, Mix, Shards
 from streammix.catalog.shardset import ShardSet
@@ -234,12 +233,3 @@ def test_random_access_by_position_and_key(tmp_path, suffix):
     assert rows[rows[55]["__key__"]] == rows[55]
     with pytest.raises(KeyError, match="A key is FILE:"):
         rows["nothing"]
-
-
-def test_the_hubs_image_columns_are_decoded(tmp_path):
-    Image.new("RGB", (6, 4), "red").save(file := io.BytesIO(), "png")
-    write(tmp_path, [[{"photo": {"bytes": file.getvalue(), "path": None}, "label": 3}]], ".parquet")
-    [row] = Shards(tmp_path).decode("pil")
-    assert (row["photo"].size, row["label"]) == ((6, 4), 3)
-    [row] = Shards(tmp_path).decode()
-    assert row["photo"] == file.getvalue()

@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, encode_manifest, scan
-from streammix.errors import StreamMixError
+from streammix.errors import ShardError, StreamMixError
+from streammix.formats.jsonl import JsonLines
+from streammix.formats.protocol import Bench, Block
 from streammix.formats.tar.format import Tar
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.deal import Cursor, Place
@@ -88,6 +90,62 @@ def tar_seeds() -> list[bytes]:
     tars = [tar[: -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024] for tar in tars]
     tars += tars[3][:2048] + bytes(1024) + tars[4][-3072:], gzip.compress(tars[0], mtime=0)
     return [tar + bytes([65, 12 + way]) for tar in tars for way in range(4)]
+
+
+def _json_rows(data: bytes) -> list[dict]:
+    """By Python's own parser, a line at a time."""
+    rows, start = [], 0
+    for line in data.split(b"\n"):
+        with suppress(ValueError, RecursionError):
+            if type(row := json.loads(line.decode("utf-8-sig"))) is dict:
+                rows.append(row | {"__key__": f"shard.tar:{start}", "__url__": URL})
+        start += len(line) + 1
+    return rows
+
+
+def _as_text(rows: list[dict]) -> str:
+    """So that NaN equals itself, and a whole number in an array of floats the number that was written."""
+
+    def number(text: str) -> float | int:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    return repr(json.loads(json.dumps(rows, default=lambda array: array.tolist()), parse_float=number))
+
+
+def check_jsonl(data: bytes) -> None:
+    """The last two bytes choose the sizes of chunks and blocks. Every way to read must give the rows that json does."""
+    data, (chunk, block), format = data[:-2], data[-2:].rjust(2), JsonLines()
+    store = MemoryStore({URL: data}, LIMITS)
+    file = store.stat(URL)
+    with suppress(ShardError, RecursionError):  # a line over the limit; a row too deep to compare
+        founds = list(format.read(store, file, 16 + 4 * chunk))
+        rows, problems = (
+            _as_text([row for one in founds for row in one.samples()]),
+            [text for one in founds for text in one.problems()],
+        )
+        if not format.is_whole(store, file):
+            size = max(1 + block, len(data) // 16)
+            blocks = [Block(file, start, min(len(data), start + size)) for start in range(0, len(data), size)]
+            parts = [part for [part] in format.read_blocks(Bench(store, chunk), blocks)]
+            assert _as_text([row for part in parts for row in part.samples()]) == rows == _as_text(_json_rows(data))
+            assert [problem for part in parts for problem in part.problems()] == problems
+        entry, table = scan(store, format, file, "shard.tar", int)
+        index = Index(format, [file], [entry], [IndexFolder("/index")], {entry.table: table})
+        if 0 < entry.samples <= 8:
+            assert _as_text(indexed_samples(store, index)) == rows
+
+
+def jsonl_seeds() -> list[bytes]:
+    lines = b'\xef\xbb\xbf{"a": [1, 2.5e3], "b": "\\ud83d\xc3\xa9"}\r\n\n{"a": [NaN], "c": {}}\n[1]\n{"a": [7, -0]}'
+    return [
+        data + b"\1\5"
+        for data in (
+            lines,
+            gzip.compress(lines, mtime=0),
+            b'[{"a": 1}]',
+            b'{"a": [1e400, 18446744073709551615]}\n' * 20,
+        )
+    ]
 
 
 @cache
@@ -207,4 +265,9 @@ def state_seeds() -> list[bytes]:
     return [bytes([choice, choice]) + _EDIT.pack(17 * choice, 7, 0) * (choice % 3) for choice in range(128)]
 
 
-TARGETS = {"tar": (check_tar, tar_seeds), "index": (check_index, index_seeds), "state": (check_state, state_seeds)}
+TARGETS = {
+    "tar": (check_tar, tar_seeds),
+    "jsonl": (check_jsonl, jsonl_seeds),
+    "index": (check_index, index_seeds),
+    "state": (check_state, state_seeds),
+}

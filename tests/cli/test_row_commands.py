@@ -1,0 +1,53 @@
+"""The commands and mix files on Parquet and JSON Lines."""
+
+import io
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from streammix import Mix
+from tests.support.shards import write_rows
+
+
+def rows(count):
+    return [{"text": f"row {n} " * 20, "ids": [n, 1], "score": n / 2} for n in range(count)]
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json.gz"])
+def test_index_check_plan_and_peek_take_rows(report, suffix):
+    paths = write_rows("web", [rows(30), rows(10)], suffix)
+    assert report("index", "web")["sources"]["web"]["samples"] == 40
+    checked = report("check", *paths)["sources"]["web"]
+    assert (checked["samples"], list(checked["fields"])) == (40, ["text", "ids", "score"])
+    assert report("plan", "web:8", "--ranks", 1, "--workers", 0)["epoch_steps"] == 5
+    assert report("peek", "web:8")["fields"]["web"]["text"]["example"].startswith("row ")
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
+def test_plan_estimates_rows_that_it_does_not_count(report, monkeypatch, suffix):
+    monkeypatch.setattr("streammix.cli.planning.survey.COUNTED_FREELY", 0)
+    write_rows("web", [rows(300)] * 3, suffix)
+    source = report("plan", "web:8")["sources"]["web"]
+    assert (source["estimated"], source["samples"]) == (True, pytest.approx(900, rel=0.1))
+
+
+def test_a_mix_file_names_the_format_and_the_columns_and_check_holds_rows_to_them(report):
+    [path] = write_rows("web", [[*rows(3), {"body": ""}]], ".jsonl")
+    Path("web/a.txt").write_text(path.read_text() + "oops\n")
+    table = 'urls = "web/*.txt"\nformat = "jsonl"\ncolumns = ["text"]\ncount = 3\non_error = "skip"'
+    Path("m.toml").write_text(f"[sources.web]\n{table}")
+    assert next(iter(Mix.from_file("m.toml"))).keys() == {"text", "__key__", "__url__", "__source__"}
+    found = {
+        one["kind"]: one["examples"][0] for one in report("check", "m.toml", status=1)["sources"]["web"]["findings"]
+    }
+    assert "a.txt has a bad line at byte" in found["damage"]
+    assert "no column 'text', only ['body']" in found["missing-field"]
+
+
+def test_check_and_peek_look_into_the_hubs_image_columns(run, report):
+    Image.new("RGB", (6, 4)).save(file := io.BytesIO(), "png")
+    for name, data in ("sound", file.getvalue()), ("cut", file.getvalue()[:40]):
+        write_rows(name, [[{"image": {"bytes": data, "path": None}}]], ".parquet")
+    assert "PNG 6 x 4" in run("peek", "sound:1", "--image", "batch.png").out
+    assert report("check", "cut", status=1)["sources"]["cut"]["findings"][0]["kind"] == "undecodable"
