@@ -13,7 +13,6 @@ from streammix.readers.crew import Crew
 from streammix.readers.joined import Matcher, slot
 from streammix.readers.reader import Chunk, Data, Reader, Seat
 from streammix.readers.sliced import CountedSlices, UncountedSlices
-from streammix.readers.stock import Listed
 from streammix.readers.uncounted import UncountedReader
 from streammix.readers.windows import Load, WindowReader
 from streammix.storage.listing import relative_names
@@ -54,9 +53,9 @@ class ShardData(Data):
         def matched(window: Window, load: Load) -> tuple[Window, Load]:
             if not (matchers and load.samples):
                 return window, load
-            samples, order = load.samples.take(len(load.samples)), reader.shard_order(window.piece)
+            samples, order = load.samples.heads(), reader.shard_order(window.piece)
             problems = [problem for matcher in matchers for problem in matcher.match(samples, order)]
-            return window, Load(Listed(samples), load.problems + problems)
+            return window, Load(load.samples, load.problems + problems)
 
         loads = (matched(window, load) for window in windows for load in reader.loads(window.piece))
         return _Prefetcher(self.shards, [store, *(matcher.store for matcher in matchers)], seat.crew, loads)

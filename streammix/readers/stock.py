@@ -15,6 +15,9 @@ class Stock(Protocol):
 
     def take(self, most: int) -> list[Sample]: ...
 
+    def heads(self) -> list[Sample]:
+        """For each sample a dict with at least its `__key__` and `__url__`. What is put there is served with it."""
+
 
 class Listed:
     """Samples that are made already. Taking them lets go of them."""
@@ -25,6 +28,9 @@ class Listed:
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def heads(self) -> list[Sample]:
+        return self._samples
 
     def take(self, most: int) -> list[Sample]:
         taken = self._samples[: -most - 1 : -1]
@@ -48,9 +54,20 @@ class Tabled:
         ranges = [p.ranges if isinstance(p, Offsets) else np.zeros((len(p), 2 * len(fields)), np.int64) for p in parts]
         owners = np.repeat(np.arange(len(parts)), sizes)
         self._table = np.column_stack([chosen, owners[chosen], np.concatenate(ranges)[chosen]])
+        self._made: Listed | None = None  # the heads, once they were asked for
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def heads(self) -> list[Sample]:
+        if self._made is None:
+            self._made = Listed([self._head(place, owner) for place, owner in self._table[:, :2].tolist()])
+        return self._made.heads()
+
+    def _head(self, place: int, owner: int) -> Sample:
+        if isinstance(origin := self._origins[owner], str):
+            return {"__key__": self._keys[place], "__url__": origin}
+        return dict(origin[place - self._firsts[owner]])
 
     def take(self, most: int) -> list[Sample]:
         places, owners, *ranges = self._table[:most].T.tolist()
@@ -62,7 +79,9 @@ class Tabled:
                 sample[field] = memory[start:stop]
         for number, origin in enumerate(origins):
             if not isinstance(origin, str):  # a made sample; a copy, since stages may add much to it
-                samples[number] = dict(origin[places[number] - self._firsts[owners[number]]])
+                samples[number] = self._head(places[number], owners[number])
+        for sample, head in zip(samples, self._made.take(most), strict=True) if self._made else ():
+            sample.update(head)
         return samples
 
 

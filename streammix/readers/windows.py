@@ -31,7 +31,7 @@ class WindowReader(ABC):
         self._local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
         each = partial(crew.read_each, local=self._local)
         self._bench = Bench(store, layout.typical, turn=crew.turn, each=each, parse=crew.parse)
-        self._arena = Arena() if layout.block and not layout.group else None  # a join needs all samples made
+        self._arena = Arena() if layout.block else None
 
     @abstractmethod
     def loads(self, piece: Piece) -> Iterator[Load]:

@@ -52,6 +52,17 @@ def test_each_sample_gets_its_own_row_from_twins_of_any_format(tmp_path, keys, s
     assert shuffled != wanted == sorted(shuffled, key=lambda sample: sample["__key__"])
 
 
+@counted_or_not
+@pytest.mark.parametrize("payload", [(20, 40), (20_000, 21_000)])
+def test_samples_that_are_made_only_when_served_get_their_rows_too(tmp_path, index, payload):
+    keys = write_source(tmp_path / "a", [110, 90], payload=payload)
+    write_twins(tmp_path / "b", keys, ".jsonl")
+    plain = Shards(tmp_path / "a", index=index)
+    served = take(mix(plain.join(Shards(tmp_path / "b", columns="caption"), on="key"), 50, buffer="12MB"), 4)
+    joined = {sample["__key__"]: sample for batch in served for sample in batch}
+    assert joined == {one["__key__"]: one | {"caption": f"of {one['__key__']}", "__source__": "0"} for one in plain}
+
+
 def test_rows_are_joined_on_a_column_whose_numbers_match_text(tmp_path):
     write_rows(tmp_path / "a", [[{"id": n, "text": "t"} for n in range(5)]], ".parquet")
     write_rows(tmp_path / "b", [[{"id": str(n), "score": n / 2} for n in (4, 2, 0, 1, 3)]], ".jsonl")
