@@ -42,7 +42,7 @@ def corpus(data: Path, kind: str) -> Path:
     def make(folder: Path) -> None:
         from webdataset import TarWriter
 
-        payloads = _texts() if kind == "text" else jpegs() if kind == "images" else _photos(kind)
+        payloads = texts() if kind == "text" else jpegs() if kind == "images" else _photos(kind)
         for source, shards in SHARDS.items():
             (folder / source).mkdir()
             for shard in range(shards):
@@ -81,7 +81,7 @@ def sample_bytes(data: Path, kind: str) -> float:
     return sum(shard.stat().st_size for shard in shards) / (len(shards) * SAMPLES_PER_SHARD[kind])
 
 
-def _texts() -> Iterator[bytes]:
+def texts() -> Iterator[bytes]:
     rng = random.Random(0)
     letters = bytes(rng.choices(b"   aaeeeiioonnttsshrdlucmfwypvbgk", k=1_000_000))
     while True:
