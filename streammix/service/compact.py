@@ -25,7 +25,7 @@ CHECKSUM_BYTES = 8
 
 # The digit is the form's version.
 _BATCH, _WAIT, _FAILURE, _END = b"1BAT", b"1WAI", b"1ERR", b"1END"
-_CARRIED = "The service carries bytes, text, numbers, arrays and tensors, also in lists, tuples and dicts"
+_CARRIED = "The service carries bytes, text, numbers, dates, arrays and tensors, also in lists, tuples and dicts"
 
 
 class Reader(Protocol):

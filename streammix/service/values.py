@@ -3,8 +3,12 @@
 import io
 import json
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from importlib import import_module
 from tokenize import TokenError
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -52,6 +56,14 @@ def _unpack_array(data: bytes) -> Any:
         raise ValueError("the array's header asks for more than there is") from None
 
 
+def _as_text(write: Callable[[Any], str], read: Callable[[str], Any]) -> Codec:
+    return Codec(lambda value: write(value).encode(), lambda data: read(data.decode()))
+
+
+def _iso(value: Any) -> str:
+    return str(value.isoformat())
+
+
 CODECS = {
     "bytes": Codec(bytes, bytes),
     "text": Codec(
@@ -63,12 +75,24 @@ CODECS = {
     "tensor": Codec(
         lambda tensor: _pack_array(tensor.numpy(force=True)), lambda data: torch.from_numpy(_unpack_array(data))
     ),
+    # What else a Parquet file's columns hold. A time's zone comes back as its offset.
+    "datetime.datetime": _as_text(_iso, datetime.fromisoformat),
+    "datetime.date": _as_text(_iso, date.fromisoformat),
+    "datetime.time": _as_text(_iso, time.fromisoformat),
+    "datetime.timedelta": _as_text(
+        lambda span: str(span // timedelta.resolution), lambda text: int(text) * timedelta.resolution
+    ),
+    "decimal.Decimal": _as_text(str, Decimal),
+    "uuid.UUID": _as_text(str, UUID),
+    "pandas.Timestamp": _as_text(_iso, lambda text: import_module("pandas").Timestamp(text)),
 }
 
 
 def codec_for(kind: type) -> str:
     if issubclass(kind, np.generic):
         return "scalar"
+    if (name := f"{kind.__module__.partition('.')[0]}.{kind.__name__}") in CODECS:
+        return name
     return {bytes: "bytes", str: "text", np.ndarray: "array", torch.Tensor: "tensor"}.get(kind, "json")
 
 

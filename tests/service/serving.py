@@ -3,17 +3,20 @@
 import asyncio
 import io
 import json
+import socket
+import socketserver
 import subprocess
 import sys
 import tarfile
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
-from streammix import Mix, Shards
+from streammix import Loader, Mix, RemoteMix, Shards
 from streammix.mix import supply_of
 from streammix.service.access import bearer
 from streammix.service.server import Caps, Server
+from tests.support.runs import take
 
 COUNTS = {"a": 5, "b": 3}
 
@@ -53,6 +56,53 @@ def serve_command(*words, port=0, **popen):
             yield process, url
         finally:
             process.kill()
+
+
+@contextmanager
+def relay(url, answer=lambda data, sent: data, request=lambda data: data):
+    """Yields a URL that leads to `url`. `answer` gets each piece that comes back, and how many bytes came before it."""
+
+    def forward(source, target, change):
+        sent = 0
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(change(data, sent))
+                sent += len(data)
+        for end in source, target:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port_of(url))) as behind:
+                asking = self.request, behind, lambda data, _: request(data)
+                threading.Thread(target=forward, args=asking, daemon=True).start()
+                forward(behind, self.request, answer)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def nobody():
+    """Yields a URL at which nothing listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
+
+
+def remote(url, **options):
+    return RemoteMix(url, **{"collate_fn": list} | options)
+
+
+def batches_of(mix, steps, **options):
+    with Loader(mix, **options) as loader:
+        return take(loader, steps)
 
 
 def port_of(url):

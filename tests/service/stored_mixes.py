@@ -29,3 +29,17 @@ def built_in_stages():
 def users_stages():
     printed = Shards(DIGITS / "printed", on_error="skip").decode(only=["cls"]).select(is_odd).map(tokenise)
     return Mix([printed.pack_tokens(50, field="ids", separator=0), range(9)], [3, 1], steps_per_epoch=100)
+
+
+def without_padding():
+    written = Shards(DIGITS / "handwritten", index=False, shuffle=False).decode_image("png", 4, flip=True)
+    printed = Shards(DIGITS / "printed").decode("l8").rename(image="png")
+    return Mix([written, printed], [3, 1], until="once", pad=False, buffer="1MB")
+
+
+def copies(sample, rng, *, most=5):
+    return [sample | {"__key__": f"{sample['__key__']}-{copy}"} for copy in range(2 + rng.integers(most))]
+
+
+def users_flat_map():
+    return Mix([Shards(DIGITS / "printed").flat_map(copies, rng=True)], [3], steps_per_epoch=100)

@@ -24,12 +24,16 @@ from tests.support.runs import run_ranks
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
 IDENTITY = Identity("id", "id")
-STORED = json.loads(Path(__file__).with_name("cursor-1.json").read_text())
+STORED = {
+    name: case
+    for version in (1, 2)
+    for name, case in json.loads(Path(__file__).with_name(f"cursor-{version}.json").read_text()).items()
+}
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_cursor_goes_on_when_it_is_sent_unchanged(name):
-    if name == "users_stages" and sys.version_info[:2] != (3, 11):
+    if name.startswith("users_") and sys.version_info[:2] != (3, 11):
         pytest.skip("the id of a user's function rests on the interpreter's bytecode")
     with serving(getattr(stored_mixes, name)()) as url:
         tar = ask(url, "/v1/stream?batches=1", STORED[name]["cursor"].encode())[1]
@@ -51,11 +55,17 @@ def test_a_damaged_cursor_is_refused(url):
         (b"1.%b.%b" % (packed(b" " * 50_000_000), position), 400, "expands to over"),
         (b"1.%b.%b" % (plan, packed(b'{"x":' + b"[" * 100_000)), 400, "damaged"),
         (b"1.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,[1,{}]]}}')), 400, "numbers"),
+        (
+            b"2.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,null,[9999999999]]}}')),
+            400,
+            "numb",
+        ),
         (cursor + b" " * (1 << 20), 413, "at most"),
     ]:
-        answer = ask(url, "/v1/stream?batches=1", body)
-        assert answer[0] == status
-        assert message in answer[1]
+        for route in "/v1/stream", "/v1/batches":
+            answer = ask(url, f"{route}?batches=1", body)
+            assert answer[0] == status
+            assert message in answer[1]
 
 
 @pytest.fixture

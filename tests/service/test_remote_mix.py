@@ -1,32 +1,27 @@
 import pickle
 import random
-import socket
 import time
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import partial
+from uuid import UUID
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from streammix import Limits, Loader, Mix, RemoteMix, Schedule, Shards
 from streammix.errors import ConfigError, SampleError, StateError, StorageError
-from tests.service.serving import make_mix, metric, port_of, serving
+from tests.service.serving import batches_of, make_mix, metric, nobody, port_of, remote, serving
 from tests.support.bucket import Bucket
 from tests.support.runs import assert_resumes_at_every_step, run_ranks, take
 from tests.support.shards import tar_bytes, write_source
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
-
-
-def remote(url, **options):
-    return RemoteMix(url, **{"collate_fn": list} | options)
-
-
-def batches_of(mix, steps, **options):
-    with Loader(mix, **options) as loader:
-        return take(loader, steps)
 
 
 def augment(sample):
@@ -158,6 +153,57 @@ def test_simple_values_keep_their_types():
         assert repr(list(remote(url))) == repr(list(local))
 
 
+def test_every_type_of_a_parquet_file_is_carried(tmp_path):
+    now = datetime(2020, 2, 29, 1, 2, 3, 4)
+    values = [now, now.replace(tzinfo=UTC), now.date(), now.time(), timedelta(-1, 2, 3), Decimal("1.50"), UUID(int=7)]
+    columns = {str(place): [value, None] for place, value in enumerate([*values, [{"when": now}]])}
+    columns["exact"] = pa.array([1_000, 2_000], pa.timestamp("ns"))
+    columns["map"] = pa.array([[(1, "a")], []], pa.map_(pa.int8(), pa.string()))
+    pq.write_table(pa.table(columns), tmp_path / "0.parquet")
+    local = Mix([Shards(tmp_path / "0.parquet")], [2], collate_fn=list)
+    with serving(local) as url:
+        assert list(remote(url)) == list(local)
+
+
+def test_origins_skips_and_statistics_are_the_local_ones(folder):
+    def stages(source):
+        kept = source.select(lambda one: len(one["txt"]) % 3)
+        return kept.map(lambda one: (1 / (len(one["txt"]) % 4),), on_error="skip")
+
+    def figures(mix):
+        with Loader(mix) as loader:
+            origins = [loader.origins() for _ in loader]
+            timed = ("seconds", "bytes")
+            stats = {name: any(map(name.count, timed)) or figure for name, figure in loader.stats().items()}
+            return origins, loader.skips(), stats
+
+    with serving(local := make_mix(folder, stage=stages)) as url:
+        origins, skips, stats = figures(remote(url))
+    assert (origins, skips, stats) == figures(local)
+    assert origins[0][0].key.startswith("a-")
+    assert "ZeroDivisionError" in skips[0].why
+    assert stats["b/rejected"] > 0
+    assert "a/seconds/select" in stats
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pass_without_padding_ends_where_it_does_locally(folder, workers):
+    def stage(source):
+        return source.flat_map(lambda one: [one["__key__"]] * (len(one["txt"]) % 3))
+
+    def passes(make):
+        with Loader(make(rank=1, world_size=2), num_workers=workers) as loader:
+            with pytest.raises(TypeError, match="no len"):
+                len(loader)
+            return list(loader), loader.state_dict(), list(loader)
+
+    local = partial(make_mix, folder, stage=stage, until="once", pad=False, steps_per_epoch=None)
+    with serving(local()) as url:
+        got = passes(partial(remote, url))
+    assert got == passes(local)
+    assert len(got[0][-1]) < len(got[0][0])
+
+
 def test_packed_rows_resume_within_a_document(folder):
     def packed(source):
         return source.map(lambda sample: sample | {"ids": list(sample["txt"])}).pack_tokens(200, field="ids")
@@ -232,10 +278,8 @@ def test_a_closed_loader_frees_its_streams(url):
 
 def test_a_server_that_stays_away_or_full_is_named(folder):
     brief = Limits(retry_seconds=0.1)
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        with pytest.raises(StorageError, match="stayed unreachable"):
-            RemoteMix(f"http://127.0.0.1:{unused.getsockname()[1]}", limits=brief)
+    with nobody() as away, pytest.raises(StorageError, match="stayed unreachable"):
+        RemoteMix(away, limits=brief)
     full = serving(make_mix(folder, lanes=2), streams=1)
     with full as url, pytest.raises(StorageError, match="raise --max-streams"):
         batches_of(remote(url, limits=brief), 2)

@@ -16,8 +16,6 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from streammix import Loader, Mix, RemoteMix, Schedule, Shards, Stream
 from streammix.errors import ConfigError, SampleError, StorageError
-from streammix.mix import supply_of
-from streammix.service.identity import identity_of
 from tests.service.serving import ask, cursors_in, make_mix, members, metric, opened, port_of, serving
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes
@@ -131,6 +129,7 @@ def test_a_token_guards_all_but_the_health_check(folder, monkeypatch):
         for path in ("/v1/mix", "/v1/stream?batches=1", "/metrics"):
             assert ask(url, path)[0] == ask(url, path, Authorization="Bearer dummé")[0] == 401
             assert ask(url, path, Authorization="bearer dummy")[0] == 200
+        assert ask(url, "/v1/batches", b"")[0] == 401
         with pytest.raises(StorageError, match="token is missing or wrong"):
             RemoteMix(url, token="other")
         monkeypatch.setenv("STREAMMIX_TOKEN", "dummy\n")
@@ -164,12 +163,13 @@ def test_a_client_that_does_not_read_holds_the_server_back(url):
 
 
 def test_an_idle_client_loses_its_place_but_no_batch(folder):
-    with serving(make_mix(folder), idle_seconds=0.2) as url, Loader(RemoteMix(url, collate_fn=list)) as loader:
+    local = make_mix(folder, stage=lambda source: source.map(lambda one: one | {"filler": bytes(50_000)}))
+    with serving(local, idle_seconds=0.2) as url, Loader(RemoteMix(url, collate_fn=list)) as loader:
         got = take(loader, 1)
         wait_until(lambda: metric(url, "open_streams") == 0)
         while not metric(url, "open_streams"):
-            got += take(loader, 20)
-    assert got == take(Loader(make_mix(folder)), len(got))
+            got += take(loader, 1)
+    assert got == take(Loader(local), len(got))
 
 
 def test_a_stream_keeps_its_place_until_its_stage_has_returned(folder):
@@ -215,13 +215,3 @@ def test_what_cannot_be_served_is_refused_at_start_up(folder, url):
     ]:
         with pytest.raises(ConfigError, match=message), server:
             pass
-
-
-def test_the_identity_follows_a_filters_constants_but_not_the_shards_place(folder, tmp_path):
-    def identity(place, labels):
-        return identity_of(
-            supply_of(make_mix(place, stage=lambda source: source.select(lambda one: one["cls"] in labels)))
-        )
-
-    shutil.copytree(folder, tmp_path / "moved")
-    assert identity(folder, {b"0", b"1"}) == identity(tmp_path / "moved", {b"1", b"0"}) != identity(folder, {b"0"})

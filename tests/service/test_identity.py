@@ -1,0 +1,112 @@
+import logging
+import operator
+import os
+import re
+import shutil
+import subprocess
+import sys
+from functools import lru_cache, partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from streammix import Mix, Shards
+from streammix.mix import supply_of
+from streammix.service.identity import identity_of
+from tests.service.serving import make_mix
+
+
+def id_of(folder, stage=lambda source: source, tag=""):
+    return identity_of(supply_of(make_mix(folder, stage=stage)), tag).id
+
+
+def defined(code, name="f", **values):
+    exec(code, scope := {"__name__": "recipe", "lru_cache": lru_cache, **values})
+    return scope[name]
+
+
+class Longer:
+    __slots__ = ("least",)
+
+    def __init__(self, least):
+        self.least = least
+
+    def __call__(self, sample):
+        return len(sample["txt"]) > self.least
+
+
+def holding(value):
+    return lambda source: source.map(lambda sample: (sample, value))
+
+
+def of_code(code, **values):
+    return lambda n: lambda source: source.select(defined(code.replace("N", str(n)), **values))
+
+
+VARIED = {
+    "image spec": lambda n: lambda s: s.decode(["rgb8", "torchl"][n]),
+    "only": lambda n: lambda s: s.decode(only=["cls", "txt"][n]),
+    "allow_pickle": lambda n: lambda s: s.decode(allow_pickle=bool(n)),
+    "image size": lambda n: lambda s: s.decode_image("png", 8 + n),
+    "image scale": lambda n: lambda s: s.decode_image("png", 8, crop="random", scale=(0.5, 1 - n / 4)),
+    "separator": lambda n: lambda s: s.pack_tokens(8, field="ids", separator=[None, 0][n]),
+    "rename": lambda n: lambda s: s.rename(**{"ab"[n]: "txt"}),
+    "map_dict": lambda n: lambda s: s.map_dict(txt=[bytes.upper, bytes.lower][n]),
+    "on_error": lambda n: lambda s: s.map(dict, on_error=[None, "skip"][n]),
+    "rng": lambda n: lambda s: s.map(lambda one, rng=None: one, rng=bool(n)),
+    "class": lambda n: lambda s: s.map([dict, list][n]),
+    "getter": lambda n: lambda s: s.map(operator.itemgetter("ab"[n])),
+    "partial": lambda n: lambda s: s.map(partial(dict, x=n)),
+    "object": lambda n: lambda s: s.select(Longer(n)),
+    "method": lambda n: lambda s: s.select(Longer(n).__call__),
+    "keyword's default": of_code("def f(one, *, least=N): return len(one) > least"),
+    "global in a comprehension": of_code("G = N\ndef f(one): return [G for _ in one]"),
+    "helper's global": of_code("G = N\ndef g(): return G\ndef f(one): return g()"),
+    "cached helper": of_code("@lru_cache\ndef g(): return N\ndef f(one): return g()"),
+    "class's code": of_code("class C:\n def __call__(self, one): return N\nf = C()"),
+    "class's constant": of_code("class C:\n least = N\ndef f(one): return C.least"),
+    "array": lambda n: holding(np.array([1, n])),
+    "tensor": lambda n: holding(torch.tensor([n], dtype=torch.bfloat16)),
+    "module of torch": lambda n: holding(torch.nn.Sequential(torch.nn.AvgPool2d(2 + n))),
+    "pattern": lambda n: holding(re.compile("ab"[n]).match),
+    "ufunc": lambda n: holding([np.sin, np.cos][n]),
+    "namespace": lambda n: holding(SimpleNamespace(size=n)),
+    "set": lambda n: holding({b"0", n}),
+}
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_the_id_follows_each_argument(folder, name):
+    assert id_of(folder, VARIED[name](0)) == id_of(folder, VARIED[name](0)) != id_of(folder, VARIED[name](1))
+
+
+def test_the_id_follows_the_tag_and_the_sources_options(folder):
+    options = [{}, {"shuffle": False}, {"on_error": "skip"}, {"fields": "txt"}]
+    ids = [identity_of(supply_of(Mix([Shards(folder / "a", **one)], [1]))).id for one in options]
+    ids += id_of(folder), id_of(folder, tag="v1"), id_of(folder, tag="v2")
+    assert len(set(ids)) == len(ids)
+
+
+def test_the_id_leaves_out_what_replicas_may_differ_in(folder, tmp_path):
+    def stage(n):
+        held = [logging.getLogger(str(n)), np.random.default_rng(), tmp_path / str(n) / "vocab.json"]
+        held += dict(sorted({"a": 1, "b": 2}.items(), reverse=bool(n))), held
+        return lambda source: holding(held)(source.decode(threads=1 + n))
+
+    shutil.copytree(folder, tmp_path / "moved")
+    assert id_of(folder, stage(0)) == id_of(tmp_path / "moved", stage(1))
+
+
+@pytest.mark.slow
+def test_the_id_is_the_same_in_other_processes(folder):
+    code = (
+        "from pathlib import Path; from tests.service.test_identity import *; "
+        f"print([id_of(Path({str(folder)!r}), vary(0)) for vary in VARIED.values()])"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
