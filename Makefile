@@ -1,6 +1,6 @@
 # Each target sets up what it needs in .venv. A stamp file there marks each finished step.
 PYTHON ?= python3
-export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/azurite/node_modules/.bin
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/nginx/bin:$(CURDIR)/build/azurite/node_modules/.bin
 TORCH = torch==2.13.0
 
 .PHONY: demo test test-slow environments lint fuzz

@@ -1,4 +1,8 @@
 import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,3 +28,27 @@ for name in ("RANK", "WORLD_SIZE"):
 @pytest.fixture(autouse=True)
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def loopback_only():
+    """A command prefix. Ray asks cloud metadata addresses where it runs, even with its usage statistics off."""
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Ray runs in a network namespace: needs unshare and ip")
+    return prefix
+
+
+@pytest.fixture
+def ray_env():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, since it holds Unix sockets
+        # With a cluster file, Ray does not try to detect the cloud.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": "local",  # never join a cluster that is already running
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
+            "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0, "TPU": 0}',
+        }

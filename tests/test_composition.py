@@ -7,6 +7,7 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -15,9 +16,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from streammix import IndexedShards, Loader, Mix, Schedule, Shards, Stream
+from streammix import IndexedShards, Loader, Mix, RemoteMix, Schedule, Shards, Stream
 from tests.pipeline.test_images import saved as encoded
 from tests.pipeline.test_images import scene
+from tests.service.serving import serving
 from tests.support.runs import stored, take
 from tests.support.shards import write_rows, write_source
 
@@ -418,3 +420,30 @@ def test_a_pass_without_padding_serves_everything_once(data, case, planned, worl
                 saved.append(stored(loader.state_dict()))
         states = saved
     assert Counter(served) == Counter(numbers)
+
+
+@quick
+@given(
+    cases.filter(lambda case: case.source != "stream"),  # which cannot be served
+    st.lists(legs, min_size=2, max_size=3),
+    st.lists(st.booleans(), min_size=3, max_size=3).filter(any),
+    st.booleans(),
+)
+def test_any_leg_can_go_through_the_service_with_the_same_batches_and_states(data, case, planned, served, pad):
+    sources = {"a": case.build(data)[0], "rare": Case("uncounted", [], "none", []).build(data)[0]}
+    ending = {"steps_per_epoch": 3} if pad else {"until": "once", "pad": False}
+    planned = planned if pad else [leg._replace(handed="all", rare_weight=1, steps=leg.steps // 2) for leg in planned]
+
+    def local(leg, **ranks):
+        return Mix(sources, weights=[1, leg.rare_weight], batch_size=6, **ending, **OPTIONS, **ranks)
+
+    def local_or_remote(leg, rank, world_size):
+        if not rank:
+            urls.append(servers.enter_context(serving(local(leg), streams=64)) if served[len(urls)] else None)
+        if not urls[-1]:
+            return local(leg, rank=rank, world_size=world_size)
+        return RemoteMix(urls[-1], collate_fn=list, by_source=True, rank=rank, world_size=world_size)
+
+    with ExitStack() as servers:
+        urls = []
+        assert repr(walk(local_or_remote, planned)) == repr(walk(local, planned))

@@ -44,6 +44,7 @@ class Order(msgspec.Struct, frozen=True):
     is_chunked: bool = False  # not for HTTP/1.0
     place: int = 0  # among the open streams
     idle_seconds: float = 0
+    is_trial: bool = False  # there is no client, and step 3 never comes
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -98,7 +99,7 @@ class _Stream:
                 run.cancel()
 
     def _await(self, making: Future[Written | None]) -> Written | None:
-        while not wait([making], HEARTBEAT_SECONDS).done:
+        while not wait([making], None if self._order.is_trial else HEARTBEAT_SECONDS).done:
             self._write(self._form.WAIT)
         if error := making.exception():
             self._report(Report(failure := _failure(error)))

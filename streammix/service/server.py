@@ -143,7 +143,7 @@ class Server:
         """In a worker, so that what a dataset opens on first use is never shared by a fork."""
         nobody, other = socket.socketpair()
         with nobody, other:
-            async with self._workers.stream(nobody.fileno(), Order(self._trial.start, 1, True, idle_seconds=1)) as link:
+            async with self._workers.stream(nobody.fileno(), Order(self._trial.start, 1, True, is_trial=True)) as link:
                 report = await link.report()
                 await link.end()
         if report is None:

@@ -1,6 +1,6 @@
 """Fuzz the parsers with atheris (`pip install atheris`), one target after another.
 
-    python -m tests.fuzz.run --seconds 600 [tar | jsonl | index | state]
+    python -m tests.fuzz.run --seconds 600 [tar | jsonl | index | state | batches]
 
 A finding is saved under build/fuzz/. Mend it, and add its case to tests/fuzz/test_findings.py.
 """
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-TARGETS = ("tar", "jsonl", "index", "state")
+TARGETS = ("tar", "jsonl", "index", "state", "batches")
 HANG_SECONDS = 20
 
 

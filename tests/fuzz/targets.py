@@ -26,6 +26,7 @@ from streammix.plan.recipe import Recipe, Schedule
 from streammix.plan.resuming import resume
 from streammix.plan.state import load_state, seal
 from streammix.settings import Limits
+from tests.fuzz.batches import batches_seeds, check_batches
 from tests.support.memory import (
     URL,
     MemoryStore,
@@ -270,4 +271,5 @@ TARGETS = {
     "jsonl": (check_jsonl, jsonl_seeds),
     "index": (check_index, index_seeds),
     "state": (check_state, state_seeds),
+    "batches": (check_batches, batches_seeds),
 }

@@ -134,6 +134,6 @@ def cursors_in(tar):
     return [data for name, data in members(tar) if name.startswith("__cursor__/")]
 
 
-def metric(url, name):
-    lines = ask(url, "/metrics")[1].decode().splitlines()
+def metric(url, name, **headers):
+    lines = ask(url, "/metrics", **headers)[1].decode().splitlines()
     return next(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"streammix_{name} "))

@@ -1,4 +1,3 @@
-import io
 import struct
 from collections import OrderedDict
 from pathlib import Path
@@ -13,48 +12,11 @@ from xxhash import xxh3_64_digest
 
 from streammix import Collate, Loader, Mix, RemoteMix
 from streammix.errors import SampleError, StorageError
-from streammix.pipeline.ledger import Skip, Tally
-from streammix.plan.deal import Cursor
 from streammix.run import handover
 from streammix.run.collate import collate
-from streammix.run.lane import Drawn
 from streammix.service import compact
+from tests.fuzz.batches import Received, drawn_of, received, sent, spelled_out
 from tests.service.serving import ask, serving
-
-
-class Received(io.BytesIO):
-    def read(self, size):
-        if len(data := super().read(size)) < size:
-            raise ConnectionError("cut short")
-        return data
-
-    def read_into(self, room):
-        room[:] = self.read(len(room))
-
-
-def drawn_of(**samples):
-    names = {name: (["u"] * len(group), list(range(len(group)))) for name, group in samples.items()}
-    skips = [Skip("a", None, "caf\udce9", "why")]
-    return Drawn(samples, {"a": Cursor(served=3, outputs=(1,))}, {"a": Tally(1, seconds={"read": 0.5})}, names, skips)
-
-
-def sent(drawn):
-    return b"".join(compact.write_batch(7, drawn))
-
-
-def received(data, most=10**8):
-    return compact.read_batch(Received(data), 7, most)
-
-
-def spelled_out(value):
-    if isinstance(value, torch.Tensor):
-        return "tensor", value.dtype, value.shape, repr(value.tolist())
-    if isinstance(value, np.ndarray | np.generic):
-        return type(value), value.dtype, value.shape, value.tobytes()
-    if isinstance(value, dict):
-        return [(key, spelled_out(item)) for key, item in value.items()]
-    return (type(value), list(map(spelled_out, value))) if isinstance(value, list | tuple) else repr(value)
-
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=2, min_side=0, max_side=2)
 dtypes = st.sampled_from(["u1", "<i8", ">i2", "f2", "?", "c8", "U2", "M8[s]"])

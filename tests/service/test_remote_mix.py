@@ -248,7 +248,7 @@ def test_a_replica_with_another_mix_is_refused(folder, other):
 
 
 def test_a_slow_batch_is_not_taken_for_a_stall(folder):
-    pauses = []
+    pauses = [1.2]  # in the trial batch
     local = make_mix(folder, stage=lambda source: source.map(lambda one: (pauses and time.sleep(pauses.pop())) or one))
     with serving(local) as url:
         pauses.append(3.2)

@@ -2,14 +2,10 @@
 
 import difflib
 import json
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from torch.nn.functional import cross_entropy
@@ -151,30 +147,6 @@ def test_a_killed_mix_trainer_ends_with_the_same_weights_or_goes_on_alone_and_ev
     assert history[-1]["eval_loss"] == pytest.approx(cross_entropy(logits, labels).item(), rel=1e-5)
     assert history[-1]["eval_accuracy"] == (logits.argmax(1) == labels).double().mean().item()
     assert history[-2]["data/printed/samples"] == 2 * (STEPS - SAVED_AT) * COUNTS["printed"]
-
-
-@pytest.fixture
-def loopback_only():
-    """A command prefix. Ray asks cloud metadata addresses where it runs, even with its usage statistics off."""
-    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Ray runs in a network namespace: needs unshare and ip")
-    return prefix
-
-
-@pytest.fixture
-def ray_env():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, since it holds Unix sockets
-        # With a cluster file, Ray does not try to detect the cloud.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_ADDRESS": "local",  # never join a cluster that is already running
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
-            "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0, "TPU": 0}',
-        }
 
 
 def test_ray_train_gets_disjoint_exact_batches_and_resumes_without_replay(loopback_only, ray_env, tmp_path):
