@@ -1,26 +1,16 @@
 """examples/pretrain.py, with GPT-2's real tokenizer."""
 
-import os
 import re
-import subprocess
-import sys
 from itertools import groupby
 
 import pytest
 
-from tests.examples.trainers.launch import run_recorded, torchrun
-
-DOWNLOAD = """
-from huggingface_hub import hf_hub_download
-for name in "config.json", "tokenizer.json", "tokenizer_config.json":
-    hf_hub_download("openai-community/gpt2", name)
-"""
+from tests.examples.trainers.launch import download_tokenizer, run_recorded, torchrun
 
 
 @pytest.mark.slow
 def test_the_model_learns_at_exact_token_shares_and_goes_on_with_other_ranks(tmp_path):
-    # Into the cache first, since the job itself stays on loopback.
-    subprocess.run([sys.executable, "-c", DOWNLOAD], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
+    download_tokenizer("openai-community/gpt2")
 
     def train(ranks, steps):
         command = [*torchrun(ranks), "examples/pretrain.py", tmp_path / "run", f"--steps={steps}"]

@@ -20,6 +20,19 @@ ON_LOOPBACK = {
 }
 
 
+DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download
+for name in "config.json", "tokenizer.json", "tokenizer_config.json":
+    hf_hub_download(sys.argv[1], name)
+"""
+
+
+def download_tokenizer(model):
+    """Into the cache, since the job itself stays on loopback."""
+    subprocess.run([sys.executable, "-c", DOWNLOAD, model], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
+
+
 def torchrun(ranks):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
