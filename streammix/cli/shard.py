@@ -8,7 +8,7 @@ import typer
 
 from streammix.cli.common.arguments import AsJson, StorageOptions, storage_options_of
 from streammix.cli.common.output import Report, finish, listing, many, say, size
-from streammix.cli.sharding.inputs import Input, kind_of, row_files
+from streammix.cli.sharding.kinds import Input
 from streammix.errors import ConfigError
 from streammix.settings import byte_size
 
@@ -54,6 +54,7 @@ def shard(
 ) -> None:
     """Write indexed shards from files, JSON Lines, Parquet or unsorted tars."""
     from streammix.cli.sharding import importing, rows
+    from streammix.cli.sharding.inputs import kind_of, row_files
     from streammix.cli.sharding.shrinking import shrunk
     from streammix.cli.sharding.writing import Destination
     from streammix.storage.listing import warn_of_idle_options

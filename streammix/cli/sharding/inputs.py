@@ -5,21 +5,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
 
+from streammix.cli.sharding.kinds import Input
 from streammix.errors import ConfigError
 from streammix.storage.files import SHARD_NAME, is_local
 from streammix.storage.listing import list_files, normal_url
 from streammix.storage.store import Store
-
-
-class Input(StrEnum):
-    FILES = "files"
-    JSONL = "jsonl"
-    PARQUET = "parquet"
-    TARS = "tars"
-
 
 _PACKED = r"(\.(gz|bz2|xz|zstd?))?$"
 _NAMES = {
