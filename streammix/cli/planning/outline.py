@@ -26,7 +26,7 @@ def outline_of_file(mix_file: MixFile) -> Outline:
     options = mix_file.options
     blueprint = Blueprint(
         sources={},
-        recipe=mix_file.recipe(),
+        recipe=mix_file.recipe()[0],
         seed=options.get("seed", 0),
         buffer=byte_size("buffer", options.get("buffer", DEFAULT_BUFFER)),
         lanes=options.get("lanes"),

@@ -42,8 +42,6 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
             exact = to_scan <= room
             room -= to_scan * exact
             facts = _facts(shards[name], exact, name in counted, source.get("on_error") == "skip")
-        if mix_file.images.get(name, {}).get("on_error") == "skip":
-            facts = replace(facts, computable=False)
         facts = replace(facts, samples=believed.get(name, facts.samples))
         remote_index = census.is_published and not is_local(census.published.url)
         surveys[name] = Survey(facts, not exact, 0 if exact or name in believed else to_scan, remote_index)

@@ -4,16 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from streammix import Cache, Limits, Loader, Mix, Schedule, Shards
+from streammix import Cache, Limits, Loader, Mix, Schedule, Shards, balance
 from streammix.errors import ConfigError
-from streammix.mixfile import _SOURCE, _TOP, read_mix_file
+from streammix.mixfile import read_mix_file
+from streammix.mixfile.keys import BALANCE, JOIN, SOURCE, STAGES, TOP
 from tests.support.runs import keys_of, take
 from tests.support.shards import write_source
 
-STORED = Path(__file__).parent / "stored"
-SHARDS = Path(__file__).parent.parent / "shards"
+STORED = Path(__file__).parents[1] / "stored"
+SHARDS = Path(__file__).parents[2] / "shards"
 ONE = '[sources.a]\nurls = "a"\ncount = 3\n'
 TWO = ONE + '[sources.b]\nurls = "b/*.tar"\ncount = 1\n'
+BARE = '[sources.a]\nurls = "a"\n[sources.b]\nurls = "b"\n'
 
 
 @pytest.fixture
@@ -53,8 +55,15 @@ def test_the_stored_example_reads_as_it_always_has():
 
 
 def test_every_plain_option_can_be_written_in_a_file():
-    assert inspect.signature(Mix).parameters.keys() - _TOP.keys() == {"counts", "weights", "collate_fn"}
-    assert inspect.signature(Shards).parameters.keys() - _SOURCE.keys() == {"seed", "rank", "world_size"}
+    def lacking(function, keys):
+        return inspect.signature(function).parameters.keys() - {"self", *keys}
+
+    assert lacking(Mix, TOP) == {"counts", "weights", "collate_fn"}
+    assert lacking(Shards, SOURCE) == {"seed", "rank", "world_size"}
+    assert (lacking(balance, BALANCE.keys), lacking(Shards.join, JOIN.keys)) == (set(), {"other"})
+    functions = {"decode": {"handlers", "allow_pickle"}, "sort_by": {"length"}, "group_by": {"key"}}
+    for name, table in STAGES.items():
+        assert lacking(getattr(Shards, name), table.keys) == functions.get(name, set())
 
 
 def test_the_shipped_file_gives_the_batches_of_the_same_mix_in_python(tmp_path, monkeypatch):
@@ -87,6 +96,9 @@ def test_overrides_replace_what_they_contradict(saved):
     assert len(set(keys_of(Mix.from_file(counted, until="once", collate_fn=list)))) == 50
     weighted = saved("batch_size = 8\n" + TWO.replace("count", "weight"))
     assert compositions(Mix.from_file(weighted, counts=[0, 5]), 1) == [{"b": 5}]
+    in_turns = saved("one_source = true\n" + TWO.replace("count", "weight = 1\ncount"))
+    assert compositions(Mix.from_file(in_turns, weights=[1, 0]), 1) == [{"a": 3}]
+    assert compositions(Mix.from_file(in_turns, weights=[0, 1], batch_size=7), 1) == [{"b": 7}]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +138,28 @@ def test_a_file_saved_on_windows_reads_the_same(saved):
         (ONE + 'cache = "s3://cache"', "sources.a.cache needs a folder on a local disk"),
         (ONE + "steps_per_epoch = 5", "move it to the top of the file"),
         ('on_error = "skip"\n' + ONE, "It belongs to a source"),
-        (ONE + 'decode = "pil"', "A mix file runs no code"),
+        (ONE + 'map = "augment"', "A mix file runs no code"),
+        (ONE + "decode = { allow_pickle = true }", "A mix file runs no code"),
+        (ONE + "pack_tokens = { length = 8 }", "sources.a.pack_tokens needs field, as in { length = 4096"),
+        (ONE + 'sort_by = "txt"\npool = 5', "It belongs in shuffle or sort_by or group_by = { ... }"),
+        (ONE + 'sort_by = "txt"\ngroup_by = "cls"', "a source has one pool"),
+        (ONE + "shuffle = 1000", "or a table such as { pool = 1000 }"),
+        (ONE + 'join = [{ urls = "b" }, { on = "key" }]', "sources.a.join[2] needs urls"),
+        (ONE + 'join = { urls = "b", missing = "dorp" }', "Did you mean 'drop'?"),
+        ("ramp = true\n" + ONE, "Add a [[schedule]]"),
+        ("ramp = true\n" + ONE + "[[schedule]]\nstep = 5\ncounts = { a = 1 }", "Give weights and batch_size"),
+        ("temperature = 2\n" + ONE, "It belongs in balance = { ... }"),
+        (
+            "balance = { sizes = { a = 5 }, total = 5 }\n" + ONE,
+            "balance gives the weights, but here is sources.a.count",
+        ),
+        ("balance = { sizes = { aa = 5 }, total = 5 }\n" + BARE, "balance.sizes.aa is not a source"),
+        ("balance = { sizes = { a = 5 }, total = 5 }\n" + BARE, "sources.b has no size in balance"),
+        ("balance = { sizes = { a = 5, b = 1 }, total = 9, max_passes = 1 }\n" + BARE, "balance: The sources give 6"),
+        ("balance = {}\n" + BARE, "balance needs sizes and total"),
+        ("one_source = true\n" + TWO, "sources.a has no weight"),
+        ("one_source = true\n" + ONE + "[[schedule]]\nstep = 5\ncounts = { a = 1 }", "Make schedule[1].counts weights"),
+        ("batch_length = 9\n" + ONE, "With batch_length the lengths decide the counts"),
         (ONE.replace("3", '"3"'), 'but is "3". Write it without quotes.'),
         (ONE.replace("3", "0.5"), "sources.a.count must be a whole number, 0 or more (for other shares, use weight)"),
         (ONE.replace("3", "true"), "but is true"),
