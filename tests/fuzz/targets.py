@@ -2,13 +2,9 @@
 
 import gzip
 import json
-import struct
 import tarfile
-import warnings
 from contextlib import suppress
 from functools import cache
-from itertools import islice
-from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -18,15 +14,9 @@ from streammix.errors import ShardError, StreamMixError
 from streammix.formats.jsonl import JsonLines
 from streammix.formats.protocol import Bench, Block
 from streammix.formats.tar.format import Tar
-from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.deal import Cursor, Place
-from streammix.plan.itinerary import Itinerary
-from streammix.plan.layout import Facts
-from streammix.plan.recipe import Recipe, Schedule
-from streammix.plan.resuming import resume
-from streammix.plan.state import load_state, seal
 from streammix.settings import Limits
 from tests.fuzz.batches import batches_seeds, check_batches
+from tests.fuzz.states import check_state, state_seeds
 from tests.support.memory import (
     URL,
     MemoryStore,
@@ -175,95 +165,6 @@ def index_seeds() -> list[bytes]:
     _, entry, table, _ = _indexed_shard()
     other = replace(entry, name="other.tar", compressed=True, damaged=1, problem=" is cut")
     return [encode_manifest(entries) + b"\n" + table for entries in ([entry], [entry, other], [])]
-
-
-_FACTS = {
-    "counted": Facts("counted", "a", True, samples=50, shards=2, size=102_400, typical=2048),
-    "filtered": Facts("counted", "b", samples=3, shards=1, size=10_240, typical=2048, whole=True),
-    "blocks": Facts("uncounted", "c", shards=3, size=512_000, typical=2048),
-    "whole": Facts("uncounted", "d", shards=1, size=51_200, typical=2048, whole=True),
-    "stream": Facts("stream", "e"),
-}
-_RECIPES = [([5, 1],), (None, Schedule({0: [0.5, 3], 9: [0, 1]}), 7), (None, [2, 1], 4), ([1, 2],)]
-_TOPOLOGIES = [Topology(0, 1, 2), Topology(1, 2, 1), Topology(0, 1, 1), Topology(2, 3, 1)]
-_EDIT = struct.Struct("<HBq")
-_ODD_VALUES = [
-    None,
-    True,
-    "",
-    "stream",
-    "counted",
-    "uncounted",
-    "private",
-    1.5,
-    float("nan"),
-    [],
-    {},
-    [[]],
-    [0],
-    10**30,
-]
-
-
-@cache
-def _blueprint(source: str, recipe: int) -> Blueprint:
-    """Of that source, and one that costs little to plan."""
-    facts = {source: _FACTS[source], "other": Facts("stream", "f")}
-    return Blueprint(facts, Recipe.of(list(facts), *_RECIPES[recipe]), 0, 40_000, None, 20, "longest")
-
-
-@cache
-def _saved_state(source: str, recipe: int, dealt_again: bool) -> str:
-    """Saved within a window, or after that was dealt to three lanes."""
-    blueprint = _blueprint(source, recipe)
-    cursors = {lane: dict.fromkeys(blueprint.sources, Cursor(Place(lane, 0, 0), 1, 0, True)) for lane in range(2)}
-    state = replace(blueprint.start(_TOPOLOGIES[0]).moved(cursors), step=4, batch=4, epoch_step=4, epoch_length=20)
-    return json.dumps(seal(resume(blueprint, state, Topology(0, 1, 3)) if dealt_again else state))
-
-
-def _slots(node):
-    for key in list(node) if isinstance(node, dict) else range(len(node)):
-        yield node, key
-        if isinstance(node[key], dict | list):
-            yield from _slots(node[key])
-
-
-def check_state(data: bytes) -> None:
-    """Two bytes choose a real state and how it resumes. The rest are edits to it, after which it is sealed again."""
-    (kind, choice), edits = data[:2].ljust(2), data[2 : 2 + (len(data) - 2) // _EDIT.size * _EDIT.size]
-    source = list(_FACTS)[kind % len(_FACTS)]
-    body = json.loads(_saved_state(source, choice & 3, bool(choice & 4)))
-    del body["checksum"]
-    slots = list(_slots(body))
-    for place, how, number in islice(_EDIT.iter_unpack(edits), 12):
-        node, key = slots[place % len(slots)]
-        with suppress(LookupError):  # an earlier edit has removed it
-            if how % 8 == 0:
-                node[key] = _ODD_VALUES[number % len(_ODD_VALUES)]
-            elif how % 8 == 1:
-                del node[key]
-            else:
-                node[key] = number >> (0, 0, 0, 4, 24, 44, 56, 61)[how % 8]
-    # Work just within the real limit ends, but takes so long under atheris that it would pass for a hang.
-    with patch("streammix.plan.itinerary.MOST_OPEN_PASSES", 100):
-        resume_and_walk(seal(body, 2), source, choice >> 3 & 3, _TOPOLOGIES[choice >> 5 & 3])
-
-
-def resume_and_walk(stored: dict, name: str, recipe: int, topology: Topology) -> None:
-    with suppress(StreamMixError), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        state = resume(_blueprint(name, recipe), load_state(stored), topology)
-        source = state.sources[name]
-        for lane in state.lanes_of(topology.rank):
-            place = source.cursors.get(lane, Cursor()).place
-            for _, piece in islice(
-                Itinerary(source.layout, source.deal, share=source.shares.get(lane)).windows(lane, place), 3
-            ):
-                assert 0 <= piece.start < piece.stop <= source.layout.units
-
-
-def state_seeds() -> list[bytes]:
-    return [bytes([choice, choice]) + _EDIT.pack(17 * choice, 7, 0) * (choice % 3) for choice in range(128)]
 
 
 TARGETS = {

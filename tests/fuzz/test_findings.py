@@ -10,7 +10,7 @@ from streammix.errors import ShardError, StateError
 from streammix.plan.blueprint import Topology
 from streammix.plan.resuming import resume
 from streammix.plan.state import load_state, seal
-from tests.fuzz import targets
+from tests.fuzz import states, targets
 from tests.support.memory import check_offsets
 from tests.support.shards import tar_bytes
 
@@ -21,14 +21,23 @@ def test_the_seeds_pass(target):
     assert [check(seed) for seed in [b"", *seeds()]].count(None) > 3
 
 
+@pytest.mark.parametrize(
+    ("form", "field"),
+    [("pooled", "room"), ("steered", "changes"), ("linked", "earlier"), ("sliced", "slicing"), ("scheduled", "drawn")],
+)
+def test_the_seeds_hold_each_kind_of_state_of_format_2(form, field):
+    saved = [states.saved_state(source, 0, again, form) for source in states.FACTS for again in (False, True)]
+    assert sum(f'"{field}"' in one and json.loads(one)["format"] == 2 for one in saved) >= 4
+
+
 @pytest.mark.parametrize("source", ["counted", "filtered", "blocks", "whole", "stream"])
 @pytest.mark.parametrize("round", [2**20, 2**60])
 def test_a_lane_countless_passes_ahead_is_refused_not_waited_for(source, round):
-    body = json.loads(targets._saved_state(source, 0, False))
+    body = json.loads(states.saved_state(source, 0, False))
     del body["checksum"]
     body["sources"][source]["cursors"]["0"][0][0] = round
     with pytest.raises(StateError, match=r"passes apart|contradicts itself"):
-        resume(targets._blueprint(source, 0), load_state(seal(body, 2)), Topology(0, 1, 3))
+        resume(states.blueprint_of(source, 0), load_state(seal(body, 2)), Topology(0, 1, 3))
 
 
 @pytest.mark.parametrize(("samples", "number", "by"), [(3, 0, 512), (3, 5, -512), (1100, 2048, 512), (1100, 7, -512)])
