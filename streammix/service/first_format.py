@@ -32,10 +32,8 @@ _KNOWN: dict[type, list[str]] = {
 
 def fits(supply: LocalSupply) -> bool:
     """Whether a client of format 1 can plan this mix. It would drop what it does not know from its states."""
-    blueprint, stages = (
-        _known(supply.blueprint),
-        [one for source in supply.sources.values() for one in source.pipeline.stages],
-    )
+    blueprint = replace(supply.blueprint, recut=())  # it plans packed sources by samples, which any server follows
+    stages = [one for source in supply.sources.values() for one in source.pipeline.stages]
     parts = [
         blueprint,
         blueprint.recipe,
@@ -47,11 +45,6 @@ def fits(supply: LocalSupply) -> bool:
     )
 
 
-def _known(blueprint: Blueprint) -> Blueprint:
-    """Such a client plans packed sources by samples, which any server follows."""
-    return replace(blueprint, recut=())
-
-
 def state_for(state: State) -> State:
     """As such a server takes it. It pads an until="once" pass with further samples, and not with one."""
     sources = {name: listed(replace(one, deal=replace(one.deal, repeats=False))) for name, one in state.sources.items()}
@@ -60,9 +53,8 @@ def state_for(state: State) -> State:
 
 def id_of(supply: LocalSupply) -> str:
     stages = [[_described(stage) for stage in source.pipeline.stages] for source in supply.sources.values()]
-    return hashlib.blake2b(
-        msgspec.json.encode(_known(supply.blueprint)) + ascii(stages).encode(), digest_size=8
-    ).hexdigest()
+    known = {name: getattr(supply.blueprint, name) for name in _KNOWN[Blueprint]}
+    return hashlib.blake2b(msgspec.json.encode(known) + ascii(stages).encode(), digest_size=8).hexdigest()
 
 
 def _described(stage: Stage) -> tuple[object, ...]:

@@ -32,8 +32,14 @@ _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 def settings_of(value: Any) -> dict[str, Any]:
     """The fields of a struct or dataclass that differ from their defaults, so that a new option changes no digest."""
     fields = msgspec.structs.fields(value) if isinstance(value, msgspec.Struct) else dataclasses.fields(value)
-    given = ((field, getattr(value, field.name)) for field in fields)
-    return {field.name: one for field, one in given if type(one) is not type(field.default) or one != field.default}
+    given = ((field.name, getattr(value, field.name), _default_of(field)) for field in fields)
+    return {
+        name: one for name, one, default in given if not (isinstance(one, type(default) | float) and one == default)
+    }
+
+
+def _default_of(field: Any) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
 
 
 def digest_of(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from streammix import IndexedShards, Mix, Shards
+from streammix import IndexedShards, Mix, Schedule, Shards
 
 DIGITS = Path(__file__).parents[2] / "shards"
 
@@ -43,3 +43,14 @@ def copies(sample, rng, *, most=5):
 
 def users_flat_map():
     return Mix([Shards(DIGITS / "printed").flat_map(copies, rng=True)], [3], steps_per_epoch=100)
+
+
+def size_of(sample):
+    return len(sample["png"])
+
+
+def users_pools():
+    written, printed = Shards(DIGITS / "handwritten", index=False), Shards(DIGITS / "printed")
+    sources = [source.sort_by(size_of, pool=16) for source in (written, printed)]
+    weights = Schedule({0: [3, 1], 50: [1, 3]}, ramp=True)
+    return Mix(sources, weights=weights, batch_length=600, steps_per_epoch=100, buffer="1MB")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from streammix import Mix, Shards
+from streammix import Mix, Schedule, Shards
 from streammix.mix import supply_of
 from streammix.service.identity import identity_of
 from tests.service.serving import make_mix
@@ -52,6 +52,15 @@ VARIED = {
     "image size": lambda n: lambda s: s.decode_image("png", 8 + n),
     "image scale": lambda n: lambda s: s.decode_image("png", 8, crop="random", scale=(0.5, 1 - n / 4)),
     "separator": lambda n: lambda s: s.pack_tokens(8, field="ids", separator=[None, 0][n]),
+    "whole": lambda n: lambda s: s.pack_tokens(8, field="ids", whole=bool(n)),
+    "pad_token": lambda n: lambda s: s.pack_tokens(8, field="ids", whole=True, pad_token=n),
+    "also": lambda n: lambda s: s.pack_tokens(8, field="ids", also={"labels": -n}),
+    "shuffle": lambda n: lambda s: s.flat_map(list).shuffle(8 + n),
+    "shuffle beside a pool": lambda n: lambda s: s.flat_map(list).shuffle(8 + n).sort_by(len, pool=20),
+    "length": lambda n: lambda s: s.sort_by([len, id][n]),
+    "key": lambda n: lambda s: s.group_by(lambda one: len(one) + n),
+    "pool": lambda n: lambda s: s.group_by(len, pool=[None, 4096][n]),
+    "rule": lambda n: lambda s: [s.sort_by, s.group_by][n](len),
     "rename": lambda n: lambda s: s.rename(**{"ab"[n]: "txt"}),
     "map_dict": lambda n: lambda s: s.map_dict(txt=[bytes.upper, bytes.lower][n]),
     "on_error": lambda n: lambda s: s.map(dict, on_error=[None, "skip"][n]),
@@ -87,6 +96,20 @@ def test_the_id_follows_the_tag_and_the_sources_options(folder):
     ids = [identity_of(supply_of(Mix([Shards(folder / "a", **one)], [1]))).id for one in options]
     ids += id_of(folder), id_of(folder, tag="v1"), id_of(folder, tag="v2")
     assert len(set(ids)) == len(ids)
+
+
+def test_the_id_follows_the_rule_for_a_batch(folder):
+    entries, weights = {0: [1, 1], 9: [3, 1]}, {"weights": [1, 1], "batch_size": 4}
+    options = [
+        weights,
+        weights | {"one_source": True},
+        weights | {"one_source": True, "batch_size": 5},
+        weights | {"batch_length": 5000},
+        weights | {"batch_length": 6000},
+        *(weights | {"weights": Schedule(entries, ramp=ramp)} for ramp in (False, True)),
+    ]
+    mixes = [make_mix(folder, None, lambda source: source.sort_by(len), **one) for one in options]
+    assert len({identity_of(supply_of(mix)).id for mix in mixes}) == len(options)
 
 
 def test_the_id_leaves_out_what_replicas_may_differ_in(folder, tmp_path):
