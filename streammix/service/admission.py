@@ -6,18 +6,20 @@ lie within a fixed bound.
 
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from streammix.errors import ConfigError, StateError
-from streammix.formats.tar.headers import RECORD
 from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import layout_for, window_for
+from streammix.plan.deal import Cursor
+from streammix.plan.layout import BLOCK_STEP, Layout, layout_for, window_for
 from streammix.plan.packed import unpack_bits
 from streammix.plan.portions import Portions
 from streammix.plan.quota import ONE, Quota, spans_from
+from streammix.plan.recipe import Recipe
 from streammix.plan.resuming import can_replay
 from streammix.plan.state import SourceState, State, check_state, pieces_of
 from streammix.service.protocol import Identity, Start, read_cursor
@@ -30,6 +32,7 @@ _PAST_CHANGES = 1000  # of a source's counts, beyond those of the schedule
 _LAST_BATCH = 2**36
 _LAST_DRAW = 2**50
 _STRETCHES_OF_A_LANE, _SLOTS_OF_AN_ITEM = 4, 16
+_MOST_INHERITED = 1 << 20  # slots that one lane takes over from the pools of earlier lanes
 _PIECE_BYTES = 256
 _STREAM_BYTES = 4 << 20  # the cursor, and the bytes that wait in the socket
 
@@ -58,12 +61,13 @@ class Admission:
         recipe = blueprint.recipe
         self._largest_share = max(map(sum, recipe.shares))
         self._largest_batch = max([self._largest_share // ONE, *blueprint.sizes])
-        self._entries = {tuple(recipe.spans(name, step, 0, 1)[0][1:] for name in recipe.names) for step in recipe.steps}
+        entries = [Recipe(recipe.names, (0,), (shares,)) for shares in set(recipe.shares)]
+        self._entries = {tuple(one.spans(name, 0, 0, 1)[0][1:] for name in recipe.names) for one in entries}
 
     def admit(self, query: Mapping[str, str], cursor: bytes | None) -> Admitted:
         numbers = _numbers(query)
         start = self._fresh(numbers) if cursor is None else self._resumed(read_cursor(cursor), numbers)
-        memory = sum(self._memory(name, source) for name, source in start.state.sources.items())
+        memory = sum(self._memory(name, start.state) for name in start.state.sources)
         return Admitted(start, numbers.get("batches"), _STREAM_BYTES + memory)
 
     def _fresh(self, numbers: dict[str, int]) -> Start:
@@ -113,25 +117,26 @@ class Admission:
         facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
         windows = [piece for piece in pieces_of(source) if piece.budget]
         least, most = max(1, 2 * facts.typical), max(1, 2 * facts.typical, self._blueprint.buffer // 2)
-        finest, coarsest = layout_for(facts, least, self._max_lanes), layout_for(facts, most, 1)
-        budgets = {deal.budget, *(piece.budget for piece in windows)}
-        if max(budgets) > most or deal.room > 2 * most or (layout.block > coarsest.block and not layout.slicing):
+        coarsest, budgets = layout_for(facts, most, 1), {deal.budget, *(piece.budget for piece in windows)}
+        if (
+            max(budgets) > most
+            or deal.room > 2 * most
+            or (layout.block > coarsest.block and not layout.slicing)
+            or (layout.group or 0) > (coarsest.group or 0)
+        ):
             return (
                 f"was made for a larger buffer than this server's {self._blueprint.buffer:,} bytes. Serve the mix "
                 "with the buffer that the run began with"
             )
+        inherited = sum(stretch.size for share in source.shares.values() for stretch in share.stretches)
+        if inherited > max(_MOST_INHERITED, _SLOTS_OF_AN_ITEM * self._blueprint.pooled.get(name, 0)):
+            return f"takes over {inherited:,} items from the pools of earlier lanes. Resume on more ranks or workers"
         counted, histories = layout.kind == "counted", (deal.spans, deal.planned or deal.spans)
         sound = (
             min(budgets) >= least
-            and layout.typical == facts.typical
-            and (
-                name in self._blueprint.recut and layout.block == RECORD
-                if layout.slicing
-                else layout.block >= finest.block
-            )
+            and self._is_sound_layout(name, layout, least)
             and not deal.earlier
             and self._is_sound_pool(name, source)
-            and (counted or layout.block % RECORD == 0)
             and deal.window == window_for(facts, layout, deal.budget)
             and all(piece.stop - piece.start <= window_for(facts, layout, piece.budget) for piece in windows)
             and not (counted and any(piece.first + piece.samples > piece.stop - piece.start for piece in windows))
@@ -139,12 +144,22 @@ class Admission:
             and (deal.rounds is None) == self._blueprint.pad
             and (deal.rounds or 0) <= max(1, len(deal.left_sizes))
             and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
-            and all(sum(at.outputs) <= _MOST_OUTPUTS for at in source.cursors.values())
             and all(len(spans) <= len(self._blueprint.recipe.steps) + _PAST_CHANGES for spans in histories)
             and all(spans[-1].batch <= _LAST_BATCH for spans in histories)
-            and all(at.saved is None and at.place.round * layout.units <= _LAST_DRAW for at in source.cursors.values())
+            and all(_is_plain(at, layout) and _is_plain(at.frontier, layout) for at in source.cursors.values())
         )
         return None if sound else "holds numbers that this mix cannot have given. Send it unchanged"
+
+    def _is_sound_layout(self, name: str, layout: Layout, least: int) -> bool:
+        """No finer than the smallest budget on the most lanes would cut it."""
+        facts, slicing = self._blueprint.sources[name], layout.slicing
+        finest = layout_for(facts, least, self._max_lanes)
+        if (layout.typical, bool(layout.group)) != (facts.typical, bool(finest.group)):
+            return False
+        if not slicing:
+            return layout.block >= finest.block and (layout.kind == "counted" or layout.block % BLOCK_STEP == 0)
+        stored = finest.block * (facts.size // facts.samples if slicing.counted else 1)
+        return name in self._blueprint.recut and layout.block == BLOCK_STEP and slicing.together >= stored // BLOCK_STEP
 
     def _is_sound_pool(self, name: str, source: SourceState) -> bool:
         """Going on makes a pool's items again, and holds those that wait."""
@@ -154,7 +169,9 @@ class Admission:
         return (
             len(stretches) <= _STRETCHES_OF_A_LANE * self._max_lanes
             and max([0] + [one.size for one in stretches] + [one.size for one in pools]) <= _SLOTS_OF_AN_ITEM * most
-            and all(unpack_bits(pool.waiting, pool.size).sum() <= 2 * most for pool in pools)
+            and all(unpack_bits(one.waiting, one.size).sum() <= 2 * most for one in pools)
+            and all(one.pieces and unpack_bits(one.waiting, one.size)[-1:].any() for one in stretches)
+            and not any(pool.end and pool.end.pooled for pool in pools)
         )
 
     def _check_counts(self, state: State) -> None:
@@ -168,8 +185,8 @@ class Admission:
             raise StateError("The cursor is not one of a mix that is made by running totals. Send it unchanged.")
         coming = [spans_from(state.sources[name].deal.spans, state.batch) for name in self._blueprint.recipe.names]
         changes = sorted({span.batch for spans in coming for span in spans})
-        if len(changes) > len(self._blueprint.recipe.steps) or any(
-            tuple(spans_from(spans, batch)[0][1:] for spans in coming) not in self._entries for batch in changes
+        if len(changes) > len(self._blueprint.recipe.steps) or not self._entries.issuperset(
+            tuple(spans[bisect_left(spans, (batch + 1,)) - 1][1:] for spans in coming) for batch in changes
         ):
             raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
 
@@ -188,15 +205,22 @@ class Admission:
                 "with Loader(gather_state=True)."
             )
 
-    def _memory(self, name: str, source: SourceState) -> int:
-        """Two windows, two batches, and the tables of the deal."""
+    def _memory(self, name: str, state: State) -> int:
+        """Two windows, two batches, the pool, the twins of two groups, and the tables of the deal."""
+        source, changes = state.sources[name], state.steering.changes if state.steering else ()
         facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
         pieces = list(pieces_of(source))
         window = max([deal.budget, *(piece.budget for piece in pieces)])
         window = min(window, facts.samples * facts.typical) if facts.kind == "counted" else max(window, layout.block)
-        batch = max([math.ceil(self._blueprint.recipe.largest_share(name)), *self._blueprint.sizes]) * facts.typical
+        share = self._largest_share / ONE if changes else self._blueprint.recipe.largest_share(name)
+        own = 2 * (window + max([math.ceil(share), *self._blueprint.sizes]) * facts.typical)
+        twins = own * facts.added // facts.typical + 2 * (layout.group or 0) * (facts.twin or 0) if facts.added else 0
         tables = _PIECE_BYTES * len(pieces) + 8 * deal.lanes * (len(deal.spans) + len(deal.planned or ()))
-        return 2 * (window + batch) + deal.room + tables
+        return own + deal.room + twins + tables
+
+
+def _is_plain(at: Cursor, layout: Layout) -> bool:
+    return at.saved is None and sum(at.outputs) <= _MOST_OUTPUTS and at.place.round * layout.units <= _LAST_DRAW
 
 
 def _numbers(query: Mapping[str, str]) -> dict[str, int]:

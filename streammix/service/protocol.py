@@ -102,19 +102,25 @@ class Start(NamedTuple):
 class CursorWriter:
     def __init__(self, start: Start) -> None:
         state, lane = start.state, start.lane
-        # The lane's own share of the leftovers stands in for the earlier deals, which all lanes' shares follow from.
+        # The lane's own share of the leftovers and its cursor stand in for what tells those of all lanes.
         sources = {
-            name: replace(source, deal=replace(source.deal, earlier=()), cursors={})
+            name: replace(source, deal=replace(source.deal, earlier=(), drawn=b""), cursors={})
             for name, source in state.only([lane]).sources.items()
         }
         plan = _Plan(start.mix.earlier, replace(state, batch=0, sources=sources), start.mix.id)
-        self._format, self._plan = plan.state.format, _pack(plan)
+        plain = msgspec.json.encode(plan)
+        self._format, self._plan = plan.state.format, _pack(plain)
         known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
         self.first = self.at(Position(state.batch, known))
+        if len(self.first) > LARGEST_CURSOR or len(plain) > _LARGEST_EXPANDED:
+            raise StateError(
+                f"Lane {lane}'s plan has {len(plain):,} bytes, too many for a cursor of the service. Give a Schedule "
+                "fewer entries (ramp=True moves between them), resume on more ranks or workers, or use a local Mix."
+            )
 
     def at(self, position: Position) -> bytes:
         version = max(self._format, *(cursor.format for cursor in position.cursors.values()), 1)
-        return b"%d.%b.%b" % (version, self._plan, _pack(position))
+        return b"%d.%b.%b" % (version, self._plan, _pack(msgspec.json.encode(position)))
 
 
 def read_cursor(cursor: bytes) -> Start:
@@ -141,8 +147,8 @@ def position_of(cursor: bytes) -> Position:
     return _unpack(cursor.rpartition(b".")[2], Position)
 
 
-def _pack(value: object) -> bytes:
-    return base64.urlsafe_b64encode(zlib.compress(msgspec.json.encode(value))).rstrip(b"=")
+def _pack(plain: bytes) -> bytes:
+    return base64.urlsafe_b64encode(zlib.compress(plain)).rstrip(b"=")
 
 
 def _unpack(text: bytes, kind: type[T]) -> T:

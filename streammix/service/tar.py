@@ -97,7 +97,8 @@ class _Packer:
                 suffix = b"_" + suffix
             taken.add(suffix.lower())
             self.shape.fields.append((field, codec))
-            self.members.append((suffix, CODECS[codec].pack))
+            is_key = field == "__group__" and type(value) is tuple  # it becomes a list; no client of the tar has groups
+            self.members.append((suffix, msgspec.json.encode if is_key else CODECS[codec].pack))
 
 
 class _BatchWriter:

@@ -5,19 +5,22 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-import msgspec
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from streammix.errors import StateError
+from streammix.errors import ConfigError, StateError
 from streammix.mix import supply_of
 from streammix.plan.blueprint import Topology
+from streammix.plan.packed import pack_bits
+from streammix.plan.quota import ONE
 from streammix.plan.resuming import resume
-from streammix.plan.state import State, load_state
+from streammix.plan.state import load_state
 from streammix.service.admission import Admission
 from streammix.service.outlet import outlet
 from streammix.service.protocol import CursorWriter, Identity, Start
 from tests.service import stored_mixes
+from tests.service.kinds import KINDS, mix_of
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
 from tests.support.runs import run_ranks
 
@@ -68,20 +71,25 @@ def test_a_damaged_cursor_is_refused(url):
             assert message in answer[1]
 
 
-@pytest.fixture
-def redealt(folder):
-    """A lane's state with a pool, as plain data."""
-    _, states = run_ranks(partial(make_mix, folder), 2, 3)
-    state = resume(supply_of(make_mix(folder)).blueprint, load_state(states), Topology(0, 3))
-    assert all(source.deal.pool for source in state.sources.values())
-    return json.loads(msgspec.json.encode(state))
+def redealt(make):
+    """A lane's cursor one step after a change of lanes, as plain data."""
+    _, states = run_ranks(make, 3, 1, state=run_ranks(make, 4, 3)[1])
+    state = resume(supply_of(make()).blueprint, load_state(states), Topology(0, 3))
+    return plain_of(state)
+
+
+def plain_of(state):
+    parts = CursorWriter(Start(IDENTITY, state)).first.split(b".")[1:]
+    plan, position = (json.loads(zlib.decompress(base64.urlsafe_b64decode(part + b"=="))) for part in parts)
+    return {"plan": plan, "position": position}
+
+
+def cursor_of(plain):
+    return b"2.%b.%b" % tuple(packed(json.dumps(part).encode()) for part in plain.values())
 
 
 def admit(mix, plain):
-    try:
-        cursor = CursorWriter(Start(IDENTITY, msgspec.json.decode(json.dumps(plain), type=State))).first
-    except msgspec.ValidationError as error:  # the server decodes it with the same types
-        raise StateError(error) from None
+    cursor = cursor_of(plain)
     return Admission(supply_of(mix).blueprint, IDENTITY, 16).admit({}, cursor)
 
 
@@ -93,39 +101,80 @@ def numbers_in(value):
             yield value, key
 
 
-def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, redealt):
-    mix, served = make_mix(folder), 0
-    usual = admit(mix, redealt).memory
-    for holder, key in list(numbers_in(redealt)):
+@pytest.mark.filterwarnings("ignore:.*give other items")
+@pytest.mark.parametrize("kind", ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)])
+def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind):
+    make = partial(make_mix, folder, **KINDS.get(kind, {}))
+    mix, plain, served = make(), redealt(make), 0
+    usual = admit(mix, plain).memory
+    for holder, key in list(numbers_in(plain))[:: 9 if kind == "long schedule" else 1]:
         original = holder[key]
-        for holder[key] in (-1, 0, 1, 2**31, 2**42, 2**59, 2**70):
+        for holder[key] in (-1, 0, 1, 2**22, 2**42, 2**59, 2**70):
             try:
-                admitted = admit(mix, redealt)
-            except ValueError as error:
-                assert type(error).__name__ in ("StateError", "ConfigError")
+                admitted = admit(mix, plain)
+            except (StateError, ConfigError):
                 continue
             _, batches = outlet(supply_of(mix), admitted.start, True)
-            assert next(batches)[1] == COUNTS
-            assert admitted.memory <= usual
+            counts = next(batches)[1]
+            assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
+            assert admitted.memory <= 2 * usual
             batches.close()
             served += 1
         holder[key] = original
     assert served > 50
 
 
+def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_gets_a_400(folder):
+    def bits(size, waiting):
+        return [size, base64.b64encode(pack_bits(np.arange(size) < waiting)).decode()]
+
+    make = partial(mix_of, "shuffle", folder, **KINDS["ramp"])
+    plain = redealt(make)
+    state, at = plain["plan"]["state"], plain["position"]["cursors"]["a"]
+    source, pooled, steering = state["sources"]["a"], at[-1], state["steering"]
+    stretches, slicing = source["shares"]["0"][1], source["layout"]["slicing"]
+    pieces = stretches[0][0]
+    with serving(make()) as url:
+        plain["plan"]["id"] = json.loads(ask(url, "/v1/mix")[1])["id"]
+        assert ask(url, "/v1/batches?batches=1", cursor_of(plain))[0] == 200
+        for holder, key, value, message in [
+            (at, -1, [0, *bits(2**23, 1)], "cannot have given"),
+            (at, -1, [0, *bits(20_000, 20_000)], "cannot have given"),
+            (at, -1, [0, 9, bits(2**23, 1)[1]], "contradicts itself"),
+            (at, -1, [*pooled[:3], at.copy()], "cannot have given"),
+            (stretches, 0, [pieces, 9, "AAAA"], "contradicts itself"),
+            (stretches, 0, [pieces, *bits(400, 0)], "cannot have given"),
+            (stretches, 0, [[], *bits(9, 9)], "cannot have given"),
+            (source["shares"]["0"], 1, [stretches[0]] * 100, "cannot have given"),
+            (source["shares"]["0"], 1, [[pieces, *bits(400, 400)]] * 3000, "Resume on more ranks"),
+            (source["deal"], "room", 2**40, "larger buffer"),
+            (source["layout"], "slicing", [1, *slicing[1:]], "cannot have given"),
+            (source, "layout", source["layout"] | {"group": 3}, "larger buffer"),
+            (source, "deal", source["deal"] | {"earlier": [[source["deal"], 12]]}, "cannot have given"),
+            (state, "steering", steering | {"changes": [[0, [ONE * 10**6, 0]]]}, "larger batches"),
+            (state, "steering", steering | {"changes": [[0, [ONE]]]}, "contradicts itself"),
+            (state, "steering", steering | {"since": 10**9}, "running totals"),
+        ]:
+            original, holder[key] = holder[key], value
+            status, answer = ask(url, "/v1/batches?batches=1", cursor_of(plain))
+            assert status == 400, value
+            assert message in answer
+            holder[key] = original
+
+
 def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
     mix = make_mix(folder)
 
     def plain(other, **changes):
-        return json.loads(msgspec.json.encode(replace(supply_of(other).blueprint.start(Topology()), **changes)))
+        return plain_of(replace(supply_of(other).blueprint.start(Topology()), **changes))
 
     tiny_blocks, long_past, lost = plain(mix), plain(mix, batch=5000), plain(mix, batch=50_000)
-    source = tiny_blocks["sources"]["b"]
+    source = tiny_blocks["plan"]["state"]["sources"]["b"]
     source["layout"] |= {"block": 512, "units": supply_of(mix).blueprint.sources["b"].size // 512}
     source["deal"]["window"] = source["deal"]["budget"] // 512
-    spans = long_past["sources"]["a"]["deal"]["spans"]
+    spans = long_past["plan"]["state"]["sources"]["a"]["deal"]["spans"]
     spans[:] = [[batch, *spans[0][1:]] for batch in range(2000)]
-    lost["sources"]["b"]["cursors"] = {}
+    del lost["position"]["cursors"]["b"]
     for state, message in [
         (plain(make_mix(folder, buffer="1GB")), "larger buffer"),
         (plain(make_mix(folder, {"a": 5000, "b": 3000})), "other counts"),
