@@ -16,6 +16,7 @@ from pathlib import Path
 
 COUNTS = {"a": 84, "b": 42}
 BATCH = sum(COUNTS.values())
+RAW = ("text", "images")
 FIELD = {"text": "txt", "images": "jpg", "small": "jpg", "large": "jpg"}
 # Shards of about 50 MB. Both sources are too large to be counted unasked, or to fit in the default buffer.
 SHARDS = {"a": 12, "b": 6}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support.bucket import Bucket, Controls
 
-from .corpus import BATCH, COUNTS, FIELD, SAMPLES_PER_SHARD, SHARDS, corpus, linked, sample_bytes, urls
+from .corpus import BATCH, COUNTS, RAW, SAMPLES_PER_SHARD, SHARDS, corpus, linked, sample_bytes, urls
 from .harness import BUFFER, SLOW_BUCKET, alternate, isolated, options, peak_memory, report, reset_peak_memory
 from .loaders import webdataset_source
 
@@ -52,7 +52,7 @@ def start_up(args) -> dict:
         with Bucket(folder, **SLOW_BUCKET) as bucket:
             return isolated(first_batch, warm=folder, folder=folder, base=bucket.url, workers=workers)
 
-    runs = {(kind, workers): partial(run, kind, workers) for kind in FIELD for workers in (0, 2)}
+    runs = {(kind, workers): partial(run, kind, workers) for kind in RAW for workers in (0, 2)}
     return {"First batch of a 2 GB mix in the slow bucket": alternate(["data", "workers"], runs, args.repeats)}
 
 
@@ -66,7 +66,7 @@ def one_pass(shards: list[str], counted: bool, workers: int) -> int:
 
 def bytes_per_pass(args) -> dict:
     rows = []
-    for kind in FIELD:
+    for kind in RAW:
         folder = corpus(args.data, kind)
         size = sum(Path(shard).stat().st_size for shard in urls(folder)["b"])
         with Bucket(folder) as bucket, tempfile.TemporaryDirectory() as cache:
@@ -95,7 +95,7 @@ def shards_in_batches(folder: str, loader: str, batches: int) -> float:
 
 def spread(args) -> dict:
     rows = []
-    for kind in FIELD:
+    for kind in RAW:
         folder = linked(args.data, kind, "16-shards", {"a": 16, "b": 8})
         batches = max(100, 2 * SAMPLES_PER_SHARD[kind] // COUNTS["a"])  # past the ends of webdataset's first shards
         measure = partial(isolated, shards_in_batches, folder=folder, batches=batches)
@@ -130,7 +130,7 @@ def memory(args) -> dict:
         "50 sources, 15 GB": ("50-sources", {f"s{number:02d}": 6 for number in range(50)}),
     }
     rows = []
-    for kind in FIELD:
+    for kind in RAW:
         batches = int(4 * BUFFER / sample_bytes(args.data, kind) / BATCH)
         for label, layout in layouts.items():
             measure = partial(isolated, memory_growth, folder=linked(args.data, kind, *layout), batches=batches)
@@ -147,7 +147,7 @@ def states_at(folder: str, base: str | None, workers: int, steps: list[int]) -> 
 
 def resume(args) -> dict:
     times = []
-    for kind in FIELD:
+    for kind in RAW:
         folder = linked(args.data, kind, "2GB", TWO_GB)
         steps = [int(share * TWO_GB["a"] * SAMPLES_PER_SHARD[kind] / COUNTS["a"]) for share in (0.05, 0.9)]
         with Bucket(folder) as bucket:

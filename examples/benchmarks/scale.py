@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tests.support.bucket import Bucket, Controls
 
-from .corpus import BATCH, COUNTS, FIELD, SAMPLES_PER_SHARD, linked, sample_bytes, urls
+from .corpus import BATCH, COUNTS, RAW, SAMPLES_PER_SHARD, linked, sample_bytes, urls
 from .costs import TWO_GB, make_loader
 from .harness import BUFFER, alternate, isolated, options, peak_memory, report, reset_peak_memory
 
@@ -90,7 +90,7 @@ def samples_per_request(folder: str, base: str, batches: int) -> float:
 
 def requests(data: Path, gpus: int, rate: int) -> list[dict]:
     rows = []
-    for kind in FIELD:
+    for kind in RAW:
         folder, size = linked(data, kind, "2GB", TWO_GB), sample_bytes(data, kind)
         with Bucket(folder) as bucket:
             samples = isolated(
