@@ -2,10 +2,13 @@
 
 One process is timed by its CPU time, with all its threads, and 2 workers by the clock. "small" is 500 x 375 pixels and
 about 96 kB, "large" 1024 x 768 and about 233 kB. The PSNR is to Pillow's antialiased bilinear resize of the same box.
+Where the optional wheel turbojpeg is installed, streammix runs with it and without.
+`python -m examples.benchmarks.chart` draws the result.
 """
 
 import io
 import statistics
+import sys
 import time
 from functools import partial
 from importlib.metadata import distributions
@@ -17,7 +20,7 @@ from .corpus import BATCH, corpus, photographs
 from .harness import alternate, isolated, options, report
 from .loaders import Job
 
-RATE = "samples/s"
+RATE, TURBO = "samples/s", "streammix with turbojpeg"
 CASES = {f"{kind}-{workers}": (kind, workers) for workers in (0, 2) for kind in ("small", "large")}
 # Each peer's label, and the distribution that provides it.
 PEERS = {
@@ -38,7 +41,9 @@ FILES = {
 }
 
 
-def rate(loader: str, data: str, kind: str, workers: int, seconds: float) -> dict:
+def rate(loader: str, data: str, kind: str, workers: int, seconds: float, turbo: bool = False) -> dict:
+    if not turbo:
+        sys.modules["turbojpeg"] = None  # as if it were not installed
     if loader in ("streammix", "webdataset"):
         import torch
 
@@ -100,13 +105,18 @@ def main() -> None:
     runs = {}
     for name in filter(CASES.__contains__, args.cases):
         kind, workers = CASES[name]
-        measure = partial(isolated, rate, warm=corpus(args.data, kind), data=args.data, seconds=args.seconds)
-        for loader, label in [("streammix", "streammix"), *((peer, PEERS[peer][0]) for peer in peers)]:
-            runs[name, label] = partial(measure, loader=loader, kind=kind, workers=workers)
+        job = {"data": args.data, "kind": kind, "workers": workers, "seconds": args.seconds}
+        measure = partial(isolated, rate, warm=corpus(args.data, kind), **job)
+        if "turbojpeg" in versions:
+            runs[name, TURBO] = partial(measure, loader="streammix", turbo=True)
+        runs[name, "streammix"] = partial(measure, loader="streammix")
+        runs |= {(name, PEERS[peer][0]): partial(measure, loader=peer) for peer in peers}
     rows = alternate(["case", "loader"], runs, args.repeats)
-    ours = {row["case"]: row[RATE] for row in rows if row["loader"] == "streammix"}
+    for ours in [row for row in rows if row["loader"] in ("streammix", TURBO)]:
+        for row in rows:
+            row |= {f"{ours['loader']} / loader": ours[RATE] / row[RATE]} if row["case"] == ours["case"] else {}
     tables = {
-        "Throughput": [row | {"streammix / loader": ours[row["case"]] / row[RATE]} for row in rows],
+        "Throughput": rows,
         "PSNR": isolated(likeness, crops=100) if "psnr" in args.cases else [],
         "Versions": [{"peer": PEERS[peer][0], "version": versions[PEERS[peer][1]]} for peer in peers],
     }

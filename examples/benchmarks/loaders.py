@@ -9,7 +9,6 @@ Hugging Face's datasets are optional. LitData is installed without its dependenc
 Imports stand inside the functions, so that a measurement loads only the library that it times.
 """
 
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -29,24 +28,16 @@ class Job:
     kind: str
     workers: int = 0
     base: str | None = None  # the bucket's URL
-    decode: bool = False
 
     @property
     def urls(self) -> dict[str, list[str]]:
         return urls(corpus(self.data, self.kind), self.base)
 
 
-def decoded(sample: dict) -> dict:
-    """Decode the whole JPEG but keep a corner, so that decoding is timed rather than the hand-over of pixels."""
-    from PIL import Image
-
-    return sample | {"jpg": Image.open(io.BytesIO(sample["jpg"])).convert("RGB").crop((0, 0, 16, 16)).tobytes()}
-
-
 def streammix(job: Job) -> Iterable[list]:
     from streammix import Loader, Mix, Shards
 
-    sources = {name: Shards(shards).map(decoded) if job.decode else Shards(shards) for name, shards in job.urls.items()}
+    sources = {name: Shards(shards) for name, shards in job.urls.items()}
     return Loader(Mix(sources, COUNTS, steps_per_epoch=10**9, collate_fn=list), num_workers=job.workers)
 
 
@@ -59,8 +50,6 @@ def webdataset_source(shards: list[str]):
 
 def webdataset(job: Job) -> Iterable[list]:
     sources = [webdataset_source(shards) for shards in job.urls.values()]
-    if job.decode:
-        sources = [source.map(decoded) for source in sources]
 
     def zipped() -> Iterator[list]:
         streams = list(zip(map(iter, sources), COUNTS.values(), strict=True))
@@ -91,8 +80,8 @@ def litdata_copy(data: Path, kind: str) -> Path:
 def litdata(job: Job) -> Iterable[list]:
     from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset
 
-    folder, stage = litdata_copy(job.data, job.kind), {"transform": decoded} if job.decode else {}
-    sources = [StreamingDataset(str(folder / name), shuffle=True, **stage) for name in COUNTS]
+    folder = litdata_copy(job.data, job.kind)
+    sources = [StreamingDataset(str(folder / name), shuffle=True) for name in COUNTS]
     mix = CombinedStreamingDataset(sources, weights=list(COUNTS.values()), iterate_over_all=False)
     loader = StreamingDataLoader(mix, batch_size=BATCH, num_workers=job.workers, collate_fn=list, drop_last=True)
     return (batch for _ in count() for batch in loader if len(batch) == BATCH)
@@ -124,7 +113,7 @@ def energon(job: Job) -> Iterable[list]:
 
     @me.stateless
     def cook(sample: dict) -> dict:
-        return decoded(sample) if job.decode else dict(sample)
+        return dict(sample)
 
     class Raw(me.TaskEncoder):
         decoder = None
@@ -154,15 +143,7 @@ def huggingface(job: Job) -> Iterable[list]:
     ]
     weights = [wanted / BATCH for wanted in COUNTS.values()]
     mix = interleave_datasets(sources, weights, seed=0).shuffle(seed=0, buffer_size=SHUFFLE_BUFFER).repeat(None)
-    if job.decode:
-        mix = mix.map(lambda sample: decoded({"jpg": sample["jpg"]["bytes"]}))
     return DataLoader(mix, batch_size=BATCH, num_workers=job.workers, collate_fn=list)
-
-
-def decoding_alone(job: Job) -> Iterable[list]:
-    """The limit with decoding: the same work on samples that are already in memory."""
-    samples = list(islice(_read_shard(job.urls["a"][0]), BATCH))
-    return in_workers(lambda: ([decoded(sample) for sample in samples] for _ in count()), job.workers)
 
 
 def _read_shard(path: str) -> Iterator[dict]:

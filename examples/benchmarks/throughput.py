@@ -1,9 +1,9 @@
-"""Samples a second of an 84 + 42 mix, against the peers that are installed (loaders.py says how) and the limits.
+"""Raw samples a second of an 84 + 42 mix, against the peers that are installed (loaders.py says how) and the limits.
 
 The bucket adds 40 ms to a request and caps a connection at 50 MB/s. LitData and Energon cannot read plain HTTP, so they
 run on local cases only, LitData on its converted copy. The waits are those of a trainer that asks for batches at half
 of streammix's top rate. Energon and Hugging Face take long to start, so they run only once unless
---repeat-all is given. `python -m examples.benchmarks.chart` draws the result.
+--repeat-all is given.
 """
 
 import mmap
@@ -31,7 +31,6 @@ class Case(NamedTuple):
     kind: str
     place: str
     workers: int
-    decode: bool = False
 
 
 CASES = {
@@ -39,7 +38,7 @@ CASES = {
     for place in ("local", "bucket")
     for workers in (0, 2)
     for kind in ("text", "images")
-} | {"decode-2": Case("images", "local", 2, decode=True)}
+}
 
 # Each peer's label, and the distribution that provides it.
 PEERS = {
@@ -58,9 +57,9 @@ def rate(loader: str, data: str, seconds: float, waits: bool, **job) -> dict:
     warm_up, least = 4 * lanes, 8 * lanes  # batches: past every worker's first, and those that it had queued
     if loader == "streammix":
         # What is prefetched when the clock starts must be the steady amount, and small beside what is then timed.
-        # A buffer holds two windows or more. With decoding, reading is a small part of the work, so fewer will do.
+        # A buffer holds two windows or more.
         per_buffer = lanes * BUFFER / sample_bytes(job.data, job.kind) / BATCH
-        warm_up, least = (int(per_buffer * buffers) for buffers in ((0.25, 1.5) if job.decode else (1, 4)))
+        warm_up, least = int(per_buffer), int(4 * per_buffer)
 
     batches = iter(getattr(loaders, loader)(job))
     for _ in range(warm_up):
@@ -73,7 +72,7 @@ def rate(loader: str, data: str, seconds: float, waits: bool, **job) -> dict:
     period = (time.perf_counter() - start) / taken
 
     result = {RATE: BATCH / period}
-    if waits and loader == "streammix" and not job.decode:
+    if waits and loader == "streammix":
         waited = list(islice(paced_waits(batches, 2 * period), int(2 * per_buffer)))
         result["median wait, ms"] = 1000 * statistics.median(waited)
         result["99th percentile, ms"] = 1000 * statistics.quantiles(waited, n=100, method="inclusive")[98]
@@ -92,7 +91,7 @@ def paced_waits(batches: Iterator[list], period: float) -> Iterator[float]:
 
 
 def bare_reads(data: str, seconds: float, **job) -> dict:
-    """The limit without decoding: the shards' bytes read in 4 MB pieces into reused memory, and never looked at."""
+    """The limit: the shards' bytes read in 4 MB pieces into reused memory, and never looked at."""
     job = loaders.Job(Path(data), **job)
     shards = [Path(shard) for shard_list in loaders.Job(job.data, job.kind).urls.values() for shard in shard_list]
     size = 1 << 22
@@ -140,10 +139,8 @@ def main() -> None:
 
     def run(loader: str, case: Case, folder: Path) -> dict:
         with Bucket(folder, **SLOW_BUCKET) as bucket:
-            job = {"kind": case.kind, "workers": case.workers, "decode": case.decode}
-            job["base"] = bucket.url if case.place == "bucket" else None
-            seconds = args.seconds * (3 if case.decode else 1)  # decoded batches are few, and come in pairs
-            measure = partial(isolated, warm=folder, data=args.data, seconds=seconds, **job)
+            job = {"kind": case.kind, "workers": case.workers, "base": bucket.url if case.place == "bucket" else None}
+            measure = partial(isolated, warm=folder, data=args.data, seconds=args.seconds, **job)
             return measure(bare_reads) if loader == "bare" else measure(rate, loader=loader, waits=args.waits)
 
     runs = {}
@@ -158,8 +155,7 @@ def main() -> None:
                 copy = isolated(local_copy, peer=peer, data=args.data, kind=case.kind)
                 runs[name, PEERS[peer][0]] = partial(run, peer, case, Path(copy))
         if "limit" in args.peers:
-            label, loader = ("decoding alone", "decoding_alone") if case.decode else ("bare reads", "bare")
-            runs[name, label] = partial(run, loader, case, folder)
+            runs[name, "bare reads"] = partial(run, "bare", case, folder)
 
     once = {key: run for key, run in runs.items() if key[1] in RUN_ONCE and not args.repeat_all}
     rows = alternate(["case", "loader"], {key: run for key, run in runs.items() if key not in once}, args.repeats)
@@ -174,7 +170,7 @@ def main() -> None:
     waits = [
         {"case": case} | {name: value for name, value in row.items() if name.endswith(", ms")}
         for case, row in ours.items()
-        if args.waits and not CASES[case].decode
+        if args.waits
     ]
     used = [{"peer": PEERS[peer][0], "version": versions[PEERS[peer][1]]} for peer in peers]
     tables = {"Throughput": rates, "Waits at half the top rate": waits, "Versions": used}
