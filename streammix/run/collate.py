@@ -72,7 +72,10 @@ def collate(samples: list[Any], layouts: Layouts | None = None, path: str = "") 
     layouts = {} if layouts is None else layouts
     if (columns := _columns(samples)) is None:
         return _nested(samples, layouts, path)
-    return {field: _nested(values, layouts, f"{path}[{field!r}]") for field, values in columns.items()}
+    return {  # a tuple that is a key of `group_by` stays whole
+        field: stacked(values, True) if field == "__group__" else _nested(values, layouts, f"{path}[{field!r}]")
+        for field, values in columns.items()
+    }
 
 
 def _columns(samples: list[Any]) -> dict[Any, list[Any]] | None:

@@ -60,6 +60,23 @@ def test_each_row_of_a_batch_shows_its_own_box(tmp_path, workers):
             assert psnr({"box": box, "image": image}, file_of(key)) > 40
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_batch_is_decoded_to_the_size_of_its_group(tmp_path, workers):
+    def bucket(sample):
+        return [(240, 200), (200, 240), (200, 200)][int(sample["__key__"]) % 3]  # enough for a file of the hand-over
+
+    source = Shards(write(tmp_path, 48, _3=b"")).group_by(bucket)
+    source = source.decode_image("jpg;png", lambda sample: sample["__group__"], on_error="skip", **RANDOM)
+    with Loader(Mix([source, source], weights=[2, 1], batch_size=8), num_workers=workers) as loader:
+        batches = take(loader, 12)
+    assert len({batch["image"].shape[2:] for batch in batches}) == 3
+    for batch in batches:
+        assert batch["__group__"] == [bucket({"__key__": key}) for key in batch["__key__"]]
+        assert batch["image"].shape == (len(batch["__key__"]), 3, *batch["__group__"][0])
+        for key, box, image in zip(batch["__key__"], batch["box"], batch["image"], strict=True):
+            assert psnr({"box": box, "image": image}, file_of(key)) > 40
+
+
 def test_random_access_draws_by_the_epoch(tmp_path):
     photos = IndexedShards(write(tmp_path)).decode_image("jpg;png", 64, **RANDOM)
     first = photos["6"]

@@ -152,3 +152,12 @@ def test_where_any_sample_names_its_source_all_do():
     made = Stream(lambda: [{"x": 1}], split=True).map(anew)
     assert next(iter(Mix({"a": made, "b": [{"x": 2}]}, [1, 1], steps_per_epoch=1)))["__source__"] == ["a", "b"]
     assert list(next(iter(Mix({"a": made}, [2], steps_per_epoch=1)))) == ["x"]
+
+
+@pytest.mark.parametrize("collate_fn", [None, Collate()])
+def test_a_group_that_is_a_tuple_stays_whole(collate_fn):
+    keys = [(3, 4), ("en", "text"), (), None]
+    source = Stream([{"n": n} for n in range(8)], split=True).group_by(lambda sample: keys[sample["n"] % 4])
+    batches = list(Mix([source], weights=[1], batch_size=2, steps_per_epoch=4, collate_fn=collate_fn))
+    assert sorted(n for batch in batches for n in batch["n"].tolist()) == list(range(8))
+    assert all(batch["__group__"] == [keys[n % 4] for n in batch["n"]] for batch in batches)
