@@ -1,0 +1,89 @@
+"""Write small stand-ins for the data that the manual's pages read, into data/.
+
+python examples/sample_data.py photos chats
+"""
+
+import io
+import json
+import random
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from webdataset import TarWriter
+
+from streammix import IndexedShards
+
+SHARDS = Path(__file__).resolve().parent.parent / "shards"
+DATA = Path("data")
+
+
+def new(name: str) -> Path:
+    (path := DATA / name).parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_lines(name: str, rows) -> None:
+    new(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def files(draw: random.Random) -> None:
+    """Image files, in a folder for each class."""
+    for name in ("handwritten", "printed"):
+        for digit in IndexedShards(SHARDS / name).decode():
+            new(f"files/{name}/{digit['cls']}/{digit['__key__']}.png").write_bytes(digit["png"])
+
+
+def photos(draw: random.Random) -> None:
+    """Tars as img2dataset writes them, with one cut JPEG, and a file of newer captions for each tar of photos."""
+    for name, origin in (("photos", "handwritten"), ("drawings", "printed")):
+        digits = list(IndexedShards(SHARDS / origin).decode("pil"))
+        for number in range(2):
+            captions = []
+            with TarWriter(str(new(f"{name}/{number:04d}.tar"))) as shard:
+                for digit in digits[number::2]:
+                    size = {"width": draw.randint(200, 400), "height": draw.randint(200, 400)}
+                    digit["png"].resize((size["width"], size["height"])).save(file := io.BytesIO(), "JPEG")
+                    key, jpg = digit["__key__"], file.getvalue()[: 700 if digit is digits[7] else None]
+                    shard.write({"__key__": key, "jpg": jpg, "txt": "a digit", "json": size})
+                    captions.append({"key": key, "caption": f"the digit {digit['cls']}", "score": draw.random()})
+            if name == "photos":
+                write_lines(f"captions/{number:04d}.jsonl", captions)
+
+
+def text(draw: random.Random) -> None:
+    """Python's reference as Parquet, and this project's examples as JSON Lines."""
+    import pyarrow.parquet
+
+    parts = [part for topic in topics.values() for part in topic.split("\n\n\n")]
+    pyarrow.parquet.write_table(pyarrow.table({"text": parts}), new("web/0000.parquet"), row_group_size=8)
+    write_lines("code/0000.jsonl", ({"text": path.read_text()} for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def chats(draw: random.Random) -> None:
+    for name, task, solve in (("sums", "Add", sum), ("sorting", "Sort", sorted)):
+        lists = [draw.sample(range(100), draw.randint(2, 12)) for _ in range(500)]
+        write_lines(f"{name}/0000.jsonl", ({"prompt": f"{task} {one}.", "answer": str(solve(one))} for one in lists))
+
+
+def speech(draw: random.Random) -> None:
+    """Recordings of a tone, with the times and texts of their segments."""
+    import soundfile
+
+    for language in ("en", "de"):
+        with TarWriter(str(new(f"speech/{language}/0000.tar"))) as shard:
+            for number in range(40):
+                times = np.cumsum([0] + [draw.uniform(0.5, 4) for _ in range(10)])
+                cuts = [{"start": times[n], "end": times[n + 1], "text": "la"} for n in range(10)]
+                tone = np.sin(np.arange(times[-1] * 16_000) / 8) / 2
+                soundfile.write(flac := io.BytesIO(), tone, 16_000, format="FLAC")
+                shard.write({"__key__": f"{number:04d}", "flac": flac.getvalue(), "json": {"segments": cuts}})
+
+
+if __name__ == "__main__":
+    writers = {writer.__name__: writer for writer in (files, photos, text, chats, speech)}
+    if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
+        sys.exit(f"Name some of: {', '.join(writers)}.")
+    for name in sys.argv[1:]:
+        writers[name](random.Random(name))
