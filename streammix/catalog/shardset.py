@@ -75,8 +75,9 @@ class ShardSet:
         """From the arguments of Shards, in which a set that is `listed` already may stand for all but `index`."""
         if "listed" in source:
             shards: Self = copy.copy(source["listed"])
-            if source["index"] != shards.index_option:
-                vars(shards).update(index_option=source["index"], location=source["index"], _index=None)
+            if (index := source["index"]) != shards.index_option:
+                location = None if isinstance(index, bool) else index
+                vars(shards).update(index_option=index, location=location, _index=None)
             return shards
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))

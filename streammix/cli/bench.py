@@ -42,27 +42,24 @@ def bench(
 ) -> None:
     """Measure samples and MB a second and each stage's seconds, and name the limit.
 
-    It runs a mix file three times: reading only, then decoding too, then collating and handing over too. A mix that is
-    built in Python runs with its own stages, and then with its collate_fn too.
+    It runs a mix file three times: reading only, then decoding too, then collating and handing over too. A mix that has
+    stages or is built in Python runs with its own stages, and then with collation and the hand-over too.
     """
     options = storage_options_of(storage_option)
-    if (mix := python_mix(words, options)) is None:
+    mix = python_mix(words, options)
+    mix_file = read_mix(words, options) if mix is None else None
+    if (mix_file is None or mix_file.stages) and (decode or resize):
+        raise ConfigError("This mix runs its own stages. Leave --decode and --resize out.")
+
+    from streammix.cli.benching.trials import measure, trials_of, trials_of_file
+
+    if mix_file is not None:
         if decode and resize:
             print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
-        decode = "rgb8" if resize else decode or "rgb8"
-        names = list(read_mix(words, options).sources)
-
-        from streammix.cli.benching.trials import trials_of_file
-
-        trials = trials_of_file(partial(open_mix, words, storage_options=options), names, decode, resize)
-    elif decode or resize:
-        raise ConfigError("A Mix that is built in Python runs its own stages. Leave --decode and --resize out.")
-    else:
-        from streammix.cli.benching.trials import trials_of
-
+        decode = None if mix_file.stages else "rgb8" if resize else decode or "rgb8"
+        trials = trials_of_file(partial(open_mix, words, storage_options=options), mix_file, decode, resize)
+    elif mix is not None:
         trials = trials_of(mix)
-
-    from streammix.cli.benching.trials import measure
 
     parts = {}
     for name, trial in trials:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, storage_options_of
-from streammix.cli.common.output import Report, finish, listing, many, say, size, table
+from streammix.cli.common.output import Report, figure, finish, listing, many, say, size, table
 
 if TYPE_CHECKING:
     from streammix.run.figures import Origin
@@ -44,20 +44,24 @@ def peek(
     mix = mix_to_replay(words, storage_options_of(storage_option))
     report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
     with closing(batches_from(mix, viewpoint)) as served:
-        for number, batch, origins in islice(served, batches):
+        for number, batch, origins, lengths in islice(served, batches):
             by_source = {name: [origin for origin in origins if origin.source == name] for name in batch}
             if image and not report["batches"]:
                 drawn = {name: list(map(as_stored, batch[name], by_source[name])) for name in batch}
                 contact_sheet.draw(drawn).save(image)
-            report["batches"].append({"step": number, "sources": {name: _describe(by_source[name]) for name in batch}})
+            parts = {name: _describe(batch[name], by_source[name], lengths[name]) for name in batch}
+            report["batches"].append({"step": number, "sources": parts})
             for name, samples in batch.items():
                 _count_fields(report["fields"].setdefault(name, {}), samples)
     finish(report, as_json, _show)
 
 
-def _describe(origins: "list[Origin]") -> Report:
+def _describe(samples: list[Any], origins: "list[Origin]", length: float) -> Report:
     shards = {origin.url for origin in origins} - {None}
-    return {"count": len(origins), "shards": len(shards), "keys": [str(origin.key) for origin in origins]}
+    part: Report = {"count": len(origins), "shards": len(shards), "keys": [str(origin.key) for origin in origins]}
+    if samples and isinstance(samples[0], dict) and "__group__" in samples[0]:
+        part["group"] = repr(samples[0]["__group__"])
+    return part | ({"length": length} if length else {})
 
 
 def _count_fields(fields: dict[str, Report], samples: list[Any]) -> None:
@@ -80,7 +84,7 @@ def _show(report: Report) -> None:
         rows = [
             (
                 name,
-                f"{source['count']:,}" + f" from {many(source['shards'], 'shard')}" * bool(source["shards"]),
+                _summary(source),
                 _first(source["keys"]),
             )
             for name, source in batch["sources"].items()
@@ -97,6 +101,12 @@ def _show(report: Report) -> None:
     if report["image"]:
         say()
         say(f"Drew step {report['batches'][0]['step']:,} in {report['image']}.")
+
+
+def _summary(part: Report) -> str:
+    text = f"{part['count']:,}" + f" from {many(part['shards'], 'shard')}" * bool(part["shards"])
+    text += f", length {figure(part['length'])}" if "length" in part else ""
+    return text + (f", group {part['group']}" if "group" in part else "")
 
 
 def _first(keys: list[str]) -> str:

@@ -21,7 +21,8 @@ def plan(
 ) -> None:
     """Tell a run's epoch length, repeats, memory, bytes and requests.
 
-    A large source without an index is sampled, not scanned. Figures that rest on that are marked with ~.
+    A large source without an index is sampled, not scanned, and stages that filter, cut, pack or pool are tried on a
+    few samples. Figures that rest on either are marked with ~.
     """
     from streammix.cli.planning.forecast import forecast
     from streammix.cli.planning.outline import outline_of, outline_of_file
@@ -39,7 +40,8 @@ def _show(report: Report) -> None:
     sources, about = report["sources"], "~" * report["epoch_estimated"]
     say(
         f"{many(report['ranks'], 'rank')} with {many(report['workers'], 'worker')} each: "
-        f"{many(report['lanes'], 'lane')}, {report['batch_size']:,} samples in a rank's batch."
+        f"{many(report['lanes'], 'lane')}, {report['batch_size']:,} samples in a rank's batch"
+        f"{', on average' * report['batch_size_varies']}."
     )
     say(
         f"An epoch is {about}{many(report['epoch_steps'], 'step')}. "
@@ -57,13 +59,20 @@ def _show(report: Report) -> None:
                 f"{'~' * source['estimated']}{source['samples']:,}" if source["samples"] else "?",
                 figure(source["served"] / report["steps"] / report["ranks"]),
                 f"{source['served']:,}",
-                "~" * source["estimated"] + figure(source["passes"]) if source["samples"] else "?",
+                "~" * (source["estimated"] or _was_tried(source)) + figure(source["passes"])
+                if source["samples"]
+                else "?",
             )
             for name, source in sources.items()
         ],
         left=2,
     )
     say()
+    for name, source in sources.items():
+        if _was_tried(source):
+            length = f" of length {figure(source['item_length'])}" if source["item_length"] else ""
+            items = figure(source["items_per_sample"])
+            say(f"In a trial of its stages, a sample of {name} gave {items} item(s){length}.")
     say(
         f"Memory: about {size(report['lane_memory'])} a lane and {size(report['rank_memory'])} a rank, before decoding."
     )
@@ -78,6 +87,10 @@ def _show(report: Report) -> None:
     else:
         say("Every source fits its buffer, so each lane fetches a sample only once.")
     if any(source["estimated"] for source in sources.values()):
-        say("~ marks an estimate from a few places in the shards. `streammix index` makes it exact.")
+        say("A count with ~ is an estimate from a few places in the shards. `streammix index` makes it exact.")
     for warning in report["warnings"]:
         say(f"warning: {warning}")
+
+
+def _was_tried(source: Report) -> bool:
+    return bool(source["item_length"] or source["items_per_sample"] != 1)

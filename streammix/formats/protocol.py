@@ -156,6 +156,10 @@ class ShardFormat(ABC):
     def bytes_to_count(self, file: File) -> int:
         return file.size
 
+    def asked_share(self, store: Store, file: File) -> float:
+        """Of the shard's bytes, those that are fetched for its columns."""
+        return 1
+
     def mark(self, store: Store, file: File) -> int:
         """A checksum that is quick to get, by which an index recognises a copy of the shard."""
         tail = store.read(file, max(_MARKED_BYTES, file.size - _MARKED_BYTES), file.size)

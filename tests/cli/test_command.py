@@ -93,10 +93,3 @@ def test_check_and_index_take_the_shards_of_a_python_mix(run, report, refusal, p
     assert report("index", name)["sources"]["a"]["samples"] == 9
     assert report("index", name, "--to", "elsewhere")["sources"]["a"]["index"].endswith("elsewhere")
     assert "No source of this mix is a Shards" in refusal("index", python_mix("Mix([range(9)], [1])")[0])
-
-
-def test_joined_shards_are_said_to_be_left_out(run, python_mix):
-    write_source("a", [5])
-    name, _ = python_mix('Mix({"a": Shards("a").join(Shards("a"))}, [1])')
-    assert "joined to a are left out" in run("check", name).err
-    assert "joined to a are not in these figures" in run("plan", name).out

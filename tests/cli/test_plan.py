@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Loader, Mix
-from streammix.cli.planning import forecast, survey
+from streammix.cli.planning import cautions, survey
 from streammix.mix import supply_of
 from streammix.mixfile import read_mix_file
 from streammix.plan import layout
@@ -92,7 +92,7 @@ def test_a_large_source_is_sampled_and_marked_as_estimated(run, report, bucket, 
     assert source["samples"] == pytest.approx(600, rel=0.15)
     assert kind == "gzip" or bucket.bytes_sent < source["bytes"] / 4
     assert "each machine will scan" in planned["warnings"][0]
-    monkeypatch.setattr(forecast, "LARGEST_SCAN", 1000)
+    monkeypatch.setattr(cautions, "LARGEST_SCAN", 1000)
     told = run("plan", path).out
     assert "An epoch is ~" in told
     assert "will refuse to start" in told
@@ -134,5 +134,4 @@ def test_it_says_what_it_cannot_know_of_a_python_mix(run, report, python_mix):
     planned = report("plan", name)
     told = [(source["kind"], source["served"], source["passes"]) for source in planned["sources"].values()]
     assert told == [("counted", 30, 1), ("dataset", 20, 2.5), ("stream", 10, None)]
-    assert "its stages filter, cut or pack" in planned["warnings"][0]
     assert "s is not a Shards" in run("plan", name).out

@@ -17,6 +17,7 @@ from streammix.cli.common.output import Report
 from streammix.errors import ConfigError
 from streammix.loader import Loader
 from streammix.mix import Mix, supply_of
+from streammix.mixfile import MixFile
 from streammix.pipeline.decoding import Decode
 from streammix.run import collate
 from streammix.run.collator import Collator
@@ -28,14 +29,20 @@ Trials = Iterator[tuple[str, BatchStream]]
 _ENDLESS: dict[str, Any] = {"until": "longest", "pad": True, "steps_per_epoch": 10**12, "lanes": None}
 
 
-def trials_of_file(open_mix: Callable[..., Mix], names: list[str], decode: str, resize: int | None) -> Trials:
+def trials_of_file(open_mix: Callable[..., Mix], mix_file: MixFile, decode: str | None, resize: int | None) -> Trials:
+    """`decode` is None for a file that has stages of its own."""
+    endless = partial(open_mix, **ALONE, **_ENDLESS)
+    if decode is None:
+        yield "stages", endless(collate_fn=len)
+        yield "hand-over", endless(collate_fn=_collate)
+        return
     try:
         Decode([] if decode == "none" else [decode], None, False, 1)
     except ConfigError as error:
         raise ConfigError(f"--decode takes none or a spec: {error}") from None
     handler = partial(_resized, resize) if resize else decode
-    stages = None if handler == "none" else dict.fromkeys(names, lambda source: source.decode(handler))
-    endless = partial(open_mix, by_source=False, **ALONE, **_ENDLESS)
+    stages = None if handler == "none" else dict.fromkeys(mix_file.sources, lambda source: source.decode(handler))
+    endless = partial(endless, by_source=False)
     yield "storage", endless(collate_fn=_weigh)
     if stages:
         yield "decoding", endless(stages=stages, collate_fn=len)
@@ -100,7 +107,7 @@ def _weigh_other(field: str, value: Any) -> int:
 
 
 def _collate(samples: list[Any]) -> list[Any]:
-    """Samples with other fields are collated apart: making them alike is the trainer's business."""
+    """Samples with other fields are collated apart, and none is padded: that is the trainer's business."""
     alike = defaultdict(list)
     for sample in samples:
         alike[frozenset(sample)].append(sample)

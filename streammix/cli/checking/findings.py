@@ -25,6 +25,9 @@ KINDS = {
     "damage": _Kind("error", "damaged shards or members", f"Do as each line says. Until then, {_SKIP}."),
     "missing-field": _Kind("error", "samples without a required field", f"Add the field. Until then, {_SKIP}."),
     "undecodable": _Kind("error", "fields that cannot be decoded", f"Replace those samples. Until then, {_SKIP}."),
+    "no-twin": _Kind(
+        "error", "samples that a twin lacks", 'Add them to the twin, or give the join missing="drop" or "keep".'
+    ),
     "no-samples": _Kind(
         "error",
         "no sample in any shard",
@@ -53,7 +56,8 @@ KINDS = {
     "pickle": _Kind(
         "warning",
         "shards with pickled fields, which stay bytes",
-        "Unpickling runs whatever code they hold. If you trust the shards, pass allow_pickle=True to decode.",
+        'decode("pth") loads tensors and runs no code. Unpickling anything else runs whatever code it holds: if you '
+        "trust the shards, pass allow_pickle=True to decode.",
     ),
     "large-sample": _Kind(
         "warning",
@@ -71,6 +75,7 @@ KINDS = {
         "numbered fields, of which some samples have more than others",
         "None is needed in the shards. Gather them into one field with map, or batch with collate_fn=list.",
     ),
+    "unjoined": _Kind("note", "samples that a twin lacks", "None is needed: the join drops or keeps them."),
     "joined": _Kind("note", "tars joined end to end", "None is needed here, but other readers stop after the first."),
     "ignored-member": _Kind(
         "note",

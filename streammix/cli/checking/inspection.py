@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from streammix.catalog.counting import progress_bar
 from streammix.catalog.shardset import ShardSet
 from streammix.cli.checking.findings import Findings
+from streammix.cli.checking.pairing import Pairing
 from streammix.cli.common.fields import extension, is_image, payloads, why_undecodable
 from streammix.cli.common.output import Report, size
 from streammix.errors import ShardError
@@ -52,13 +52,27 @@ class _Tally:
 
 
 def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Report:
-    """`source` holds the arguments of Shards."""
+    """`source` holds the arguments of Shards, and its `joins`."""
     required = Fields.of(source["fields"], "fields") if "fields" in source else None
     shards, total = ShardSet.of(source), _Tally()
     (folder, names), stored = relative_names(shards.files), sum(file.size for file in shards.files)
     with Store(shards.access) as store, progress_bar("Checking", stored) as advance:
-        inspect = partial(_inspect, store, shards.format, required, decode, advance)
-        tallies = concurrently(lambda shard: inspect(shards.files[shard], names[shard]), range(len(names)), threads)
+        joins = [Pairing.of(shards, join) for join in source.get("joins", ())]
+
+        def inspect(shard: int) -> _Tally:
+            tally, keys = _Tally(), [list[Any]() for _ in joins]
+
+            def look_at(sample: Sample) -> None:
+                _inspect_sample(sample, names[shard], required, decode, tally, shards.format.has_rows)
+                for join, found in zip(joins, keys, strict=True) if FLAW not in sample else ():
+                    found.append(sample.get(join.twins.own_key))
+
+            _inspect(store, shards.format, advance, shards.files[shard], names[shard], tally, look_at)
+            for join, found in zip(joins, keys, strict=True):
+                join.inspect(shard, names[shard], found, decode, tally.findings)
+            return tally
+
+        tallies = concurrently(inspect, range(len(names)), threads)
         for tally in tallies:
             total.merge(tally)
         _compare_with_index(store, shards, tallies, total.findings)
@@ -82,23 +96,27 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
 
 
 def _inspect(
-    store: Store, format: ShardFormat, required: Fields | None, decode: bool, advance: Advance, file: File, name: str
-) -> _Tally:
-    tally = _Tally()
+    store: Store,
+    format: ShardFormat,
+    advance: Advance,
+    file: File,
+    name: str,
+    tally: _Tally,
+    look_at: Callable[[Sample], None],
+) -> None:
     findings = tally.findings
     try:
         for found in format.inspect(store, file, advance, lambda kind, text: findings.add(kind, name + text)):
             for problem in found.problems():
                 findings.add("damage", f"{name}{problem.removeprefix(file.shown)}.")
             for sample in found.samples():
-                _inspect_sample(sample, name, required, decode, tally, format.has_rows)
+                look_at(sample)
     except (ShardError, MissingError) as error:  # an outage ends the check instead: it says nothing of the shard
         findings.add("unreadable", str(error).replace(file.shown, name, 1))
     if not tally.samples and not findings.counts.keys() & {"damage", "unreadable"}:
         findings.add("empty-shard", name)
     if pickled := [field for field in tally.fields if extension(field.removesuffix(".gz")) in _PICKLED]:
         findings.add("pickle", f"{name}: {pickled[0]}")
-    return tally
 
 
 def _inspect_sample(

@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -82,7 +82,8 @@ def read_mix(words: list[str], storage_options: Mapping[str, Any] | None = None)
             sources[name], counts[name] = {"urls": [pair[1]]}, int(pair[2])
         mix_file = MixFile(sources, {"counts": counts})
         mix_file.recipe()
-    _add_options(mix_file.sources, storage_options)
+    twins = [join.twins for joins in mix_file.joins.values() for join in joins]
+    _add_options([*mix_file.sources.values(), *twins], storage_options)
     return mix_file
 
 
@@ -91,7 +92,8 @@ def read_sources(words: list[str], storage_options: Mapping[str, Any]) -> dict[s
     if (mix := python_mix(words, storage_options)) is not None:
         return shards_to_inspect(mix)
     if any(word.lower().endswith(".toml") or _pair(word) for word in words):
-        return read_mix(words, storage_options).sources
+        mix_file = read_mix(words, storage_options)
+        return {name: one | {"joins": mix_file.joins.get(name, [])} for name, one in mix_file.sources.items()}
     groups: dict[str, list[str]] = {}
     for word in words:
         is_file = (
@@ -104,12 +106,12 @@ def read_sources(words: list[str], storage_options: Mapping[str, Any]) -> dict[s
     for urls in groups.values():
         named_after = urls[0] if len(urls) == 1 else posixpath.dirname(redact(urls[0]))
         sources[_name_for(named_after, sources)] = {"urls": urls}
-    _add_options(sources, storage_options)
+    _add_options(sources.values(), storage_options)
     return sources
 
 
-def _add_options(sources: dict[str, dict[str, Any]], storage_options: Mapping[str, Any] | None) -> None:
-    for source in sources.values() if storage_options else ():
+def _add_options(sources: Iterable[dict[str, Any]], storage_options: Mapping[str, Any] | None) -> None:
+    for source in sources if storage_options else ():
         source["storage_options"] = {**source.get("storage_options", {}), **(storage_options or {})}
 
 

@@ -12,6 +12,7 @@ from streammix.errors import ConfigError, StreamMixError
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
+    from streammix.pipeline.feed import Source
 
 
 def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "Mix | None":
@@ -34,39 +35,33 @@ def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "
     return mix
 
 
-def shard_sources(mix: "Mix") -> dict[str, dict[str, Any]]:
-    """The sources that are `Shards`, in the form that a mix file gives them."""
-    from streammix.mix import supply_of
+def shard_sources(sources: "Mapping[str, Source]") -> dict[str, dict[str, Any]]:
+    """Those that are `Shards`, in the form that a mix file gives them. `joins` has each `Twins` with its `missing`."""
     from streammix.readers.shards import ShardData
 
-    sources: dict[str, dict[str, Any]] = {}
-    for name, source in supply_of(mix).sources.items():
-        if isinstance(source.data, ShardData):
-            shards, skips = source.data.shards, source.pipeline.skips
-            sources[name] = {"listed": shards, "index": shards.index_option, "on_error": "skip" if skips else "raise"}
-            for stage in source.pipeline.stages:
+    found: dict[str, dict[str, Any]] = {}
+    for name, (data, pipeline, _) in sources.items():
+        if isinstance(data, ShardData):
+            functions: list[Any] = [stage.function for stage in pipeline.stages if stage.name == "join"]
+            found[name] = {
+                "listed": data.shards,
+                "index": data.shards.index_option,
+                "on_error": "skip" if pipeline.skips else "raise",
+                "joins": [(twins, join.args[1]) for twins, join in zip(data.twins, functions, strict=True)],
+            }
+            for stage in pipeline.stages:
                 if stage.name == "fields=":
-                    sources[name]["fields"] = [";".join(choice) for choice in stage.function.__self__.choices]  # type: ignore[attr-defined]
-    return sources
-
-
-def joined_sources(mix: "Mix") -> tuple[str, ...]:
-    from streammix.mix import supply_of
-    from streammix.readers.shards import ShardData
-
-    sources = supply_of(mix).sources
-    return tuple(name for name, one in sources.items() if isinstance(one.data, ShardData) and one.data.twins)
+                    found[name]["fields"] = [";".join(choice) for choice in stage.function.__self__.choices]  # type: ignore[attr-defined]
+    return found
 
 
 def shards_to_inspect(mix: "Mix") -> dict[str, dict[str, Any]]:
     from streammix.mix import supply_of
 
-    if not (sources := shard_sources(mix)):
+    if not (sources := shard_sources(supply_of(mix).sources)):
         raise ConfigError("No source of this mix is a Shards. Name the shards by their paths or URLs instead.")
     for name in [name for name in supply_of(mix).sources if name not in sources]:
         print(f"{name} is left out, since it is not a Shards.", file=sys.stderr)
-    for name in joined_sources(mix):
-        print(f"The shards that are joined to {name} are left out. Name them by their paths or URLs.", file=sys.stderr)
     return sources
 
 

@@ -36,6 +36,7 @@ class Served(NamedTuple):
     step: int
     samples: dict[str, list[Any]]
     origins: list[Origin]
+    lengths: dict[str, float]  # by source: tokens packed, or the sum of `sort_by`'s lengths
 
 
 def read_states(paths: list[Path]) -> list[Any]:
@@ -83,9 +84,15 @@ def batches_from(mix: Mix, viewpoint: Viewpoint) -> Generator[Served, None, None
             loader.seek(at := first)
         if first - at > _QUIET_STEPS:
             print(f"Reading the {first - at:,} steps before that one. A --state near it saves this.", file=sys.stderr)
-        step = at - 1
+        step, before = at - 1, dict.fromkeys(blueprint.sources, 0.0)
         for step, samples in enumerate(chain.from_iterable(repeat(loader)) if blueprint.pad else loader, at):
-            if step >= first:
-                yield Served(step, samples, loader.origins())
+            if step >= first - 1:
+                stats = loader.stats()
+                totals = {name: stats[f"{name}/length"] for name in before}
+                if step >= first:
+                    yield Served(
+                        step, samples, loader.origins(), {name: totals[name] - before[name] for name in before}
+                    )
+                before = totals
         if step < first:
             raise ConfigError(f"This rank's pass has ended by step {step + 1:,}. Give an earlier --step or --state.")

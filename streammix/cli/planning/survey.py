@@ -1,8 +1,10 @@
 """Learn what planning needs of each source, exactly where that is cheap, and from a few places where it is not."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from streammix.catalog.lengths import lengths_of
@@ -20,11 +22,20 @@ _MOST_BYTES = 64 << 20
 _COMPRESSED_CHUNK = 64 << 10
 
 
+class Traffic(NamedTuple):
+    bytes: float = 0
+    requests: float = 0
+
+
 class Survey(NamedTuple):
     facts: Facts  # as the mix will see them, but always with `samples`
-    estimated: bool
-    to_scan: int  # the bytes that counting would read
-    remote_index: bool
+    estimated: bool = False
+    to_scan: int = 0  # the bytes that counting would read
+    remote_index: bool = False
+    spread: float = 0  # if uncounted: the standard deviation of the samples in a block or whole shard, over their mean
+    row_groups: int = 0  # of Parquet, with small ones taken together
+    share: float = 1  # of the bytes, that the asked columns take
+    twins: Traffic = Traffic()  # to read each of them once
 
 
 def survey(mix_file: MixFile) -> dict[str, Survey]:
@@ -41,25 +52,43 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
             to_scan = census.bytes_to_scan
             exact = to_scan <= room
             room -= to_scan * exact
-            facts = _facts(shards[name], exact, name in counted, source.get("on_error") == "skip")
-        facts = replace(facts, samples=believed.get(name, facts.samples))
-        remote_index = census.is_published and not is_local(census.published.url)
-        surveys[name] = Survey(facts, not exact, 0 if exact or name in believed else to_scan, remote_index)
+            found = _looked_into(shards[name], store, exact, name in counted, source.get("on_error") == "skip")
+            facts, twins = replace(found.facts, samples=believed.get(name, found.facts.samples)), Traffic()
+        for joined, _ in source.get("joins", ()):
+            files = joined.shards.files
+            with placed(name), Store(joined.shards.access) as store:
+                amount = joined.shards.size * joined.shards.format.asked_share(store, files[0])
+            facts, twins = joined.added_to(facts), Traffic(twins.bytes + amount, twins.requests + len(files))
+        surveys[name] = found._replace(
+            facts=facts,
+            to_scan=0 if exact or name in believed else to_scan,
+            remote_index=census.is_published and not is_local(census.published.url),
+            twins=twins,
+        )
     return {name: surveys[name] for name in shards}
 
 
-def _facts(shards: ShardSet, exact: bool, counted: bool, skips: bool) -> Facts:
-    samples = shards.index(publish=False).samples if exact else None
-    facts = shards.facts(exact and counted, skips=skips, shuffle=True)
-    if not (samples := _estimate(shards) if samples is None else samples):
+def _looked_into(shards: ShardSet, store: Store, exact: bool, counted: bool, skips: bool) -> Survey:
+    counts = np.diff(shards.index(publish=False).firsts) if exact else None
+    facts, sizes = shards.facts(exact and counted, skips=skips, shuffle=True), np.diff(shards.starts)
+    densities, weights = (np.array(_densities(shards)), None) if counts is None else (counts / sizes, sizes)
+    if not (samples := round(shards.size * (mean := float(np.average(densities, weights=weights))))):
         raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
+    spread = math.sqrt(np.average((densities / mean - 1) ** 2, weights=weights))
+    if facts.whole:
+        spread = math.hypot(spread, sizes.std() / sizes.mean()) if counts is None else counts.std() / counts.mean()
     stored_as_is = not (facts.whole or shards.format.has_rows)
     typical = -(-shards.size // samples) if counted and not exact and stored_as_is else facts.typical
-    return replace(facts, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
+    groups = 0 if shards.format.has_table else facts.sections or round(shards.size / (facts.section or shards.size))
+    facts = replace(facts, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
+    if groups and counted:
+        facts = replace(facts, whole=True, sections=groups)
+    share = shards.format.asked_share(store, shards.files[0])
+    return Survey(facts, not exact, spread=float(spread), row_groups=groups, share=share)
 
 
-def _estimate(shards: ShardSet) -> int:
-    """The samples in the source, from their density at evenly spaced places."""
+def _densities(shards: ShardSet) -> list[float]:
+    """Samples for each stored byte, at evenly spaced places."""
     typical, whole, *_ = shards.probe()
     reach = max(_PLACE_BYTES, 4 * typical // BLOCK_STEP * BLOCK_STEP)
     places = max(1, min(_PLACES, _MOST_BYTES // reach))
@@ -77,7 +106,7 @@ def _estimate(shards: ShardSet) -> int:
             [parts] = shards.format.read_blocks(Bench(store, typical), [Block(file, start, start + reach)])
         return sum(len(part.samples()) for part in parts if isinstance(part, Found)) / min(reach, file.size - start)
 
-    return round(shards.size * sum(concurrently(density, range(places))) / places)
+    return concurrently(density, range(places))
 
 
 def _density_of_head(store: Store, founds: Iterator[Found], reach: int) -> float:

@@ -106,6 +106,12 @@ class Parquet(ShardFormat):
     def bytes_to_count(self, file: File) -> int:
         return min(file.size, 64 << 10)
 
+    def asked_share(self, store: Store, file: File) -> float:
+        if not self.columns or isinstance(footer := self._footer(store, file), Damage):
+            return 1
+        chunks = (chunk for group in range(len(footer.widths)) for chunk in footer.chunks(group, self.columns))
+        return float(footer.size + sum(chunk.total_compressed_size for chunk in chunks)) / file.size
+
     def open(self, bench: Bench, file: File) -> Opened:
         footer = self._footer(bench.store, file)
         return _Opened(self, bench, file, footer)
