@@ -42,7 +42,7 @@ def locate(index: Index, bench: Bench, pages: Pages, numbers: Numbers) -> Locate
             return pages(shard, low // PAGE)[wanted % PAGE]
         return index.bounds(bench.store, shard, low, high + 1)[wanted - low]
 
-    apart = (np.diff(shards) != 0) | ((np.diff(numbers) != 1) & (np.diff(within // PAGE) != 0))
+    apart = changes(shards) | (changes(numbers, 1) & changes(within // PAGE))
     return Located(numbers, shards, np.concatenate(list(bench.each(read, runs(apart)))))
 
 
@@ -70,22 +70,28 @@ def fetch(index: Index, bench: Bench, opened: dict[int, Opened], load: Located, 
         return int(sections[where[0]]) if index.is_whole(int(load.shards[where[0]])) else where
 
     starts, ends = load.bounds.T
-    apart = (np.diff(sections) != 0) | ((starts[1:] != ends[:-1]) & index.format.has_table)
+    apart = changes(sections) | ((starts[1:] != ends[:-1]) & index.format.has_table)
     list(bench.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, apart, wanted), reader)]))
     return fetched
 
 
 def runs(apart: Any) -> list[tuple[int, int]]:
     """Cut `len(apart) + 1` items into runs, after each item where `apart` is true."""
-    return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(apart) + 1]))
+    return list(pairwise([0, *(apart.nonzero()[0] + 1).tolist(), len(apart) + 1]))
+
+
+def changes(values: Numbers, by: int = 0) -> Any:
+    """After which items the next is not `by` greater. np.diff takes five times as long on a few."""
+    return values[1:] != (values[:-1] + by if by else values[:-1])
 
 
 def _ranges(load: Located, apart: Any, wanted: Numbers) -> Iterator[tuple[int, int]]:
     """Stretches of the load that can be read at once and together cover `wanted`."""
     starts, ends = load.bounds.T
-    stretch = np.append(0, np.cumsum(apart))
+    stretch = np.concatenate([[0], apart.cumsum()])
     far = starts[wanted[1:]] - ends[wanted[:-1]] > _CHEAPER_THAN_A_REQUEST
-    for low, high in runs((np.diff(stretch[wanted]) != 0) | far):
+    for low, high in runs(changes(stretch[wanted]) | far):
         run = wanted[low:high]
-        for first, stop in runs(np.diff((starts[run] - starts[run[0]]) // _LARGEST_RANGE) != 0):
+        cuts = runs(changes((starts[run] - starts[run[0]]) // _LARGEST_RANGE)) if high - low > 1 else [(0, 1)]
+        for first, stop in cuts:
             yield int(run[first]), int(run[stop - 1]) + 1

@@ -9,6 +9,8 @@ Numbers = NDArray[np.int64]
 
 _SORTED_UP_TO = 4096  # a Feistel network mixes few bits poorly
 _ROUNDS = 6
+_FEW = 8  # places, which Python's integers permute sooner than NumPy's
+_ALL_BITS = 2**64 - 1
 
 
 def derive(*parts: int | str) -> int:
@@ -22,6 +24,13 @@ def _scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+def _scramble_one(value: int, seed: int) -> int:
+    value = (value * 0x9E3779B97F4A7C15 + seed) & _ALL_BITS
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _ALL_BITS
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _ALL_BITS
+    return value ^ value >> 31
 
 
 def noise(size: int, seed: int) -> NDArray[np.float64]:
@@ -40,11 +49,14 @@ def permuted(places: Numbers, size: int, seed: int) -> Numbers:
     >>> sorted(permuted(np.arange(5000), 5000, seed=1).tolist()) == list(range(5000))
     True
     """
+    if size <= _SORTED_UP_TO and len(places) == 1:
+        return np.argpartition(_scramble(np.arange(size, dtype=np.uint64), seed), places)[places]
     if size <= _SORTED_UP_TO:
         return shuffled(size, seed)[places]
-    half = np.uint64(((size - 1).bit_length() + 1) // 2)
-    mask = np.uint64((1 << int(half)) - 1)
-    keys = [derive(seed, number) for number in range(_ROUNDS)]
+    bits, keys = ((size - 1).bit_length() + 1) // 2, [derive(seed, number) for number in range(_ROUNDS)]
+    if len(places) <= _FEW:
+        return np.array([_permuted_one(place, size, bits, keys) for place in places.tolist()], np.int64)
+    half, mask = np.uint64(bits), np.uint64((1 << bits) - 1)
     values = places.astype(np.uint64)
     outside = np.arange(len(values))
     # The network permutes a power of four. Values that land outside go through it again.
@@ -57,11 +69,22 @@ def permuted(places: Numbers, size: int, seed: int) -> Numbers:
     return values.astype(np.int64)
 
 
+def _permuted_one(value: int, size: int, half: int, keys: list[int]) -> int:
+    while True:
+        left, right = divmod(value, 1 << half)
+        for key in keys:
+            left, right = right, left ^ _scramble_one(right, key) % (1 << half)
+        if (value := left << half | right) < size:
+            return value
+
+
 def block_order(start: int, stop: int, size: int, block: int, seed: int) -> Numbers:
     """Places `start` to `stop` of an order that permutes blocks of `block` numbers and keeps each block in order."""
     full, short = divmod(size, block)
     short_at = seed % (full + 1) * block
     places = np.arange(start, stop)
+    if block == 1:
+        return permuted(places, size, seed)
     in_short = (places >= short_at) & (places < short_at + short)
     numbers = places - short_at + full * block
     slots, within = np.divmod(np.where(places < short_at, places, places - short)[~in_short], block)

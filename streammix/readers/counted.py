@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streammix.catalog.fetching import Located, fetch, locate, pages_of, runs
+from streammix.catalog.fetching import Located, changes, fetch, locate, pages_of, runs
 from streammix.formats.protocol import Opened, Sample
 from streammix.formats.rows import own_copy
 from streammix.plan.deal import Piece
@@ -82,13 +82,14 @@ class CountedReader(WindowReader):
         return first + np.sort(permuted(np.arange(low, high) - first, stop - first, derive(seed, section)))
 
     @staticmethod
-    def _fitting(part: Located, budget: int) -> Iterator[Located]:
+    def _fitting(part: Located, budget: int) -> list[Located]:
         """Large samples may have come together, and then the part is served in several loads."""
         sizes = part.bounds[:, 1] - part.bounds[:, 0]
         total = int(sizes.sum())
-        loads = -(-total // (budget * 9 // 8))
-        for low, high in runs(np.diff((np.cumsum(sizes) - sizes) // -(-total // loads)) != 0):
-            yield Located(part.numbers[low:high], part.shards[low:high], part.bounds[low:high])
+        if (loads := -(-total // (budget * 9 // 8))) == 1:
+            return [part]
+        cuts = runs(changes((np.cumsum(sizes) - sizes) // -(-total // loads)))
+        return [Located(part.numbers[low:high], part.shards[low:high], part.bounds[low:high]) for low, high in cuts]
 
     def _samples(self, load: Located, chosen: Numbers, piece: Piece) -> Listed:
         fits, has_rows = self._index.extent <= self._reach(piece), self._index.format.has_rows

@@ -1,12 +1,12 @@
 """Read a lane's windows of a set of shards, each while the one before it is served."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from streammix import randomness
 from streammix.catalog.shardset import ShardSet
 from streammix.catalog.twins import Twins
-from streammix.plan.deal import Window
+from streammix.plan.deal import Piece, Window
 from streammix.plan.layout import Facts, Layout
 from streammix.readers.counted import CountedReader
 from streammix.readers.crew import Crew
@@ -58,14 +58,24 @@ class ShardData(Data):
             return window, Load(load.samples, load.problems + problems)
 
         loads = (matched(window, load) for window in windows for load in reader.loads(window.piece))
-        return _Prefetcher(self.shards, [store, *(matcher.store for matcher in matchers)], seat.crew, loads)
+        stores = [store, *(matcher.store for matcher in matchers)]
+        return _Prefetcher(
+            self.shards, stores, seat.crew, loads, lambda piece: reader.is_trifle(piece) and not matchers
+        )
 
 
 class _Prefetcher(Reader):
-    """Serves one load while the next is fetched."""
+    """Serves one load while the next is fetched. After a trifle, the next is read when it is needed."""
 
-    def __init__(self, shards: ShardSet, stores: list[Store], crew: Crew, loads: Iterator[tuple[Window, Load]]) -> None:
-        self._shards, self._stores, self._crew, self._loads = shards, stores, crew, loads
+    def __init__(
+        self,
+        shards: ShardSet,
+        stores: list[Store],
+        crew: Crew,
+        loads: Iterator[tuple[Window, Load]],
+        is_trifle: Callable[[Piece], bool],
+    ) -> None:
+        self._shards, self._stores, self._crew, self._loads, self._is_trifle = shards, stores, crew, loads, is_trifle
         self._next: Future[tuple[Window, Load] | None] | None = None
         self._ready: tuple[Window, Load] | None = None
 
@@ -81,12 +91,12 @@ class _Prefetcher(Reader):
         problems = []
         if not (self._ready and self._ready[1].samples):
             self._ready = None  # its room is free for the load after the next
-            self.start()
             with randomness.aside():
-                self._ready, self._next = self._next.result() if self._next else None, None
+                self._ready, self._next = self._next.result() if self._next else next(self._loads, None), None
             if self._ready is None:
                 return None
-            self.start()
+            if not self._is_trifle(self._ready[0].piece):
+                self.start()
             problems = [(self._shards.named_in(text), text) for text in self._ready[1].problems]
         self.fetched = sum(store.fetched for store in self._stores)
         self.retries = sum(store.retries for store in self._stores)

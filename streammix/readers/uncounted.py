@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from streammix.catalog.fetching import runs
+from streammix.catalog.fetching import changes, runs
 from streammix.formats.protocol import Bench, Block, Found, Offsets, Part, Sample
 from streammix.plan.course import Course
 from streammix.plan.deal import Piece
@@ -45,7 +45,7 @@ class UncountedReader(WindowReader):
                 units = np.sort(
                     block_order(piece.start, piece.stop, layout.units, kept_together(layout, section), seed)
                 )
-            stretches = [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(np.diff(units) != 1)]
+            stretches = [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(changes(units, 1))]
             parts = self._read([block for stretch in stretches for block in self._blocks(*stretch)], bench)
             parts = [parts[place] for place in shuffled(len(parts), seed)] if self._shuffle else parts
         else:

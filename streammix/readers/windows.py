@@ -19,6 +19,8 @@ from streammix.storage.arena import Arena
 from streammix.storage.files import is_local
 from streammix.storage.store import Store
 
+_TRIFLE = 16 << 10  # bytes
+
 
 class Load(NamedTuple):
     samples: Stock
@@ -37,6 +39,11 @@ class WindowReader(ABC):
     def loads(self, piece: Piece) -> Iterator[Load]:
         """The piece's samples in their final order, which depends only on the seed and the window."""
 
+    def is_trifle(self, piece: Piece) -> bool:
+        """Whether reading it costs less than handing that to a thread. A small source on many lanes is all trifles."""
+        unit = self._layout.typical if self._layout.kind == "counted" else self._layout.block
+        return self._local and bool(self._layout.block) and (piece.stop - piece.start) * unit <= _TRIFLE
+
     def shard_order(self, piece: Piece) -> Numbers | None:
         """In which a joined source's pass meets its shards; None for the stored one."""
         return shard_order(len(self._shards.files), self._pass_seed(piece)) if self._shuffle else None
@@ -47,6 +54,8 @@ class WindowReader(ABC):
         )
 
     def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
+        if self.is_trifle(piece):
+            return self._bench._replace(chunk=chunk_for(piece.budget), each=map)
         room = self._arena.room(piece.budget * 5 // 4) if self._arena and with_room else None
         return self._bench._replace(chunk=chunk_for(piece.budget), room=room)
 
@@ -59,8 +68,10 @@ class WindowReader(ABC):
 
     def _chosen(self, piece: Piece, passed: int, size: int) -> Numbers:
         """The piece's part of a load of `size` samples that follows `passed` others, in serving order."""
+        if size < 2 or not self._shuffle:
+            return np.arange(size)[piece.within(passed, size)]
         seed = derive(self._seed, "load", piece.pass_number, piece.start, piece.stop, passed)
-        return (shuffled(size, seed) if self._shuffle else np.arange(size))[piece.within(passed, size)]
+        return shuffled(size, seed)[piece.within(passed, size)]
 
     def _open_at_once(self, piece: Piece) -> int:
         most = open_at_most(piece.budget, self._shards.open_bytes(self._bench.store) if self._layout.thrifty else 0)

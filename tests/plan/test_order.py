@@ -33,3 +33,9 @@ def test_orders_never_change():
         [0, 5, 4, 1, 2, 3],
         [847944652, 707738310, 176455561],
     )
+
+
+@given(st.integers(1, 20_000), st.integers(1, 8), seeds)
+def test_a_few_places_hold_what_they_do_among_all(size, few, seed):
+    places = np.arange(size)[-few:]
+    assert np.array_equal(permuted(places, size, seed), permuted(np.arange(size), size, seed)[places])

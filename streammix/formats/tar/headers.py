@@ -87,7 +87,7 @@ def with_magic(data: Buffer) -> NDArray[np.intp]:
     """The numbers of the records that carry the ustar magic."""
     if len(data) < RECORD:
         return np.zeros(0, np.intp)
-    return np.flatnonzero(np.ndarray(len(data) // RECORD, "<u4", data, 257, (RECORD,)) == _MAGIC)
+    return np.nonzero(np.ndarray(len(data) // RECORD, "<u4", data, 257, (RECORD,)) == _MAGIC)[0]
 
 
 def first_member(data: Buffer, start: int = 0) -> tuple[int, int] | None:
