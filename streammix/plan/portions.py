@@ -26,9 +26,9 @@ class Portions:
         self.quotas = {name: Quota(state.sources[name].deal.spans, state.lanes) for name in self._names}
         self.debts = {name: state.sources[name].cursors.get(lane, Cursor()).debt for name in self._names}
 
-    def steer(self, change: Change) -> None:
-        """No batch before the change's step may be still to come."""
-        steering = self._steering or self._blueprint.steering(change.step, self._state)
+    def steer(self, change: Change, origin: State) -> None:
+        """No batch before the change's step may be still to come. `origin` is the run's state, not one lane's."""
+        steering = self._steering or self._blueprint.steering(change.step, origin)
         self._steering = steering.then(change, change.step)
 
     def shares(self, batch: int) -> dict[str, int] | None:

@@ -43,7 +43,7 @@ class Lane(Protocol):
 
 
 class SteeredLane(Lane, Protocol):
-    def steer(self, change: Change) -> None: ...
+    def steer(self, change: Change, origin: State) -> None: ...
 
 
 class Supply(Protocol):
@@ -108,8 +108,8 @@ class _LocalLane:
         # A source whose cursor was not saved is replayed from the first batch of its deal.
         self._lost = {name: one.deal.spans[0].batch for name, one in state.sources.items() if lane not in one.cursors}
 
-    def steer(self, change: Change) -> None:
-        self._portions.steer(change)
+    def steer(self, change: Change, origin: State) -> None:
+        self._portions.steer(change, origin)
 
     def draw(self) -> Drawn:
         with randomness.borrowed() if self._draws else nullcontext():

@@ -100,7 +100,7 @@ class Run:
                 step = state.step + (batch - state.batch) // world_size
                 for change in self._board.due(range(step - workers + 1, step + 1)) if self._board else ():
                     for steered in lanes.values():
-                        cast(SteeredLane, steered).steer(change)
+                        cast(SteeredLane, steered).steer(change, state)
                 if (lane := batch % state.lanes) not in last:
                     with tray.for_batch() if self._collator and self._collator.is_ours else nullcontext():
                         parcel = self._parcel(lanes[lane].draw(), batch)
