@@ -7,6 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -159,6 +160,10 @@ class ShardFormat(ABC):
     def asked_share(self, store: Store, file: File) -> float:
         """Of the shard's bytes, those that are fetched for its columns."""
         return 1
+
+    def samples_before(self, bench: Bench, file: File, share: Fraction) -> Fraction | None:
+        """How many samples hold this share of the shard's data. None where its index tells."""
+        return None
 
     def mark(self, store: Store, file: File) -> int:
         """A checksum that is quick to get, by which an index recognises a copy of the shard."""

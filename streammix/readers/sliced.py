@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from streammix.catalog.fetching import PAGE, Located, runs
+from streammix.catalog.fetching import PAGE, Located, changes, runs
 from streammix.formats.protocol import Bench, Block, Found, Part
 from streammix.plan.deal import Piece
 from streammix.plan.layout import BLOCK_STEP, LARGEST_BLOCK
@@ -31,17 +31,20 @@ class _Sliced(WindowReader):
             units = np.sort(course.stored(course.places(piece.start, piece.stop, together)))
         elif self._shuffle:
             units = np.sort(block_order(piece.start, piece.stop, layout.units, together, self._pass_seed(piece)))
-        return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(np.diff(units) != 1)]
+        return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(changes(units, 1))]
 
     def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
         return super()._bench_for(piece, with_room=False)  # the samples are made at once, so that they can be marked
 
     def _before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
         """The share of a sample that is served before a border. `scale` turns the three into stored bytes."""
-        if border <= start:
-            return Fraction(0)
-        short = (end - border) * scale < (self._layout.slicing.tail if self._layout.slicing else 1)
-        return Fraction(1) if short else (border - start) / Fraction(end - start)
+        if (end - border) * scale < self._tail:
+            return Fraction(1)
+        return (border - start) / Fraction(end - start) if border > start else Fraction(0)
+
+    @property
+    def _tail(self) -> int:
+        return self._layout.slicing.tail if self._layout.slicing else 1
 
 
 class CountedSlices(_Sliced, CountedReader):
@@ -65,7 +68,7 @@ class CountedSlices(_Sliced, CountedReader):
             # Shards that are read from their start stay open, so only a few are taken at a time.
             shards = self._index.firsts.searchsorted(numbers, "right") - 1
             few = self._open_at_once(piece) if self._index.is_whole(int(shards[0])) else len(self._index.firsts)
-            yield from ((numbers[low:high], False) for low, high in runs(np.diff((shards - shards[0]) // few) != 0))
+            yield from ((numbers[low:high], False) for low, high in runs(changes((shards - shards[0]) // few)))
 
     def _place(self, border: int) -> Fraction:
         """The number of samples before a byte of the shards laid end to end."""
@@ -73,6 +76,9 @@ class CountedSlices(_Sliced, CountedReader):
         shard = int(starts.searchsorted(border, "right")) - 1
         if border == starts[shard] or not (samples := int(firsts[shard + 1] - firsts[shard])):
             return Fraction(int(firsts[shard]))
+        share = Fraction(border - int(starts[shard]), int(starts[shard + 1] - starts[shard]))
+        if (before := self._index.format.samples_before(self._bench, self._index.files[shard], share)) is not None:
+            return int(firsts[shard]) + before
         bounds = partial(self._bounds, shard)
         scale = Fraction(int(starts[shard + 1] - starts[shard]), max(1, bounds(samples - 1)[1]))
         inner = (border - int(starts[shard])) / scale
@@ -108,26 +114,37 @@ class UncountedSlices(_Sliced, UncountedReader):
         yield from self._loads_of(parts, piece)
 
     def _cut(self, block: Block, founds: list[Found], bench: Bench) -> list[Found]:
-        """The samples that start in the block, after the one that reaches into it, with their parts marked."""
-        tail = self._layout.slicing.tail if self._layout.slicing else 1
-        if block.start and not (founds and founds[0].starts[0] < block.start + tail):
-            founds = self._reaching_in(block, bench) + founds
-        for found, place in ((founds[0], 0), (founds[-1], -1)) if founds else ():
-            part = tuple(self._before(border, found.starts[place], found.ends[place]) for border in block[1:])
-            if type(sample := found.entries[place]) is dict and part[1] - part[0] < 1:
-                sample[PART] = part
+        """The block's own samples, after those of earlier blocks that reach into it, with their parts marked.
+
+        A format may give a block samples that lie wholly past its end, as tars do, so several may reach into the next.
+        """
+        follows = not block.start or (founds and founds[0].starts[0] < block.start + self._tail)
+        earlier = [] if follows else self._reaching_in(block, bench)
+        for number, found in enumerate(founds := earlier + founds):
+            for place in reversed(range(len(found.entries))):
+                start, end = found.starts[place], found.ends[place]
+                low = self._before(block.start, start, end) if number < len(earlier) else Fraction(0)
+                if (high := self._before(block.stop, start, end)) - low == 1:
+                    break
+                if type(sample := found.entries[place]) is dict and low < high:
+                    sample[PART] = low, high
+                elif type(sample) is dict:
+                    del found.entries[place], found.starts[place], found.ends[place]
         return founds
 
     def _reaching_in(self, block: Block, bench: Bench) -> list[Found]:
+        """One sample in each."""
+        reaching: list[Found] = []
         stop, reach = block.start, _FIRST_LOOK
         while stop:
             earlier = Block(block.file, max(0, stop - reach), stop)
-            if founds := _founds(self._shards.format.read_blocks(bench, [earlier])[0]):
-                last = Found(founds[-1].entries[-1:], founds[-1].starts[-1:], founds[-1].ends[-1:])
-                reaches = type(last.entries[0]) is dict and self._before(block.start, last.starts[0], last.ends[0]) < 1
-                return [last] * reaches
+            for found in reversed(_founds(self._shards.format.read_blocks(bench, [earlier])[0])):
+                for entry, start, end in zip(found.entries[::-1], found.starts[::-1], found.ends[::-1], strict=True):
+                    if self._before(block.start, start, end) == 1:
+                        return reaching
+                    reaching[:0] = [Found([entry], [start], [end])] * (type(entry) is dict)
             stop, reach = earlier.start, min(2 * reach, LARGEST_BLOCK)
-        return []
+        return reaching
 
 
 def _founds(parts: list[Part]) -> list[Found]:

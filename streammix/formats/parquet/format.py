@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -50,6 +51,7 @@ class Parquet(ShardFormat):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._footers = Footers()
+        self._weighed: tuple[File, int, Numbers] | None = None  # the latest row group, and where its rows start
         self._first: tuple[str, dict[str, str]] | None = None  # a file and its columns, which the others must have
 
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
@@ -115,6 +117,23 @@ class Parquet(ShardFormat):
     def open(self, bench: Bench, file: File) -> Opened:
         footer = self._footer(bench.store, file)
         return _Opened(self, bench, file, footer)
+
+    def samples_before(self, bench: Bench, file: File, share: Fraction) -> Fraction | None:
+        """The footer tells the row group. Its rows, which may be books of any length, are read to weigh them."""
+        if isinstance(footer := self._footer(bench.store, file), Damage) or not footer.rows:
+            return None
+        group, share = _part_at(footer.offsets, share)
+        first, stop = footer.firsts[group : group + 2].tolist()
+        if stop - first == 1:
+            return Fraction(first + share)
+        if (weighed := self._weighed) is None or weighed[:2] != (file, group):
+            reader, step = RowReader(bench, file, footer, self.columns), max(1, _SCAN_CHUNK // footer.widths[group])
+            rows = (
+                row for low in range(first, stop, step) for row in reader.take(np.arange(low, min(stop, low + step)))
+            )
+            weighed = self._weighed = file, group, np.cumsum([0, *map(weight_of, rows)])
+        row, share = _part_at(weighed[2], share)
+        return Fraction(first + row + share)
 
     def labelled(self, file: File, rows: list[Sample], numbers: Numbers) -> list[Sample]:
         prefix, url = self.prefix(file), file.shown
@@ -201,6 +220,13 @@ class _Opened:
 
     def verify(self, was_sound: bool) -> None:
         """Each page's checksum, if it has one, was verified as it was read."""
+
+
+def _part_at(edges: Numbers, share: Fraction) -> tuple[int, Fraction]:
+    """Which of the parts between the edges holds this share of the whole, and at what share of its own."""
+    at = share * int(edges[-1])
+    part = int(edges.searchsorted(int(at), "right")) - 1
+    return part, (at - int(edges[part])) / int(edges[part + 1] - edges[part])
 
 
 def _row_at(footer: Footer, size: int, byte: int, slack: int) -> int:

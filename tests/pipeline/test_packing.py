@@ -1,0 +1,127 @@
+"""Aligned fields, whole documents, and fair shares of long ones."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streammix import Loader, Mix, Shards, Stream
+from streammix.errors import ConfigError, SampleError
+from tests.support.runs import run_ranks, take
+from tests.support.shards import tar_bytes, write_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
+
+
+def chats(sizes):
+    """Tokens count up from 1 through all documents, and a label is its token's negative."""
+    documents = np.split(np.arange(1, sum(sizes) + 1), np.cumsum(sizes)[:-1])
+    samples = [{"__key__": f"k{number}", "ids": ids, "labels": -ids} for number, ids in enumerate(documents)]
+    return Stream(samples, split=True)
+
+
+def test_whole_documents_fill_the_rows_and_keep_their_labels():
+    sizes = np.random.default_rng(0).lognormal(5.35, 0.6, 3000).astype(int).clip(1, 2048)
+    source = chats(sizes).pack_tokens(2048, field="ids", also={"labels": -100}, whole=True, pad_token=-7)
+    with Loader(Mix([source], [8], until="once", pad=False)) as loader:
+        batches, stats = list(loader), loader.stats()
+    ids, labels, documents, positions = (
+        torch.cat([batch[field] for batch in batches]) for field in ("ids", "labels", "document_ids", "position_ids")
+    )
+    real = documents >= 0
+    assert real.float().mean() >= 0.97
+    assert sorted(ids[real].tolist()) == list(range(1, sizes.sum() + 1))
+    assert (labels[real] == -ids[real]).all()
+    assert (set(ids[~real].tolist()), set(labels[~real].tolist())) == ({-7}, {-100})
+    assert (positions[real] == 0).sum() == len(sizes)  # none was split
+    assert stats["0/length"] == sizes.sum()
+
+
+def test_a_document_longer_than_a_row_is_split_and_loses_no_token():
+    rows = [row["ids"].tolist() for row in chats([3, 21, 4]).pack_tokens(8, field="ids", whole=True)]
+    assert sorted(token for row in rows for token in row if token) == list(range(1, 29))
+    assert list(range(4, 12)) in rows
+
+
+def test_the_separator_gets_each_field_s_filler():
+    source = chats([2, 2]).map(lambda one: one | {"weight": [0.5, 2]})
+    [row] = source.pack_tokens(6, field="ids", separator=9, also={"labels": -100, "weight": 0.0})
+    assert row["ids"].tolist() == [1, 2, 9, 3, 4, 9]
+    assert row["labels"].tolist() == [-1, -2, -100, -3, -4, -100]
+    assert row["weight"].tolist() == [0.5, 2, 0, 0.5, 2, 0]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_aligned_fields_of_different_lengths_name_the_sample_and_obey_on_error(tmp_path, whole):
+    rows = [{"ids": [number] * 4, "labels": [1] * (1 if number == 3 else 4)} for number in range(200)]
+    write_rows(tmp_path, [rows], ".parquet")
+
+    def loader(on_error):
+        source = Shards(tmp_path, on_error=on_error).pack_tokens(8, field="ids", also={"labels": 0}, whole=whole)
+        return Loader(Mix([source], [100], steps_per_epoch=1))
+
+    with pytest.raises(SampleError, match="'labels' has 1 entries, but 'ids' has 4") as caught:
+        take(loader("raise"), 1)
+    assert caught.value.key == "000.parquet:3"
+    [batch] = take(skipping := loader("skip"), 1)
+    assert set(batch["ids"].flatten().tolist()) == set(range(200)) - {3}
+    assert skipping.skips()[0].key == "000.parquet:3"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"also": ["labels"]}, {"also": {"ids": 0}}, {"also": {"labels": None}}, {"whole": 1}, {"pad_token": 0.5}],
+)
+def test_wrong_options_are_refused(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        chats([1]).pack_tokens(4, field="ids", **options)
+
+
+def library(folder, sizes, format, index):
+    """Books of these sizes, whose tokens are all different and all take as many bytes."""
+    books = np.split(np.arange(10**6, 10**6 + sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
+    if format == ".tar":
+        members = []
+        for number, book in enumerate(books):
+            np.save(file := io.BytesIO(), book)
+            members += [(f"{number}.cls", b"1")] * (number % 3 == 0) + [(f"{number}.npy", file.getvalue())]
+        (folder / "0.tar").write_bytes(tar_bytes(members))
+    else:
+        write_rows(folder, [[{"npy": book.tolist()} for book in books]], format, row_group_size=5)
+    return Shards(folder, index=index).decode().pack_tokens(64, field="npy")
+
+
+LIBRARIES = [(".tar", True), (".tar", False), (".jsonl", False), (".jsonl.gz", True), (".parquet", True)]
+
+
+@pytest.mark.parametrize(("format", "index"), LIBRARIES[:2])
+def test_40_books_give_128_ranks_128_different_rows_a_step(tmp_path, format, index):
+    books = library(tmp_path, [20_000] * 40, format, index)
+    batches, _ = run_ranks(lambda **ranks: Mix([books], [1], steps_per_epoch=3, **ranks), 128, 3)
+    tokens = torch.cat([batch["npy"] for batch in batches]).flatten()
+    assert len(tokens.unique()) == len(tokens)
+
+
+@pytest.mark.parametrize(("format", "index"), LIBRARIES)
+def test_few_uneven_books_are_nearly_all_seen_after_a_pass_s_worth_of_rows(tmp_path, format, index):
+    sizes = np.random.default_rng(1).lognormal(9.3, 1, 24).astype(int)
+    books, ranks = library(tmp_path, sizes, format, index), 8
+    count = -(-int(sizes.sum()) // (64 * ranks))
+    batches, _ = run_ranks(lambda **where: Mix([books], [count], steps_per_epoch=1, **where), ranks, 1)
+    assert len(torch.cat([batch["npy"] for batch in batches]).unique()) >= 0.97 * sizes.sum()
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.sampled_from([1, 300, 900, 9000]), min_size=1, max_size=9),
+    st.sampled_from(LIBRARIES),
+    st.integers(2, 9),
+)
+def test_ranks_that_share_books_serve_each_token_once(tmp_path_factory, sizes, kind, ranks):
+    books = library(tmp_path_factory.mktemp("books"), sizes, *kind)
+    mixes = [Mix([books], [50], until="once", pad=False, rank=rank, world_size=ranks) for rank in range(ranks)]
+    served = torch.cat([batch["npy"][batch["document_ids"] >= 0] for mix in mixes for batch in mix])
+    assert sorted(served.tolist()) == list(range(10**6, 10**6 + sum(sizes)))
