@@ -7,6 +7,7 @@ for each, so a resume makes the items again and lets go of those that were serve
 import math
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from time import perf_counter
 from typing import Any
 
@@ -57,7 +58,7 @@ class Pool:
         self._ahead: list[Item] = []  # read, but without a slot yet
         self.measures: list[Any] = []  # by slot: a length, a key or a document's tokens
         self.held = 0
-        self._dry = False
+        self._dry = self._closed = False
         self._barren = 0, 0  # items that later stages have rejected in a row, and the pass of the first
 
     def start(self) -> None:
@@ -65,6 +66,7 @@ class Pool:
             self._main.start()
 
     def close(self) -> None:
+        self._closed = True
         self._main.close()
         if stretch := self._stretch:
             stretch[0].close()
@@ -240,7 +242,11 @@ class Pool:
             feed = Feed(self._source, seat, self._ending, quiet=True, windows=iter(windows))
             self._stretch = feed, unpack_bits(stretch.waiting, stretch.size).tolist()[::-1]
         feed, bits = self._stretch
-        if not (items := feed.pull(min(most, len(bits)))):
+        items = [] if self._closed else feed.pull(min(most, len(bits)))
+        if self._closed:
+            feed.close()
+            raise CancelledError
+        if not items:
             self._warn_of_other_items()
             items = [Item(_SERVED, windows[-1], 0) for _ in bits[:most]]
         for item in items:
