@@ -1,13 +1,9 @@
-import copy
-import json
-import pickle
 import random
 import tracemalloc
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,82 +13,19 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     RandomSampler,
-    Sampler,
     SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
 
 from streammix import FixedCountSampler, Mix, Schedule, Shards, TupleIndexDataset
-from streammix.errors import ConfigError, SampleError, StateError
-from tests.support.runs import stored, take
-
-STORED_STATE = Path(__file__).parents[1] / "stored" / "sampler-state-1.json"
-
-
-def indices_of(batches, which):
-    return [int(index) for batch in batches for source, index in batch if source == which]
+from streammix.errors import ConfigError, SampleError
+from tests.mapstyle.samplers import Endless, indices_of
+from tests.support.runs import take
 
 
 def passes_of(indices, size):
     return [indices[start : start + size] for start in range(0, len(indices) - size + 1, size)]
-
-
-class Grouped(list):
-    def __getitems__(self, indices):
-        self.calls = [*getattr(self, "calls", []), indices]
-        return [self[index] for index in indices]
-
-
-class OwnGenerator(Sampler):
-    """Each pass depends on all those before it."""
-
-    def __init__(self, size, seed):
-        self.size, self.rng = size, np.random.default_rng(seed)
-
-    def __len__(self):
-        return self.size
-
-    def __iter__(self):
-        return iter(self.rng.permutation(self.size))
-
-
-class Endless(Sampler):
-    def __iter__(self):
-        while True:
-            yield random.randrange(1000)
-
-
-def test_a_tuple_reads_from_any_of_the_datasets():
-    dataset = TupleIndexDataset([["a", "b"], range(10, 13), {"key": "value", 7: "seven"}])
-
-    assert len(dataset) == 7
-    assert [dataset[pair] for pair in [(0, 1), (1, torch.tensor(2)), (1, -3), (2, "key"), (2, 7)]] == [
-        *("b", 12, 10, "value", "seven")
-    ]
-
-
-def test_whole_groups_are_passed_on_and_the_order_is_kept():
-    grouped = Grouped("abcd")
-
-    assert TupleIndexDataset([grouped, [5, 6]]).__getitems__([(0, 3), (1, 1), (0, 0), (1, 0)]) == ["d", 6, "a", 5]
-    assert grouped.calls == [[3, 0]]
-
-
-@pytest.mark.parametrize(
-    ("index", "error", "words"),
-    [
-        (0, TypeError, "batch_sampler=FixedCountSampler"),
-        ((0, 1, 2), TypeError, r"takes \(which, index\)"),
-        (("first", 1), TypeError, r"takes \(which, index\)"),
-        ((2, 0), IndexError, "no dataset 2"),
-        ((-1, 0), IndexError, "no dataset -1"),
-        ((1, 1), IndexError, "Dataset 1 has 1 samples, so it has no index 1"),
-    ],
-)
-def test_a_bad_index_gets_a_clear_error(index, error, words):
-    with pytest.raises(error, match=words):
-        TupleIndexDataset([[1, 2], [3]])[index]
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -257,125 +190,6 @@ def test_a_schedule_counts_steps_across_epochs():
     assert [[which for which, _ in batch] for batch in batches] == [[0] * 4] * 3 + [[0, 1, 1, 2]] * 3
     assert sorted(indices_of(batches, 1)) == list(range(6))
     assert indices_of(batches, 2) == [0, 1, 2]
-
-
-def every_kind(rank=0, world_size=1):
-    entries = [
-        *(23, RandomSampler(range(5)), SequentialSampler(range(7)), WeightedRandomSampler([1, 2, 3], 4)),
-        *(RandomSampler(range(6), generator=torch.Generator().manual_seed(1)), OwnGenerator(5, seed=2), Endless()),
-        DistributedSampler(range(5), 1, 0),
-    ]
-    return FixedCountSampler(entries, Schedule({0: [4] + [2] * 7, 7: [1] * 8}), rank=rank, world_size=world_size)
-
-
-def test_every_kind_of_source_resumes_at_every_step_however_far_it_was_drawn_ahead():
-    sampler, batches, states = every_kind(), [], []
-    for _ in range(3):
-        epoch = list(sampler)
-        states += [(len(batches) + done, stored(sampler.state_dict(done))) for done in range(len(epoch) + 1)]
-        batches += epoch
-    batches += list(sampler)
-
-    for step, state in states:
-        resumed, again = every_kind(), every_kind()
-        resumed.load_state_dict(state)
-        assert resumed.state_dict(0) == state
-        rest = list(resumed)
-        assert rest == batches[step : (step // 5 + 1) * 5]
-        again.load_state_dict(stored(resumed.state_dict(1)))
-        assert take(again, 4) == batches[step + 1 : step + 5]
-
-
-def test_a_resume_through_a_prefetching_dataloader_gives_the_very_next_batch():
-    def make():
-        sampler = FixedCountSampler([RandomSampler(range(60)), 9], [4, 2])
-        return sampler, DataLoader(TupleIndexDataset([range(60), range(9)]), batch_sampler=sampler, num_workers=2)
-
-    sampler, loader = make()
-    batches = []
-    for done, batch in enumerate(loader, 1):
-        batches.append(batch.tolist())
-        if done == 4:
-            state = stored(sampler.state_dict(done))
-    batches += [batch.tolist() for batch in loader]
-
-    sampler, loader = make()
-    sampler.load_state_dict(state)
-    assert [batch.tolist() for _ in range(2) for batch in loader] == batches[4:]
-
-
-def test_set_epoch_keeps_the_place_of_a_loaded_state_and_warns_when_it_goes_back():
-    sampler, resumed = FixedCountSampler([20], [4]), FixedCountSampler([20], [4])
-    sampler.set_epoch(2)
-    epoch = list(sampler)
-
-    for done in (3, 5):
-        resumed.load_state_dict(sampler.state_dict(done))
-        resumed.set_epoch(2)
-        assert list(resumed) == epoch[done:]
-    resumed.load_state_dict(sampler.state_dict(3))
-    with pytest.warns(UserWarning, match="goes back before the loaded state"):
-        resumed.set_epoch(0)
-
-
-def test_one_ranks_state_resumes_every_rank():
-    def make(rank):
-        return FixedCountSampler([40, DistributedSampler(range(10), 2, rank)], [4, 2], rank=rank, world_size=2)
-
-    saver, resumed = make(0), make(1)
-    list(saver)
-    resumed.load_state_dict(saver.state_dict(2))
-
-    assert list(resumed) == list(make(1))[2:]
-
-
-def test_a_state_that_does_not_fit_is_refused():
-    def make(size=20, counts=(4, 2), order=0, **options):
-        return FixedCountSampler([size, OwnGenerator(9, order)], counts, **options)
-
-    sampler = make()
-    list(sampler)
-    state = sampler.state_dict(3)
-
-    for other, words in [
-        (make(seed=1), "seed 0, but this sampler has 1"),
-        (make(size=21), "length 20.*length 21"),
-        (make(counts=(4, 3)), "samples drawn so far"),
-        (make(order=1), "does not repeat the order"),
-    ]:
-        with pytest.raises(StateError, match=words):
-            other.load_state_dict(state)
-    split = FixedCountSampler([20, DistributedSampler(range(9), 2, 0)], [4, 2], rank=0, world_size=2)
-    with pytest.raises(StateError, match="world_size 1, but this sampler has 2, and a torch sampler"):
-        split.load_state_dict(state)
-    with pytest.raises(StateError, match="damaged"):
-        make().load_state_dict(state | {"drawn": [0, 0]})
-    with pytest.raises(ConfigError, match="batches_done is 6, but this iteration has yielded only 5"):
-        sampler.state_dict(6)
-
-
-def test_the_counts_still_to_come_may_change_at_a_resume():
-    sampler, resumed = FixedCountSampler([20, 6], [4, 2]), FixedCountSampler([20, 6], Schedule({0: [4, 2], 3: [8, 0]}))
-    before = list(sampler)[:3]
-    resumed.load_state_dict(sampler.state_dict(3))
-
-    assert sorted(indices_of([*before, next(iter(resumed))], 0)) == list(range(20))
-
-
-def test_a_stored_state_of_format_1_still_resumes():
-    example = json.loads(STORED_STATE.read_text())
-    sampler = FixedCountSampler([10_000, 7, SequentialSampler(range(5))], [3, 2, 1], seed=4)
-    sampler.load_state_dict(example["state"])
-
-    assert stored(next(iter(sampler))) == example["next"]
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda sampler: pickle.loads(pickle.dumps(sampler))])
-def test_a_sampler_in_use_can_be_copied(clone):
-    sampler = FixedCountSampler([20, RandomSampler(range(7))], [4, 2])
-    list(sampler)
-
-    assert list(clone(sampler)) == list(sampler)
 
 
 @pytest.mark.parametrize(
