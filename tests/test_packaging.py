@@ -1,26 +1,29 @@
 """The package as a user installs it, away from the checkout."""
 
-import json
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import distribution, distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+from tests.docs.pages import ROOT, blocks_of
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).resolve().parent.parent
-USE = """
-import json, streammix
-from streammix import *
-
-sources = {name: Shards(f"shards/{name}").decode("torchl") for name in ("handwritten", "printed")}
-batch = next(iter(Loader(Mix(sources, {"handwritten": 84, "printed": 42}))))
-print(json.dumps([streammix.__file__, batch["__source__"], batch["png"].shape]))
-"""
+EXTRAS = {
+    "s3": "import s3fs",
+    "gcs": "import gcsfs",
+    "azure": "import adlfs",
+    "hf": "import huggingface_hub.hf_file_system, streammix.storage.hub",
+    "parquet": "import pyarrow.parquet, streammix.formats.parquet.groups",
+    "audio": "import soundfile",
+    "serve": "import prometheus_client, streammix.service.server",
+}
 
 
 def run(*command, cwd):
@@ -42,21 +45,62 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_the_installed_package_mixes_shards_and_is_typed(requirement, tmp_path):
-    home = tmp_path / "venv"
-    venv.create(home, symlinks=True)
-    python = home / "bin/python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement(tmp_path), cwd=tmp_path)
-    # Borrow torch and the rest. A borrowed folder's own .pth files are not read, so the checkout stays out of sight.
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.copytree(ROOT / "shards", tmp_path / "shards")
+def needed_by(package, extra="", seen=None):
+    """The installed distributions that it requires, directly or not."""
+    seen = set() if seen is None else seen
+    for need in map(Requirement, package.requires or ()):
+        for wanted in {"", *need.extras} if not need.marker or need.marker.evaluate({"extra": extra}) else ():
+            if (need.name, wanted) not in seen:
+                seen.add((need.name, wanted))
+                yield (needed := distribution(need.name))
+                yield from needed_by(needed, wanted, seen)
 
-    location, sources, shape = json.loads(run(python, "-I", "-c", USE, cwd=tmp_path))
 
-    assert Path(location).parent == packages / "streammix"
-    assert sources == ["handwritten"] * 84 + ["printed"] * 42
-    assert shape == [126, 8, 8]
-    assert (packages / "streammix/py.typed").exists()
-    assert "Usage" in run(home / "bin/streammix", "--help", cwd=tmp_path)
+class Installed:
+    """In a new environment. It borrows torch and the rest from this one, but only what its own metadata requires."""
+
+    def __init__(self, folder, requirement):
+        self.folder, self.programs = folder, folder / "venv/bin"
+        venv.create(folder / "venv", symlinks=True)
+        pip = [sys.executable, "-m", "pip", "--python", self.programs / "python"]
+        run(*pip, "install", "--no-deps", requirement, cwd=folder)
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
+        [self.package] = distributions(name="streammix", path=[str(self.packages)])
+
+    def run(self, code, extra=""):
+        (borrowed := self.folder / f"borrowed-{extra}").mkdir(exist_ok=True)
+        for needed in needed_by(self.package, extra):
+            for top in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
+                if not (borrowed / top).is_symlink():
+                    (borrowed / top).symlink_to(needed.locate_file(top))
+        (self.packages / "borrowed.pth").write_text(str(borrowed))
+        return run(self.programs / "python", "-I", "-c", code, cwd=self.folder)
+
+
+@pytest.fixture(scope="module", params=[wheel, git_url])
+def installed(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    shutil.copytree(ROOT / "shards", folder / "shards")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        yield Installed(folder, request.param(folder))
+
+
+def test_with_no_extra_it_runs_the_readmes_example_and_its_command_and_is_typed(installed):
+    example = blocks_of(ROOT / "README.md")[0].code
+    report = "from streammix import *\nimport streammix\nprint(streammix.__file__, *images.shape, state['step'])"
+
+    location, *numbers = installed.run(example + report).split()
+
+    assert Path(location).parent == installed.packages / "streammix"
+    assert numbers == ["126", "8", "8", "100"]
+    assert (installed.packages / "streammix/py.typed").exists()
+    assert "handwritten" in run(installed.programs / "streammix", "plan", "shards/mix.toml", cwd=installed.folder)
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_each_extra_brings_what_it_needs(installed, extra):
+    assert set(installed.package.metadata.get_all("Provides-Extra")) == {*EXTRAS, "test", "dev", "benchmarks"}
+    installed.run(EXTRAS[extra], extra)
+    with pytest.raises(AssertionError, match="ModuleNotFoundError"):
+        installed.run(EXTRAS[extra])
