@@ -1,5 +1,6 @@
 """The `streammix` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ app = typer.Typer(
 
 @app.callback()
 def _about() -> None:
-    """Write, check and index WebDataset shards; inspect, measure and serve their mixes."""
+    """Write, check and index shards; inspect, measure and serve their mixes."""
 
 
 for _command in (shard.shard, check.check, index.index, plan.plan, peek.peek, bench.bench, serve.serve):
@@ -29,6 +30,8 @@ for _command in (shard.shard, check.check, index.index, plan.plan, peek.peek, be
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 if all is well, 1 on trouble, 2 on wrong usage and 130 when interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # keys and captions may hold what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="streammix")
     except (StreamMixError, OSError) as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from streammix import Mix
+from streammix import Mix, Shards
 from tests.support.shards import write_rows
 
 
@@ -51,3 +51,20 @@ def test_check_and_peek_look_into_the_hubs_image_columns(run, report):
         write_rows(name, [[{"image": {"bytes": data, "path": None}}]], ".parquet")
     assert "PNG 6 x 4" in run("peek", "sound:1", "--image", "batch.png").out
     assert report("check", "cut", status=1)["sources"]["cut"]["findings"][0]["kind"] == "undecodable"
+
+
+def test_text_that_the_output_cannot_encode_is_escaped(run, monkeypatch):
+    write_rows("web", [[{"text": "日本語"}]], ".jsonl")
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert run("peek", "web:1").status == 0
+    assert rb"\u65e5" in out.buffer.getvalue()
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json.gz"])
+def test_a_file_that_changed_since_it_was_indexed_is_counted_again(report, caplog, suffix):
+    write_rows("web", [rows(30), rows(10)], suffix)
+    report("index", "web")
+    write_rows("web", [rows(30), rows(12)], suffix)
+    assert "stale-index" in [one["kind"] for one in report("check", "web")["sources"]["web"]["findings"]]
+    assert len({row["__key__"] for row in Shards("web", index=True)}) == 42
+    assert f"001{suffix}, changed since the index" in caplog.text
