@@ -86,7 +86,7 @@ def likeness(crops: int) -> list[dict]:
         pictures = list(islice(photographs(kind), 10))
         for name, row in rows.items():
             files = [saved(picture, name) for picture in pictures] * (crops // 10)
-            source = Stream(files.__iter__).decode_image("file", decoders.SIDE, crop="random", flip=True, box="box")
+            source = Stream(files, split=True).decode_image("file", decoders.SIDE, crop="random", flip=True, box="box")
             values = list(map(psnr, next(iter(Mix([source], [crops], steps_per_epoch=1, collate_fn=list)))))
             row |= {f"{kind}, mean dB": statistics.mean(values), f"{kind}, worst": min(values)}
     return list(rows.values())

@@ -1,12 +1,12 @@
 """What pools buy and cost: the padding of batches by length, and the rate and memory of a pooled source of raw text.
 
 For the padding, two sources have lognormal lengths with medians of 4 and 8 seconds, and equal shares of the seconds.
-Lhotse (`pip install --no-deps lhotse audioread cytoolz intervaltree tabulate`) may hold as many items as both pools
-can. The rates are of one process, by its CPU time with all its threads.
+Lhotse (`pip install --no-deps lhotse audioread cytoolz intervaltree tabulate`) gets a buffer of the most items that
+streammix held. The rates are of one process, by its CPU time with all its threads.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -43,15 +43,15 @@ def utterances() -> dict[str, list[tuple[str, float]]]:
     }
 
 
-def streammix(sources: dict[str, list], rank: int) -> Iterator[list]:
+def streammix(sources: dict[str, list], rank: int, note: Callable) -> Iterator[list]:
     from streammix import Mix, Stream
 
-    pooled = {name: Stream(items, split=True).sort_by(lambda item: item[1]) for name, items in sources.items()}
+    pooled = {name: Stream(items, split=True).sort_by(lambda item: note(item)[1]) for name, items in sources.items()}
     place = {"rank": rank, "world_size": RANKS, "steps_per_epoch": STEPS}
     return iter(Mix(pooled, weights=[1, 1], batch_length=BATCH_SECONDS, collate_fn=list, **place))
 
 
-def lhotse(sources: dict[str, list], rank: int, buckets: int) -> Iterator[list]:
+def lhotse(sources: dict[str, list], rank: int, note: Callable, buckets: int, buffer: int) -> Iterator[list]:
     from lhotse import CutSet, MonoCut
     from lhotse.dataset import DynamicBucketingSampler
 
@@ -61,10 +61,10 @@ def lhotse(sources: dict[str, list], rank: int, buckets: int) -> Iterator[list]:
         for items in sources.values()
     ]
     sampler = DynamicBucketingSampler(
-        CutSet.mux(*cuts, weights=[1 / median for median in MEDIANS.values()], seed=rank),
+        CutSet.mux(*cuts, weights=[1 / median for median in MEDIANS.values()], seed=rank).filter(note),
         max_duration=BATCH_SECONDS,
         num_buckets=buckets,
-        buffer_size=len(sources) * DEFAULT_POOL,
+        buffer_size=buffer,
         shuffle=True,
         sync_buckets=True,
         rank=0,
@@ -73,17 +73,28 @@ def lhotse(sources: dict[str, list], rank: int, buckets: int) -> Iterator[list]:
     return ([(cut.id.partition("-")[0], cut.duration) for cut in batch] for batch in sampler)
 
 
-def unsorted(sources: dict[str, list], rank: int) -> Iterator[list]:
-    from streammix import Mix
+def unsorted(sources: dict[str, list], rank: int, note: Callable) -> Iterator[list]:
+    from streammix import Mix, Stream
 
-    return iter(Mix(sources, [32, 16], steps_per_epoch=STEPS, rank=rank, world_size=RANKS, collate_fn=list))
+    place = {"rank": rank, "world_size": RANKS, "steps_per_epoch": STEPS}
+    return iter(
+        Mix([Stream(items, split=True).map(note) for items in sources.values()], [32, 16], collate_fn=list, **place)
+    )
 
 
 def padding(sampler: str, **settings) -> dict:
     import numpy as np
 
-    sources = utterances()
-    ranks = [list(islice(globals()[sampler](sources, rank, **settings), STEPS)) for rank in range(RANKS)]
+    sources, ranks, held = utterances(), [], []
+    for rank in range(RANKS):
+        read, taken = [], 0
+        batches = globals()[sampler](sources, rank, lambda item, read=read: read.append(None) or item, **settings)
+        read.clear()  # Lhotse has looked at some to choose its buckets
+        ranks.append([])
+        for batch in islice(batches, STEPS):
+            held.append(len(read) - taken)
+            taken += len(batch)
+            ranks[-1].append(batch)
     sizes = np.array([[len(batch) for batch in rank] for rank in ranks])
     longest = np.array([[max(seconds for _, seconds in batch) for batch in rank] for rank in ranks])
     served = dict.fromkeys(sources, 0)
@@ -92,6 +103,8 @@ def padding(sampler: str, **settings) -> dict:
     total = sum(served.values())
     return {
         "padding, %": 100 * (1 - total / (sizes * longest).sum()),
+        "most items held": max(held),
+        "mean": sum(held) // len(held),
         "seconds a batch": total / sizes.size,
         "the short source's share, %": f"{100 * served['short'] / total:.2f}",
         "a step's longest over the ranks' mean": (longest.max(0) / longest.mean(0)).mean(),
@@ -105,7 +118,9 @@ def paddings(args) -> dict:
         print("Not installed, so left out: Lhotse.")
     for buckets in (10, 30, 100, 200) if find_spec("lhotse") else ():
         label = f"Lhotse {version('lhotse')}, {buckets} buckets"
-        rows.append({"sampler": label} | isolated(padding, sampler="lhotse", buckets=buckets))
+        rows.append(
+            {"sampler": label} | isolated(padding, sampler="lhotse", buckets=buckets, buffer=rows[1]["most items held"])
+        )
     return {f"{STEPS} batches of at most {BATCH_SECONDS} seconds on each of {RANKS} ranks": rows}
 
 
