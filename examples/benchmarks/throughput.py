@@ -24,7 +24,7 @@ from . import loaders
 from .corpus import BATCH, corpus, sample_bytes
 from .harness import BUFFER, SLOW_BUCKET, alternate, isolated, options, report
 
-RATE = "samples/s"
+RATE, CPU_RATE = "samples/s", "samples a CPU second"
 
 
 class Case(NamedTuple):
@@ -64,14 +64,14 @@ def rate(loader: str, data: str, seconds: float, waits: bool, **job) -> dict:
     batches = iter(getattr(loaders, loader)(job))
     for _ in range(warm_up):
         next(batches)
-    taken, start = 0, time.perf_counter()
+    taken, start, cpu = 0, time.perf_counter(), time.process_time()
     while taken < least or time.perf_counter() - start < seconds:
         if (size := len(next(batches))) != BATCH:
             raise AssertionError(f"{loader} gave a batch of {size}, not {BATCH}")
         taken += 1
     period = (time.perf_counter() - start) / taken
 
-    result = {RATE: BATCH / period}
+    result = {RATE: BATCH / period} | ({} if job.workers else {CPU_RATE: taken * BATCH / (time.process_time() - cpu)})
     if waits and loader == "streammix":
         waited = list(islice(paced_waits(batches, 2 * period), int(2 * per_buffer)))
         result["median wait, ms"] = 1000 * statistics.median(waited)
@@ -163,7 +163,7 @@ def main() -> None:
     rows.sort(key=lambda row: list(runs).index((row["case"], row["loader"])))
     ours = {row["case"]: row for row in rows if row["loader"] == "streammix"}
     rates = [
-        {name: row[name] for name in ("case", "loader", RATE, "runs")}
+        {name: row[name] for name in ("case", "loader", RATE, CPU_RATE, "runs") if name in row}
         | {"streammix / loader": ours[row["case"]][RATE] / row[RATE], "median of": len(row["runs"])}
         for row in rows
     ]
