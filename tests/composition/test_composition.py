@@ -1,10 +1,6 @@
-"""Random pipelines over every kind of source, through changes of ranks, workers and weights, against a plain model.
-
-A new stage is an entry of STAGES, and a new kind of source one of SOURCES.
-"""
+"""Random pipelines, through changes of ranks, workers and weights and through the service, against a plain model."""
 
 import os
-import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,193 +12,35 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from streammix import IndexedShards, Loader, Mix, RemoteMix, Schedule, Shards, Stream
-from tests.pipeline.test_images import saved as encoded
-from tests.pipeline.test_images import scene
+from streammix import Loader, Mix, RemoteMix, Schedule
+from tests.composition.cases import Case, cases, key_of, length_of, tagged, write_data
 from tests.service.serving import serving
 from tests.support.runs import stored, take
-from tests.support.shards import write_rows, write_source
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This state has only", "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
 )
 
-JPEG = encoded(image=scene(40, 24))
-SIZES = [20, 3, 17]
-KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
-# Shrinking would start workers for minutes. EXAMPLES=500 looks further.
-quick = settings(max_examples=int(os.environ.get("EXAMPLES", 40)), phases=[Phase.generate])
+# EXAMPLES=500 has the slow suite look further.
+EXAMPLES = [12, pytest.param(int(os.environ.get("EXAMPLES", 60)), marks=pytest.mark.slow, id="more")]
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Every source holds samples with the same keys."""
-    root = tmp_path_factory.mktemp("composition")
-    write_source(root / "compressed", SIZES, name="a", compress=["gz", None, "zst"])
-    write_source(root / "plain", SIZES, name="a")
-    rows = [[{"name": key} for key in KEYS if key.startswith(f"a-{shard:03}")] for shard in range(len(SIZES))]
-    write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
-    write_rows(root / "lines", rows, ".jsonl")
-    write_rows(root / "compressed lines", rows, ".jsonl.zst")
-    write_rows(
-        root / "twins",
-        [[{"__key__": one["name"], "twin": one["name"]} for one in file[::-1]] for file in rows],
-        ".jsonl",
-    )
-    return root
+    return write_data(tmp_path_factory.mktemp("composition"))
 
 
-def matched(sample):
-    assert sample["twin"] == sample.get("name", sample["__key__"])
-    return sample
+def holds_for(*strategies):
+    def as_test(check):
+        @pytest.mark.timeout(3000)
+        @pytest.mark.parametrize("examples", EXAMPLES)
+        def test(data, examples):
+            # Shrinking would start workers for minutes.
+            settings(max_examples=examples, phases=[Phase.generate])(given(st.just(data), *strategies)(check))()
 
+        return test
 
-SOURCES = {
-    "counted": lambda root: Shards(root / "plain", index=True),
-    "uncounted": lambda root: Shards(root / "plain", index=False),
-    "counted and compressed": lambda root: Shards(root / "compressed", index=True),
-    "uncounted and compressed": lambda root: Shards(root / "compressed", index=False),
-    "stream": lambda root: Stream(lambda: ({"__key__": key} for key in KEYS), split=True),
-    "indexed": lambda root: IndexedShards(root / "plain"),
-    "indexed Parquet": lambda root: IndexedShards(root / "parquet"),
-    "joined tars": lambda root: Shards(root / "plain", index=False).join(Shards(root / "twins")).map(matched),
-    "joined rows": lambda root: (
-        Shards(root / "parquet")
-        .join(Shards(root / "lines").rename(twin="name"), on="name", missing="drop")
-        .map(matched)
-    ),
-    **{
-        f"{folder}, index={index}": lambda root, folder=folder, index=index: Shards(root / folder, index=index)
-        for folder in ("parquet", "lines", "compressed lines")
-        for index in (True, False)
-    },
-}
-
-
-def numbered(sample):
-    """From here on a sample is known by `n`."""
-    _, shard, number = sample.get("name", sample["__key__"]).split("-")
-    return sample | {"n": 100 * int(shard) + int(number)}
-
-
-def parts(sample, rng=None):
-    return (
-        {"n": 4 * sample["n"] + part, "noise": random.random() if rng is None else 0} for part in range(sample["n"] % 4)
-    )
-
-
-def fails_on_some(sample):
-    return sample | {"ratio": 1 / (sample["n"] % 7)}
-
-
-def cropping(source):
-    """Only a digest of the pixels goes on, so that samples can be compared."""
-    source = source.map(lambda one: one | {"jpg": JPEG}).decode_image("jpg", 4, crop="random", flip=True)
-    return source.map(
-        lambda one: {name: one[name] for name in one if name != "image"} | {"sum": int(one["image"].sum())}
-    )
-
-
-def tokens_of(n):
-    return list(range(8 * n, 8 * n + 1 + n % 7))
-
-
-def same(numbers):
-    return numbers
-
-
-def cut(numbers):
-    return [part["n"] for n in numbers for part in parts({"n": n}, 0)]
-
-
-class Step(NamedTuple):
-    add: Callable
-    model: Callable  # from the numbers before it to those after it
-    needs: str = "map"  # a method of the source
-
-
-STAGES = {
-    "map with global draws": Step(lambda s: s.map(lambda one: one | {"noise": random.random()}), same),
-    "map with rng": Step(lambda s: s.map(lambda one, rng: one | {"draw": rng.random()}, rng=True), same),
-    "map on threads": Step(lambda s: s.map(dict, threads=3), same),
-    "skipping": Step(lambda s: s.map(fails_on_some, on_error="skip"), lambda ns: [n for n in ns if n % 7]),
-    "decode": Step(lambda s: s.decode(threads=2), same),
-    "decode_image": Step(cropping, same),
-    "rename": Step(lambda s: s.rename(m="n").map_dict(m=lambda n: n + 1).rename(n="M"), lambda ns: [n + 1 for n in ns]),
-    "select": Step(lambda s: s.select(lambda one: one["n"] % 5), lambda ns: [n for n in ns if n % 5], "select"),
-    "flat_map": Step(lambda s: s.flat_map(parts), cut, "flat_map"),
-    "flat_map on threads": Step(lambda s: s.flat_map(parts, rng=True, threads=2), cut, "flat_map"),
-}
-
-
-def with_tokens(source):
-    return source.map(lambda one: {"ids": (ids := tokens_of(one["n"])), "labels": [-token for token in ids]})
-
-
-def packed(source, **options):
-    return with_tokens(source).pack_tokens(5, field="ids", also={"labels": 0}, **options)
-
-
-def tagged(source):
-    """A tag tells a sample from itself in another pass."""
-    return source.map(lambda one, rng: one | {"tag": rng.random()}, rng=True)
-
-
-def length_of(sample):
-    return 1 + sample["n"] % 9
-
-
-def key_of(sample):
-    return "rare" if sample["n"] % 17 == 0 else (sample["n"] % 2, "common")
-
-
-def all_tokens(numbers):
-    return [token for n in numbers for token in tokens_of(n)]
-
-
-# These come last, but for stages that keep each sample.
-ENDINGS = {
-    "none": Step(same, same),
-    "pack_tokens": Step(packed, all_tokens, "pack_tokens"),
-    "whole documents": Step(partial(packed, whole=True), all_tokens, "pack_tokens"),
-    "shuffled rows": Step(lambda s: packed(s).shuffle(9), all_tokens, "shuffle"),
-    "shuffled whole rows": Step(lambda s: packed(s, whole=True).shuffle(40), all_tokens, "shuffle"),
-    "shuffle": Step(lambda s: s.shuffle(11), same, "shuffle"),
-    "sort_by": Step(lambda s: tagged(s).sort_by(length_of, pool=16), same, "sort_by"),
-    "sort_by and a filter": Step(
-        lambda s: STAGES["select"].add(tagged(s).sort_by(length_of)), STAGES["select"].model, "sort_by"
-    ),
-    "group_by": Step(lambda s: tagged(s).group_by(key_of, pool=24), same, "group_by"),
-    "group_by and skips": Step(
-        lambda s: STAGES["skipping"].add(tagged(s).group_by(key_of)), STAGES["skipping"].model, "group_by"
-    ),
-}
-AFTERWARDS = ["map with global draws", "map with rng", "map on threads"]
-
-
-class Case(NamedTuple):
-    source: str
-    stages: list[str]
-    ending: str
-    afterwards: list[str]
-
-    def build(self, data):
-        """The source, and the numbers that one pass over it must give."""
-        source = SOURCES[self.source](data).map(numbered, threads=2 if self.afterwards else 1)
-        numbers = [numbered({"__key__": key})["n"] for key in KEYS]
-        for step in [*map(STAGES.get, self.stages), ENDINGS[self.ending], *map(STAGES.get, self.afterwards)]:
-            if hasattr(source, step.needs):
-                source, numbers = step.add(source), step.model(numbers)
-        return source, numbers
-
-
-cases = st.builds(
-    Case,
-    st.sampled_from(list(SOURCES)),
-    st.lists(st.sampled_from(list(STAGES)), max_size=3),
-    st.sampled_from(list(ENDINGS)),
-    st.lists(st.sampled_from(AFTERWARDS), max_size=1),
-)
+    return as_test
 
 
 def numbers_in(samples):
@@ -220,7 +58,7 @@ class Leg(NamedTuple):
     steps: int
     rare_weight: float
     handed: str
-    steered: bool = False  # the weights are set anew before each step
+    steered: bool = False  # the weights are set anew after each step
 
 
 legs = st.builds(
@@ -248,7 +86,7 @@ def walk(make, planned, replays=True):
                 if states:
                     loader.load_state_dict(states if leg.handed == "all" else states[rank * (leg.handed == "own")])
                 for step in range(leg.steps):
-                    if leg.steered:
+                    if leg.steered and step:  # by then the workers run
                         loader.set_weights(steering(step))
                     batches += [(leg._replace(steered=not replays or leg.steered), *take(loader, 1))]
                 saved.append(stored(loader.state_dict()))
@@ -285,8 +123,7 @@ def assert_all_came_equally_often(mix, name, batches, states, case, data):
 OPTIONS = {"buffer": "100kB", "collate_fn": list, "by_source": True}
 
 
-@quick
-@given(cases, st.lists(legs, min_size=2, max_size=4))
+@holds_for(cases, st.lists(legs, min_size=2, max_size=4))
 def test_nothing_is_repeated_or_skipped_and_the_counts_are_exact(data, case, planned):
     rare = Case("uncounted", [], "none", [])
     mix = partial(Mix, {"a": case.build(data)[0], "rare": rare.build(data)[0]}, steps_per_epoch=3, **OPTIONS)
@@ -302,7 +139,7 @@ def test_nothing_is_repeated_or_skipped_and_the_counts_are_exact(data, case, pla
 
 
 class Rule(NamedTuple):
-    """Another way to make batches than by fixed counts."""
+    """A way to make batches."""
 
     endings: list[str]
     options: Callable  # of the rare source's weight
@@ -310,6 +147,11 @@ class Rule(NamedTuple):
 
 
 RULES = {
+    "weights": Rule(
+        ["none", "pack_tokens", "shuffle"],
+        lambda rare: {"weights": [1, rare], "batch_size": 6},
+        lambda samples: len(samples) == 6,
+    ),
     "ramp": Rule(
         ["none", "pack_tokens", "sort_by"],
         lambda rare: {"weights": Schedule({0: [1, rare], 5: [0, 1], 9: [2, 1]}, ramp=True), "batch_size": 6},
@@ -359,8 +201,7 @@ def ruled_mix(data, name, case, rare, rare_weight, **options):
     return Mix(sources, **OPTIONS | {"by_source": False} | RULES[name].options(rare_weight) | options)
 
 
-@quick
-@given(ruled(), st.lists(legs, min_size=2, max_size=4))
+@holds_for(ruled(), st.lists(legs, min_size=2, max_size=4))
 def test_nothing_is_repeated_or_skipped_under_running_totals(data, drawn, planned):
     name, case, rare = drawn
     batches, states = walk(
@@ -373,8 +214,7 @@ def test_nothing_is_repeated_or_skipped_under_running_totals(data, drawn, planne
         assert_all_came_equally_often(mix, source, batches, states, one, data)
 
 
-@quick
-@given(ruled(), st.integers(0, 12), st.sampled_from([0, 0, 0, 2]), st.booleans())
+@holds_for(ruled(), st.integers(0, 12), st.sampled_from([0, 0, 0, 2]), st.booleans())
 def test_a_resume_under_running_totals_gives_the_same_batches(data, drawn, steps, workers, steered):
     def run(loader, steps):
         for step in steps:
@@ -392,8 +232,7 @@ def test_a_resume_under_running_totals_gives_the_same_batches(data, drawn, steps
         assert repr(list(run(resumed, later))) == repr(list(run(unbroken, later)))
 
 
-@quick
-@given(cases, st.integers(0, 7), st.sampled_from([1, 2]))
+@holds_for(cases, st.integers(0, 7), st.sampled_from([1, 2]))
 def test_a_resume_gives_the_same_batches_and_draws(data, case, steps, lanes):
     def loader():
         return Loader(Mix([case.build(data)[0]], [4], steps_per_epoch=5, lanes=lanes, **OPTIONS))
@@ -404,8 +243,7 @@ def test_a_resume_gives_the_same_batches_and_draws(data, case, steps, lanes):
         assert repr(take(resumed, 9)) == repr(take(unbroken, 9))
 
 
-@quick
-@given(cases, st.lists(legs, max_size=2), st.integers(1, 3))
+@holds_for(cases, st.lists(legs, max_size=2), st.integers(1, 3))
 def test_a_pass_without_padding_serves_everything_once(data, case, planned, world_size):
     source, numbers = case.build(data)
     make = partial(Mix, [source], [3], until="once", pad=False, **OPTIONS)
@@ -422,8 +260,7 @@ def test_a_pass_without_padding_serves_everything_once(data, case, planned, worl
     assert Counter(served) == Counter(numbers)
 
 
-@quick
-@given(
+@holds_for(
     cases.filter(lambda case: case.source != "stream"),  # which cannot be served
     st.lists(legs, min_size=2, max_size=3),
     st.lists(st.booleans(), min_size=3, max_size=3).filter(any),
@@ -431,6 +268,8 @@ def test_a_pass_without_padding_serves_everything_once(data, case, planned, worl
 )
 def test_any_leg_can_go_through_the_service_with_the_same_batches_and_states(data, case, planned, served, pad):
     sources = {"a": case.build(data)[0], "rare": Case("uncounted", [], "none", []).build(data)[0]}
+    # RemoteMix has no live weights, but goes on from a state that has them.
+    planned = [leg._replace(steered=leg.steered and pad and not far) for leg, far in zip(planned, served, strict=False)]
     ending = {"steps_per_epoch": 3} if pad else {"until": "once", "pad": False}
     planned = planned if pad else [leg._replace(handed="all", rare_weight=1, steps=leg.steps // 2) for leg in planned]
 
