@@ -149,11 +149,13 @@ def _left_by(layout: Layout, ended: Ended, given: Left) -> tuple[Left, int]:
         rounds.append(_tidy(pieces, layout.kind == "counted"))
     stretches: list[Stretch] = []
     for lane, cursor in enumerate(cursors) if deal.room else ():
-        stretches += _stretches(itinerary, lane, cursor, given.stretches[lane :: deal.lanes])
+        stretches += _stretches(itinerary, lane, cursor, given.stretches[lane :: deal.lanes], layout.kind == "counted")
     return Left(tuple(filter(None, rounds)), tuple(stretches)), deal.next_pass + stop - itinerary.first_fresh
 
 
-def _stretches(itinerary: Itinerary, lane: int, cursor: Cursor, given: Sequence[Stretch]) -> Iterator[Stretch]:
+def _stretches(
+    itinerary: Itinerary, lane: int, cursor: Cursor, given: Sequence[Stretch], counted: bool
+) -> Iterator[Stretch]:
     """What waits in a lane's pool, and the stretches that it has not got to."""
     if not (pooled := cursor.pooled):
         yield from given
@@ -165,12 +167,16 @@ def _stretches(itinerary: Itinerary, lane: int, cursor: Cursor, given: Sequence[
     if waiting.any():
         windows = takewhile(lambda window: window.place <= cursor.frontier.place, itinerary.windows_from(lane, cursor))
         pieces = [window.piece for window in islice(windows, _LONGEST_STRETCH)]
-        yield from _stretch(tuple(piece for piece in pieces if piece.last is None or piece.samples > 0), waiting)
+        yield from _stretch(tuple(piece for piece in pieces if not _is_empty(piece, counted)), waiting)
 
 
 def _stretch(pieces: tuple[Piece, ...], waiting: Bits) -> list[Stretch]:
     waiting = np.trim_zeros(waiting, "b")
     return [Stretch(pieces, len(waiting), pack_bits(waiting))] if len(waiting) else []
+
+
+def _is_empty(piece: Piece, counted: bool) -> bool:
+    return piece.start == piece.stop or ((counted or piece.last is not None) and piece.samples <= 0)
 
 
 def _tidy(pieces: list[Piece], counted: bool) -> tuple[Piece, ...]:
@@ -188,7 +194,7 @@ def _tidy(pieces: list[Piece], counted: bool) -> tuple[Piece, ...]:
             pieces.append(replace(phases[0], first=top, step=1, tokens=0, outputs=()))
     kept: list[Piece] = []
     for piece in sorted(pieces, key=lambda piece: (not piece.budget, piece.start, piece.last is None, piece.first)):
-        if piece.start == piece.stop or ((counted or piece.last is not None) and piece.samples <= 0):
+        if _is_empty(piece, counted):
             continue
         if kept and not piece.budget and not kept[-1].budget and kept[-1].stop == piece.start:
             piece = replace(piece, start=kept.pop().start)

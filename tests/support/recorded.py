@@ -1,6 +1,6 @@
 """The mixes behind the stored states, and the walks through ranks and workers that led to those.
 
-`python -m tests.support.recorded FORMAT` writes a record. It is run once, with the release whose format it shows.
+`python -m tests.support.recorded FORMAT` adds the mixes that a record lacks. Run it with the release that brings them.
 """
 
 import json
@@ -96,14 +96,29 @@ def with_rng(sample, rng):
     return sample | {"rng": int(rng.integers(1000))}
 
 
+def remainder(sample):
+    return len(sample["txt"]) % 3
+
+
 def mixes_of_format_2():
     mix = partial(Mix, buffer="200kB", collate_fn=list)
+    endless, raw = partial(mix, steps_per_epoch=5), both(lambda source: source)
+    by_length = both(lambda source: source.sort_by(lambda sample: len(sample["txt"]), pool=16))
     cut = both(lambda source: source.flat_map(halves).select(coin).flat_map(halves).map(with_rng, rng=True, threads=2))
     return {
         "cut": partial(
             mix, cut | {"stream": Stream(numbers, split=True).flat_map(halves)}, [3, 2, 2], steps_per_epoch=5
         ),
         "without padding": partial(mix, cut, [1, 1], until="once", pad=False),
+        "shuffled": partial(endless, both(lambda source: source.flat_map(halves).shuffle(20).map(draw)), [4, 3]),
+        "sorted": partial(endless, by_length, [4, 3]),
+        "by length": partial(endless, by_length, weights=[2, 1], batch_length=2500),
+        "grouped": partial(endless, both(lambda source: source.group_by(remainder, pool=16)), [3, 2]),
+        "whole": partial(endless, both(lambda s: s.map(tokenise).pack_tokens(30, field="ids", whole=True)), [2, 1]),
+        "one source": partial(endless, raw, [4, 2], weights=[2, 1], one_source=True),
+        "ramp": partial(endless, raw, weights=Schedule({0: [1, 0], 12: [1, 3]}, ramp=True), batch_size=7),
+        "long schedule": partial(endless, raw, Schedule({step: [step % 5, 2] for step in range(100)})),
+        "steered": partial(endless, raw, weights=[1, 1], batch_size=7),
     }
 
 
@@ -125,7 +140,8 @@ def record(name, make):
     """The states after 2 ranks, and after two changes of ranks. Each goes on as it was, and on other ranks."""
     stops, states = [], None
     for world_size in (2,) if name == "once" else (2, 3, 1):
-        states = run_ranks(make, world_size, 3, state=states)[1]
+        weights = [world_size, 0.7] if name == "steered" else None
+        states = run_ranks(make, world_size, 3, state=states, weights=weights)[1]
         if world_size != 3:
             sizes = [world_size] if name == "once" else [world_size, 3]
             stops.append({"states": states, "following": {size: following(make, size, states) for size in sizes}})
@@ -135,5 +151,6 @@ def record(name, make):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     version = int(sys.argv[1])
-    walks = {name: record(name, make) for name, make in MIXES[version]().items()}
+    walks = json.loads(RECORDS[version].read_text()) if RECORDS[version].exists() else {}
+    walks |= {name: record(name, make) for name, make in MIXES[version]().items() if name not in walks}
     RECORDS[version].write_text(json.dumps(walks, separators=(",", ":")))

@@ -16,13 +16,15 @@ def stored(state):
     return json.loads(json.dumps(state))
 
 
-def run_ranks(make_mix, world_size, steps, *, workers=0, state=None):
+def run_ranks(make_mix, world_size, steps, *, workers=0, state=None, weights=None):
     """Returns the batches in step-then-rank order, and every rank's state. `make_mix` takes rank and world_size."""
     batches, states = [], []
     for rank in range(world_size):
         with Loader(make_mix(rank=rank, world_size=world_size), num_workers=workers) as loader:
             if state is not None:
                 loader.load_state_dict(state)
+            if weights:
+                loader.set_weights(weights)
             batches.append(take(loader, steps))
             states.append(stored(loader.state_dict()))
     return [batch for step in zip(*batches, strict=True) for batch in step], states
