@@ -11,6 +11,7 @@ from contextlib import closing
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from streammix.errors import SampleError, ShardError, StorageError, StreamMixError, placed
 from streammix.pipeline.ledger import Tally
@@ -95,6 +96,8 @@ def describe(replicas: list[Endpoint]) -> tuple[Description, list[Endpoint]]:
                 stacklevel=3,
             )
             continue
+        elif not answer.earlier_id:  # a server of format 1, which shares packed sources by samples and not by bytes
+            chosen = replace(chosen, blueprint=answer.blueprint)
         usable.append(replica)
     return chosen, usable
 

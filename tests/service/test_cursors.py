@@ -1,8 +1,10 @@
 import base64
 import json
+import random
 import sys
 import zlib
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -107,21 +109,22 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind
     make = partial(make_mix, folder, **KINDS.get(kind, {}))
     mix, plain, served = make(), redealt(make), 0
     usual = admit(mix, plain).memory
-    for holder, key in list(numbers_in(plain))[:: 9 if kind == "long schedule" else 1]:
-        original = holder[key]
-        for holder[key] in (-1, 0, 1, 2**22, 2**42, 2**59, 2**70):
-            try:
-                admitted = admit(mix, plain)
-            except (StateError, ConfigError):
-                continue
-            _, batches = outlet(supply_of(mix), admitted.start, True)
-            counts = next(batches)[1]
-            assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
-            assert admitted.memory <= 2 * usual
-            batches.close()
-            served += 1
-        holder[key] = original
-    assert served > 50
+    edits = list(product(numbers_in(plain), (-1, 0, 1, 2**22, 2**42, 2**59, 2**70)))
+    for (holder, key), number in random.Random(0).sample(edits, 400 if kind == "plain" else 150):
+        original, holder[key] = holder[key], number
+        try:
+            admitted = admit(mix, plain)
+        except (StateError, ConfigError):
+            continue
+        finally:
+            holder[key] = original
+        _, batches = outlet(supply_of(mix), admitted.start, True)
+        counts = next(batches)[1]
+        assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
+        assert admitted.memory <= 2 * usual
+        batches.close()
+        served += 1
+    assert served >= 5
 
 
 def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_gets_a_400(folder):

@@ -1,5 +1,6 @@
 """Replicas under a real torchrun, on Ray, and behind nginx."""
 
+import os
 import re
 import shutil
 import socket
@@ -7,9 +8,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
+import torch
 import trustme
 
 from streammix import Limits, Loader, RemoteMix
@@ -47,10 +50,12 @@ def test_a_job_ends_with_the_local_weights_though_a_worker_and_then_a_replica_ar
     assert weights == weights[:1] * 4
 
 
-def test_the_ray_example_trains_as_a_local_mix_does(loopback_only, ray_env, tmp_path, capsys):
+def test_the_ray_example_trains_as_a_local_mix_does(loopback_only, ray_env, tmp_path, capsys, request):
     from examples.service import digits, on_ray  # the quick suite runs without Ray
 
     printed = run([*loopback_only, sys.executable, on_ray.__file__], tmp_path / "log.txt", ray_env)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as in the job, or the sums round otherwise
     on_ray.train(digits.mix)
     assert len(set(re.search(r"replicas (\S+) (\S+)", printed).groups())) == 2
     assert capsys.readouterr().out in printed
@@ -76,7 +81,8 @@ def test_nginx_spreads_the_lanes_over_tls_and_outlives_a_replica(folder, tmp_pat
         for written, url in zip(("8642", "8643"), urls, strict=True):
             text = text.replace(f":{written} ", f":{port_of(url)} ")
         (tmp_path / "nginx.conf").write_text(text)
-        nginx = stack.enter_context(subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]))
+        command = ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
+        nginx = stack.enter_context(subprocess.Popen(command + ["-g", "user nobody nogroup;"] * (os.geteuid() == 0)))
         stack.callback(nginx.terminate)
 
         with pytest.raises(StorageError, match="certificate"):

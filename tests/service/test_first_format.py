@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -96,11 +97,11 @@ mix = Mix({{"rows": rows, "images": images}}, [3, 2], steps_per_epoch=9, buffer=
 held_out = Mix([digits], [16], until="once", collate_fn=list)
 """
 CLIENT = """
-import sys, recipe, streammix
+import hashlib, sys, recipe, streammix
 from itertools import islice
 assert not hasattr(streammix, "Collate")
-for batch in islice(streammix.Loader(streammix.RemoteMix(sys.argv[1], collate_fn=list)), 9):
-    print(repr(batch))
+for mix in recipe.mix, streammix.RemoteMix(sys.argv[1], collate_fn=list):
+    print(hashlib.sha256(repr(list(islice(streammix.Loader(mix), 9))).encode()).hexdigest())
 """
 
 
@@ -112,19 +113,22 @@ def test_the_first_release_works_with_this_one_both_ways(tmp_path):
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)  # `python -m` looks there first
     (tmp_path / "recipe.py").write_text(RECIPE)
     exec(RECIPE, recipe := {"__name__": "recipe"})
-    expected = batches_of(recipe["mix"], 9)
     with serving(recipe["mix"]) as new, serve_command("recipe:mix", cwd=tmp_path) as (_, old):
         assert ask(old, "/v1/batches", b"")[0] == 404
         printed = subprocess.check_output([sys.executable, "-c", CLIENT, new], cwd=tmp_path, text=True)
-        assert printed == "".join(f"{batch!r}\n" for batch in expected)
+        expected, served = printed.split()
+        assert served == expected
         for urls in [old], [old, new], [new, old]:
             before = metric(old, "batches_total")
-            assert repr(batches_of(remote(urls), 9)) == repr(expected)
+            assert sha256(repr(batches_of(remote(urls), 9)).encode()).hexdigest() == expected
             assert metric(old, "batches_total") > before
+        cursor = None
         for first, then in (old, new), (new, old):
-            cursor = cursors_in(ask(first, "/v1/stream?batches=2")[1])[-1]
+            cursor = cursors_in(ask(first, "/v1/stream?batches=2", cursor)[1])[-1]
             here, there = (members(ask(url, "/v1/stream?batches=1", cursor)[1]) for url in (first, then))
             assert here[1:-1] == there[1:-1]
+        by_bytes = cursors_in(ask(new, "/v1/stream?batches=1")[1])[-1]
+        assert "Upgrade streammix" in ask(old, "/v1/stream?batches=1", by_bytes)[1]
     with serve_command("recipe:held_out", cwd=tmp_path) as (_, old):
         got, wanted = ([one for batch in mix for one in batch] for mix in (remote(old), recipe["held_out"]))
     assert len(got) == len(wanted)
