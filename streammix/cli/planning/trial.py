@@ -1,6 +1,7 @@
 """Run a source's stages on a few of its samples, to learn how many items they make and how long those are."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +24,7 @@ _SAMPLES, _BYTES, _SECONDS = 5000, 32 << 20, 5  # the most that a trial takes
 
 def yield_of(name: str, source: Source, batch_length: float, largest_batch: float) -> Yield | None:
     """None if the stages kept nothing."""
+    print(f"Trying the stages of {name} ...", file=sys.stderr)
     pipeline, stored, tried = source.pipeline, _stored_samples(name, source), 0
 
     def timely() -> Iterator[Any]:
