@@ -54,7 +54,7 @@ def test_each_sources_length_arrives(folder):
         assert stats[f"{name}/length"] == sum(len(one["txt"]) for one in samples if one["__source__"] == name) > 0
 
 
-@pytest.mark.parametrize("index", [True])
+@pytest.mark.parametrize("index", [True, False])
 def test_few_long_documents_are_shared_among_more_lanes(tmp_path, index):
     write_source(tmp_path / "books", [2], payload=(50_000, 90_000))
     books = Shards(tmp_path / "books", index=index).flat_map(pieces)
