@@ -1,6 +1,7 @@
 """Apply a mix's `collate_fn` and `by_source` to a batch's samples."""
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 import cloudpickle
@@ -85,12 +86,19 @@ class Collator:
         return self._part(samples, layouts, ""), layouts
 
     def _part(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
-        samples = [sample for group in groups.values() for sample in group]
+        samples = list(chain.from_iterable(groups.values()))
         # A stage may have made new dicts. Where none names its source, none gains a field: `model(**batch)` would fail.
-        if len({"__source__" in sample for sample in samples if isinstance(sample, dict)}) > 1:
+        if _only_some_name_their_source(samples):
             samples = [_with_source(sample, name) for name, group in groups.items() for sample in group]
         function = self._functions.get(next(iter(groups)))
         return collate(samples, layouts, path) if function is None else function(samples)
+
+
+def _only_some_name_their_source(samples: list[Any]) -> bool:
+    try:  # in C, where all are dicts
+        return len(set(map(dict.__contains__, samples, repeat("__source__")))) > 1
+    except TypeError:
+        return len({"__source__" in sample for sample in samples if isinstance(sample, dict)}) > 1
 
 
 def _with_source(sample: Any, name: str) -> Any:
