@@ -168,3 +168,18 @@ def test_balance_follows_the_temperature_within_the_caps():
 def test_balance_refuses_what_cannot_be_had(options, message):
     with pytest.raises(ConfigError, match=message):
         balance({"a": 15, "b": 5}, **options)
+
+
+@pytest.mark.parametrize(("workers", "lanes", "prefetch"), [(0, 6, None), (2, None, 1), (2, 12, 3)])
+def test_every_lane_of_every_rank_follows_each_change_also_through_a_restart(workers, lanes, prefetch):
+    for rank in (0, 2):
+        rng, due = random.Random(1), {0: [1, 2, 3]}
+        job = mix(counts=due[0], lanes=lanes, rank=rank, world_size=3, steps_per_epoch=7)
+        with Loader(job, num_workers=workers, prefetch_factor=prefetch) as loader:
+            for step in range(40):
+                assert counts_in(take(loader, 1)[0]) == due[max(at for at in due if at <= step)]
+                for _ in range(rng.choice([0, 0, 1, 2])):
+                    counts = [rng.randrange(4), rng.randrange(4), 1]
+                    due[loader.set_weights(counts)] = counts
+                if step == 20:
+                    loader.close()
