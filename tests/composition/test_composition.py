@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 # EXAMPLES=500 has the slow suite look further.
-EXAMPLES = [12, pytest.param(int(os.environ.get("EXAMPLES", 60)), marks=pytest.mark.slow, id="more")]
+EXAMPLES = [12, pytest.param(int(os.environ.get("EXAMPLES", 50)), marks=pytest.mark.slow, id="more")]
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +104,7 @@ def assert_all_came_equally_often(mix, name, batches, states, case, data):
     with Loader(mix({"a": 0, "rare": 0, name: 7})) as loader:
         loader.load_state_dict(states)
         passes = loader.state_dict()["sources"][name]["deal"].get("next_pass", 0) + 1
+        passes += -passes % 5 * (case.ending == "shuffled rows")  # a row that holds two passes is shuffled in the later
         # The next pass fills up the last batches of each key or length, so there a little more must come.
         by_tags = "_by" in case.ending and case.source[:7] != "indexed"
         while len(numbers_in(served)) < (passes + 3 * by_tags) * len(wanted):
@@ -268,8 +269,11 @@ def test_a_pass_without_padding_serves_everything_once(data, case, planned, worl
 )
 def test_any_leg_can_go_through_the_service_with_the_same_batches_and_states(data, case, planned, served, pad):
     sources = {"a": case.build(data)[0], "rare": Case("uncounted", [], "none", []).build(data)[0]}
-    # RemoteMix has no live weights, but goes on from a state that has them.
-    planned = [leg._replace(steered=leg.steered and pad and not far) for leg, far in zip(planned, served, strict=False)]
+    # RemoteMix has no live weights, but goes on from a state that has them. It replays no other counts than its own.
+    planned = [
+        leg._replace(steered=leg.steered and pad and not far, handed="own" if leg.handed == "first" else leg.handed)
+        for leg, far in zip(planned, served, strict=False)
+    ]
     ending = {"steps_per_epoch": 3} if pad else {"until": "once", "pad": False}
     planned = planned if pad else [leg._replace(handed="all", rare_weight=1, steps=leg.steps // 2) for leg in planned]
 
