@@ -87,7 +87,8 @@ class Intake:
         self._window: Window | None = None
         self._read = 0  # of that window
 
-    def take(self, most: int) -> list[Item] | None:
+    def take(self, most: int, as_one: bool = False) -> list[Item] | None:
+        """`as_one` gives all the samples as one item's value, with the last one's place."""
         began, chunk = perf_counter(), self._reader.read(most)
         self._context.seconds["read"] += perf_counter() - began
         if chunk is None:
@@ -102,6 +103,9 @@ class Intake:
         for field, stamp in (stamps | ({"__pad__": bool(window.piece.pass_number)} if self._marks else {})).items():
             for sample in dicts:
                 sample[field] = stamp
+        if as_one:
+            self._read += len(samples)
+            return gaps + [Item(samples, window, self._read - 1)] * bool(samples)
         if tags is None:
             urls, keys = [sample["__url__"] for sample in samples], [sample["__key__"] for sample in samples]
         else:

@@ -12,7 +12,7 @@ from streammix import randomness
 from streammix.errors import SampleError, about
 from streammix.pipeline.chain import Intake, chain, steps_of
 from streammix.pipeline.images.trays import no_tray
-from streammix.pipeline.items import ENTERED, Context, Gap, Item
+from streammix.pipeline.items import ENTERED, Context, Gap, Item, Picked
 from streammix.pipeline.ledger import Ledger, Tally
 from streammix.pipeline.stage import Pipeline
 from streammix.plan.deal import Cursor, Deal, Window
@@ -75,11 +75,12 @@ class Feed:
         self.steps = steps_of(pipeline, self._context)
         self._context.seconds.update(dict.fromkeys(["read", *pipeline.labels], 0.0))
         seeded_from = 0 if pipeline.draws_by_item else 1 if self._repeats else math.inf
-        intake = Intake(
+        self._intake = intake = Intake(
             self._reader, self._context, seat, ending == "marked", seeded_from if pipeline.draws else math.inf
         )
         self._operator = chain(intake, self.steps[: pipeline.pool_place], data.draws, not pipeline.draws_by_item)
         self._draws = source.draws
+        self._is_raw = data.named and not (pipeline.stages or state.layout.slicing or ending == "marked")
         self._filler: Item | None = None
         self._window: Window | None = None
         self._window_gave = False
@@ -100,8 +101,10 @@ class Feed:
         fetched = self._reader.fetched + self._scouted
         return self.ledger.tally(passes, fetched, self._reader.retries, dict(self._context.seconds))
 
-    def take(self, count: int, batch: int) -> list[Item]:
-        """`count` items; fewer only where the source ends."""
+    def take(self, count: int, batch: int) -> Picked:
+        """`count` samples; fewer only where the source ends."""
+        if self._is_raw:
+            return self._take_raw(count)
         self._context.batch = batch
         if self._draws:
             randomness.reseed(derive(self._seat.seed, "stages", batch))
@@ -122,7 +125,20 @@ class Feed:
                 item.value = _with_pad(item.value, bool(item.window.piece.pass_number))
         self.ledger.served += len(taken)
         self.ledger.length += sum(item.length for item in taken) if self._packed else 0
-        return taken
+        return Picked.of(taken)
+
+    def _take_raw(self, count: int) -> Picked:
+        """An item for each sample would cost short texts a tenth of their rate."""
+        samples: list[Any] = []
+        while len(samples) < count and not self.ended:
+            items = self._intake.take(count - len(samples), as_one=True)
+            self.ended = items is None
+            for item in self._settled(items or []):
+                samples += item.value
+                self.ledger.seen += len(item.value) - 1
+                self.cursor = self.cursor_after(item)
+        self.ledger.served += len(samples)
+        return Picked(samples, [one["__url__"] for one in samples], [one["__key__"] for one in samples])
 
     def pull(self, most: int) -> list[Item]:
         """For a pool, which keeps the cursor and the count itself: from 1 to `most` items, or none at the end."""
@@ -188,7 +204,7 @@ class Feed:
         scout = Feed(self._source, seat._replace(lane=lane, state=whole), "whole", quiet=True)
         try:
             with randomness.borrowed():
-                usable = scout.take(1, 0)
+                usable = scout.take(1, 0).samples
         finally:
             scout.close()
         self._scouted += scout.tally().bytes

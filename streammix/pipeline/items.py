@@ -52,6 +52,18 @@ class Item(msgspec.Struct, gc=False):
         return ascii((((self.url or "").removeprefix(folder), self.key) if self.tag is None else self.tag, self.path))
 
 
+class Picked(NamedTuple):
+    """One source's part of a batch."""
+
+    samples: list[Any]
+    urls: list[str | None]
+    keys: list[Any]
+
+    @classmethod
+    def of(cls, items: list[Item]) -> "Picked":
+        return cls([item.value for item in items], [item.url for item in items], [item.key for item in items])
+
+
 class Operator(Protocol):
     def take(self, most: int) -> list[Item] | None:
         """Up to `most` values, with any gaps among them; none follows the last that was asked for. None at the end."""

@@ -56,6 +56,7 @@ class Data(ABC):
     """A description, which travels to the workers."""
 
     draws = False  # reading runs users' code, which gets the batch's draws from the global generators
+    named = False  # all samples are dicts with a `__key__` and a `__url__`
     folder = ""  # what may change in a sample's `__url__` when the data is moved
 
     @abstractmethod

@@ -27,6 +27,8 @@ def open_windows(shards: ShardSet, store: Store, crew: Crew, seed: int, layout: 
 
 
 class ShardData(Data):
+    named = True
+
     def __init__(self, shards: ShardSet, shuffle: bool, twins: tuple[Twins, ...] = ()) -> None:
         self.shards, self.shuffle, self.twins = shards, shuffle, twins
         self.folder = relative_names(shards.files)[0]

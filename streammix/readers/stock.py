@@ -54,6 +54,7 @@ class Tabled:
         ranges = [p.ranges if isinstance(p, Offsets) else np.zeros((len(p), 2 * len(fields)), np.int64) for p in parts]
         owners = np.repeat(np.arange(len(parts)), sizes)
         self._table = np.column_stack([chosen, owners[chosen], np.concatenate(ranges)[chosen]])
+        self._all_offsets = all(isinstance(part, Offsets) for part in parts)
         self._made: Listed | None = None  # the heads, once they were asked for
 
     def __len__(self) -> int:
@@ -77,7 +78,7 @@ class Tabled:
         for field, starts, stops in zip(self._fields, ranges[::2], ranges[1::2], strict=True):
             for sample, start, stop in zip(samples, starts, stops, strict=True):
                 sample[field] = memory[start:stop]
-        for number, origin in enumerate(origins):
+        for number, origin in enumerate(() if self._all_offsets else origins):
             if not isinstance(origin, str):  # a made sample; a copy, since stages may add much to it
                 samples[number] = self._head(places[number], owners[number])
         for sample, head in zip(samples, self._made.take(most), strict=True) if self._made else ():

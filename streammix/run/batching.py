@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping
 
 from streammix.errors import placed
-from streammix.pipeline.arranging import Arrangement, ByLength, Grouped, Order, Shuffled, Sorted, Taken
+from streammix.pipeline.arranging import Arrangement, ByLength, Grouped, Order, Shuffled, Sorted
 from streammix.pipeline.feed import Feed, Source
 from streammix.pipeline.fitting import WholeRows
-from streammix.pipeline.items import Item
+from streammix.pipeline.items import Picked
 from streammix.pipeline.pool import Pool
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.portions import Portions
@@ -47,7 +47,7 @@ class Batcher:
             return ByLength({name: pool}, self._blueprint.batch_length)
         return _RULES[pool.pooling.rule]({name: pool})
 
-    def take(self, batch: int) -> Taken:
+    def take(self, batch: int) -> dict[str, Picked]:
         """It has an entry, perhaps empty, for each source that was asked."""
         portions = self._portions
         if not (self._joint or self._blueprint.batches == "source") or not (shares := portions.shares(batch)):
@@ -60,10 +60,11 @@ class Batcher:
         taken = self._joint.take(Order(count, shares, portions.debts, portions.quantile(batch)))
         given = {name: sum(item.length for item in items) if by_length else len(items) for name, items in taken.items()}
         portions.settle(shares, given)
-        return taken
+        return {name: Picked.of(items) for name, items in taken.items()}
 
-    def part(self, name: str, count: int, batch: int) -> list[Item]:
+    def part(self, name: str, count: int, batch: int) -> Picked:
         if isinstance(feed := self._feeds[name], Pool):
-            return self._own[name].take(Order(count, {name: ONE}, {name: 0}, self._portions.quantile(batch)))[name]
+            order = Order(count, {name: ONE}, {name: 0}, self._portions.quantile(batch))
+            return Picked.of(self._own[name].take(order)[name])
         with placed(self._names[name]):
             return feed.take(count, batch)

@@ -118,9 +118,8 @@ class _LocalLane:
             asked = self._batcher.take(self._batch)
         self._batch += self._lanes
         skips = [skip for name in asked for skip in self._note(name)]
-        items = {name: taken for name, taken in asked.items() if taken}
-        samples = {name: [item.value for item in taken] for name, taken in items.items()}
-        names = {name: ([item.url for item in taken], [item.key for item in taken]) for name, taken in items.items()}
+        samples = {name: picked.samples for name, picked in asked.items() if picked.samples}
+        names = {name: (asked[name].urls, asked[name].keys) for name in samples}
         debts = self._portions.debts
         cursors = {
             name: at if at.debt == debts[name] else replace(at, debt=debts[name]) for name, at in self._cursors.items()
