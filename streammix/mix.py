@@ -16,6 +16,7 @@ from streammix.pipeline.stage import Pipeline
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import DEFAULT_BUFFER, Facts
 from streammix.plan.recipe import Amounts, Schedule
+from streammix.plan.terms import terms_and_recipe
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
@@ -24,7 +25,7 @@ from streammix.run.iterable import BatchStream, Job, job_of
 from streammix.run.lane import LocalSupply
 from streammix.run.ranks import Ranks
 from streammix.settings import byte_size, whole_number
-from streammix.sources.agreeing import terms_and_recipe, with_pools
+from streammix.sources.agreeing import with_pools
 from streammix.sources.indexed import IndexedShards
 from streammix.sources.shards import Shards
 from streammix.sources.staged import source_of

@@ -12,6 +12,7 @@ from streammix.mixfile.amounts import take_amounts
 from streammix.mixfile.keys import CACHE, JOIN, LIMITS, SOURCE, TOP, Kind, arguments_in, check, checked, nearest
 from streammix.mixfile.stages import Stages, take_stages, with_stages
 from streammix.plan.recipe import Recipe
+from streammix.plan.terms import terms_and_recipe
 from streammix.settings import Cache, Limits, byte_size
 from streammix.storage.files import is_local, printable, redact
 
@@ -72,10 +73,6 @@ class MixFile:
         """With the blueprint's `sizes`."""
         given = [self.options.get(key) for key in ("counts", "weights", "batch_size")]
         batch_length, one_source = self.options.get("batch_length"), self.options.get("one_source", False)
-        if not (batch_length or one_source):
-            return Recipe.of(list(self.sources), *given), ()
-        from streammix.sources.agreeing import terms_and_recipe  # it loads torch
-
         return terms_and_recipe(list(self.sources), given[0], given[1], given[2], batch_length, one_source)[1:]
 
 
