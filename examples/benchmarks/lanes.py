@@ -21,7 +21,7 @@ def write(folder: Path) -> None:
             writer.write({"__key__": f"{number:06d}", "txt": "x"})
 
 
-def batch_cost(folder: str, lanes: int, batches: int = 40) -> dict:
+def batch_cost(folder: str, lanes: int, seconds: float = 8) -> dict:
     """With many lanes, a lane has less than one sample of each source in a pass, which is the hardest case."""
     from streammix import Loader, Mix, Shards
 
@@ -32,10 +32,11 @@ def batch_cost(folder: str, lanes: int, batches: int = 40) -> dict:
         sizes = map(len, loader)
         next(sizes)
         first = time.process_time() - start
-        sum(islice(sizes, batches // 4))
-        start = time.process_time()
-        sum(islice(sizes, batches))
-        each = (time.process_time() - start) / batches
+        for least in (seconds / 2, seconds):  # the first round is for what is prefetched at the start
+            start, taken = time.process_time(), 0
+            while time.process_time() - start < least:
+                taken += next(sizes)
+        each = (time.process_time() - start) * BATCH / taken
     return {"first batch, s": first, "ms a batch": 1000 * each, "peak MB beyond imports": peak_memory() - imports}
 
 
@@ -56,7 +57,7 @@ def changes(lanes: int) -> dict:
 
 
 def main() -> None:
-    args = options(__doc__).parse_args()
+    args = options(__doc__, repeats=1).parse_args()
     folder = made_once(args.data / "lanes", write)
     runs = {(lanes,): partial(isolated, batch_cost, folder=folder, lanes=lanes) for lanes in LANES}
     rows = alternate(["lanes"], runs, args.repeats)
