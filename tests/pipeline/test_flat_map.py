@@ -100,7 +100,7 @@ BARREN = {
 @pytest.mark.parametrize("stages", BARREN)
 @pytest.mark.parametrize("endless", [False, True])
 def test_a_stage_that_keeps_giving_nothing_ends_in_an_error(shards, monkeypatch, stages, endless):
-    monkeypatch.setattr(feed, "_HOPELESS", 300)
+    monkeypatch.setattr(feed, "HOPELESS", 300)
     source = Stream(lambda: ({"__key__": n} for n in itertools.count()), split=True) if endless else shards
     with pytest.raises(SampleError, match=r"^a: .*(Check the (stages|filter)|past the ceiling)"):
         take(loader_of(BARREN[stages](source)), 1)
