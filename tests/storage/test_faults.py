@@ -71,7 +71,9 @@ def test_a_compressed_stream_goes_on_from_where_it_broke(tmp_path):
         bucket.reset()
         with loader:
             assert len({sample["__key__"] for batch in loader for sample in batch} & set(keys)) == 250
-        starts = [int(request.range[6:].partition("-")[0]) for request in bucket.log if request.fault is None]
+        reads = [request for request in bucket.log if request.range != "bytes=0-63"]  # which tells the compression
+    starts = [int(request.range[6:].partition("-")[0]) for request in reads if request.fault is None]
+    assert len(starts) < len(reads)
     assert len(starts) > 1 and len(set(starts)) == len(starts)
 
 
