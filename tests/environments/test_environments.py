@@ -62,7 +62,8 @@ def test_the_example_runs_from_each_store_on_the_lowest_clients():
 
 
 def test_the_docstrings_and_the_commands_run_on_the_lower_bounds():
-    assert " passed" in run("lowest", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--doctest-modules", "streammix")
+    doctests = "--doctest-modules", "streammix", "--ignore=streammix/integrations"  # users bring their own trainer
+    assert " passed" in run("lowest", "-m", "pytest", "-q", "-p", "no:cacheprovider", *doctests)
     assert "handwritten" in run("lowest", "-m", "streammix", "plan", "shards/mix.toml")
 
 
