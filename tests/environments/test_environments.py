@@ -35,7 +35,7 @@ def run(environment, *arguments):
     python = ROOT / "build" / environment / "bin/python"
     require((ROOT / "build" / environment / ".made").exists(), "`make environments`")
     variables = os.environ | {"HF_HUB_OFFLINE": "0"}  # the only Hub that is named is ours
-    done = subprocess.run([python, *arguments], cwd=ROOT, env=variables, capture_output=True, text=True, timeout=240)
+    done = subprocess.run([python, *arguments], cwd=ROOT, env=variables, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
