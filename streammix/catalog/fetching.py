@@ -81,7 +81,7 @@ def runs(apart: Any) -> list[tuple[int, int]]:
 
 
 def changes(values: Numbers, by: int = 0) -> Any:
-    """After which items the next is not `by` greater. np.diff takes five times as long on a few."""
+    """After which items the next is not `by` greater. It spares a few items the overhead of np.diff."""
     return values[1:] != (values[:-1] + by if by else values[:-1])
 
 

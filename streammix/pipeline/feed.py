@@ -128,7 +128,7 @@ class Feed:
         return Picked.of(taken)
 
     def _take_raw(self, count: int) -> Picked:
-        """An item for each sample would cost short texts a tenth of their rate."""
+        """With no stage to run, an item for each sample would only slow short texts down."""
         samples: list[Any] = []
         while len(samples) < count and not self.ended:
             items = self._intake.take(count - len(samples), as_one=True)
