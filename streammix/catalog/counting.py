@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import platformdirs
-from filelock import FileLock
 from msgspec.structs import replace
 
 from streammix.catalog.index import Index
@@ -41,7 +40,7 @@ class Census:
         folder, names = relative_names(files)
         self._names = [printable(name) for name in names]
         self.published = IndexFolder(f"{folder}/{BESIDE_SHARDS}" if location is None else normal_url(location))
-        self._cached = IndexFolder(os.path.join(platformdirs.user_cache_dir("streammix"), "index"))
+        self._cached = IndexFolder(os.path.join(platformdirs.user_cache_dir("streammix"), "index"), private=True)
         self._held: dict[str, bytes] = {}
         # A signature opens one file only, and shards on several hosts have no common folder.
         reachable = location is not None or not (folder.endswith(":/") or (is_http(folder) and "?" in files[0].url))
@@ -130,7 +129,7 @@ class Census:
             with ExitStack() as stack:
                 with suppress(OSError):
                     if home is self._cached:
-                        stack.enter_context(FileLock(os.path.join(home.url, "locks", file.key[:3])))
+                        stack.enter_context(home.lock(file))
                 if entry := self._stored_entry(shard):
                     advance(self._bytes_of([shard]))
                     return entry

@@ -13,6 +13,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from filelock import FileLock
 
 from streammix.errors import ShardError, StorageError
 from streammix.formats.bytewise import SMALL_GAP
@@ -20,6 +21,7 @@ from streammix.formats.protocol import Advance, ShardFormat
 from streammix.formats.registry import FORMATS
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, is_http, printable, redact
+from streammix.storage.folders import make_private_folder
 from streammix.storage.store import Store
 
 FORMAT = 1
@@ -110,10 +112,20 @@ def could_be_bounds(data: bytes, entry: Entry, grain: int) -> bool:
 
 
 class IndexFolder:
-    """An index at a path or URL. A table is written before the entry that names it."""
+    """An index at a path or URL. A table is written before the entry that names it.
 
-    def __init__(self, url: str) -> None:
+    Args:
+        private: nobody asked to publish it, so other users of the machine must not see its keys.
+    """
+
+    def __init__(self, url: str, private: bool = False) -> None:
         self.url = url.rstrip("/")
+        self._private = private
+
+    def lock(self, file: File) -> FileLock:
+        """Held while the shard is scanned into a local index, so that one process of a machine does it."""
+        make_private_folder(f"{self.url}/locks")
+        return FileLock(f"{self.url}/locks/{file.key[:3]}")
 
     def manifest(self, store: Store) -> dict[str, Entry] | None:
         entries = self._entries(store, "manifest.json")
@@ -130,7 +142,7 @@ class IndexFolder:
             return None
 
     def write_manifest(self, store: Store, entries: list[Entry]) -> None:
-        store.write(f"{self.url}/manifest.json", encode_manifest(entries))
+        store.write(f"{self.url}/manifest.json", encode_manifest(entries), self._private)
 
     def entry(self, store: Store, file: File) -> Entry | None:
         """The entry made for exactly this version of the file. A damaged one is as good as none."""
@@ -141,8 +153,8 @@ class IndexFolder:
 
     def write_entry(self, store: Store, file: File, entry: Entry, table: bytes) -> None:
         if not entry.sections:
-            store.write(self.table(entry).url, table)
-        store.write(f"{self.url}/entries/{file.key}.json", encode_manifest([entry]))
+            store.write(self.table(entry).url, table, self._private)
+        store.write(f"{self.url}/entries/{file.key}.json", encode_manifest([entry]), self._private)
 
     def table(self, entry: Entry) -> File:
         return File(f"{self.url}/tables/{entry.table}", entry.table_size)

@@ -44,11 +44,13 @@ class JsonLines(ByteFormat):
 
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
         heads = concurrently(partial(_head, self, store), files)
+        from_folders = {name for file in files for name in self.partition_columns(file)}
         rows = [row for head in heads for row in head.samples()]
         problems = [text for head in heads for text in head.problems()]
         problems += [f"{row['__url__']}: row {row[self.label]} {row[FLAW]}" for row in rows if FLAW in row]
         if rows and not self.columns:
-            self._first = rows[0]["__url__"], next(_columns_in(head) for head in heads if head.samples())
+            first_columns = next(_columns_in(head) for head in heads if head.samples())
+            self._first = rows[0]["__url__"], first_columns - from_folders
         stored = sum(end - start for head in heads for _, start, end in zip(*head, strict=True))
         memory = max(stored, sum(ROW_BYTES + weight_of({**row, "__url__": ""}) for row in rows))
         typical, expansion = (memory // len(rows), memory / stored) if rows else (4096, 1.0)
@@ -118,6 +120,7 @@ class JsonLines(ByteFormat):
         found, stop = Found([], [], []), start + len(data)
         url, prefix, columns, lines = file.shown, self.prefix(file), self.columns, data.split(b"\n")
         longest, end, label, usual = _longest(store.limits), start, self.label, self._first and self._first[1] | _OURS
+        from_folders = self.partition_columns(file)
         for line in lines:
             start, end = end, end + len(line) + 1
             if len(line) > longest:
@@ -129,12 +132,16 @@ class JsonLines(ByteFormat):
                 if row is None:
                     continue
             if type(row) is dict:
+                if from_folders and columns:
+                    row = from_folders | row
                 try:
                     row = {name: row[name] for name in columns} if columns else row
                 except KeyError:
                     row = {FLAW: f"{lacking(columns or (), row)}. Leave that out of columns="}
                 if usual and not usual.issuperset(row) and (difference := self._difference(store, file)):
                     row = {FLAW: difference}
+                if from_folders:
+                    row = row | from_folders | row  # the file's own columns come first, and keep their values
                 for name, value in row.items():
                     if type(value) is list and value and _NUMBERS.issuperset(map(type, value)):
                         row[name] = _as_array(value)

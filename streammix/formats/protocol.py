@@ -112,6 +112,7 @@ class ShardFormat(ABC):
         folder: that all the shards lie in.
         columns: of a format that has rows; None for all.
         label: the field that tells a row's place.
+        partitions: by a file's folder, the columns that names such as `lang=de/` give to all its rows.
     """
 
     name: ClassVar[str]
@@ -121,8 +122,15 @@ class ShardFormat(ABC):
     has_rows: ClassVar[bool] = False  # its samples have columns of any type, and keys that tell their place
     has_table: ClassVar[bool] = True  # else a shard's samples are taken to be all of one size
 
-    def __init__(self, folder: str = "", columns: tuple[str, ...] | None = None, label: str = "__key__") -> None:
+    def __init__(
+        self,
+        folder: str = "",
+        columns: tuple[str, ...] | None = None,
+        label: str = "__key__",
+        partitions: dict[str, Sample] | None = None,
+    ) -> None:
         self.folder, self.columns, self.label = folder, columns, label
+        self.partitions = partitions or {}
 
     @abstractmethod
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
@@ -169,6 +177,11 @@ class ShardFormat(ABC):
         """A checksum that is quick to get, by which an index recognises a copy of the shard."""
         tail = store.read(file, max(_MARKED_BYTES, file.size - _MARKED_BYTES), file.size)
         return zlib.crc32(store.read(file, 0, _MARKED_BYTES) + tail)
+
+    def partition_columns(self, file: File) -> Sample:
+        """Those that are asked for. A column of the same name in the file itself takes precedence."""
+        values = self.partitions.get(file.shown.rpartition("/")[0], {})
+        return {name: value for name, value in values.items() if not self.columns or name in self.columns}
 
     def prefix(self, file: File) -> str:
         """Of the keys of the shard's samples. An index leaves it out, since it depends on the other shards."""

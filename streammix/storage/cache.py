@@ -2,6 +2,7 @@
 
 import logging
 import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
@@ -10,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from streammix.settings import CACHE_CHUNK, Cache
+from streammix.storage.folders import OWNER_ONLY, make_private_folder
 
 CHUNK = CACHE_CHUNK
 _KEPT_AFTER_EVICTION = 0.9
@@ -54,7 +56,16 @@ class DiskCache:
 
     def turn(self, key: str) -> FileLock:
         """For those who would otherwise all fetch the same file at once."""
+        self._make_subfolder(self._folder / "turns")
         return FileLock(self._folder / "turns" / key[:3], poll_interval=0.01)
+
+    def _make_subfolder(self, folder: Path) -> None:
+        """It is the owner's alone, unless the owner has let a group write to the cache."""
+        if folder.is_dir():
+            return
+        make_private_folder(self._folder)
+        is_shared = self._folder.stat().st_mode & stat.S_IWGRP
+        make_private_folder(folder, OWNER_ONLY | stat.S_IRWXG if is_shared else OWNER_ONLY)
 
     def _path(self, key: str, number: int) -> Path:
         return self._folder / key[:2] / f"{key}.{number}"
@@ -77,7 +88,7 @@ class DiskCache:
             return False
         path, partial, ledger = self._path(key, number), self._folder / "partial", self._folder / "used"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._make_subfolder(path.parent)
             with FileLock(self._folder / "lock", poll_interval=0.002):
                 if path.exists() and path.stat().st_size == len(data):
                     return True

@@ -23,6 +23,7 @@ from streammix.storage.clouds import S3, Azure, Gcs
 from streammix.storage.copies import Copies
 from streammix.storage.files import File, is_local
 from streammix.storage.filesystems import family_of, filesystem
+from streammix.storage.folders import make_private_folder
 from streammix.storage.hub import Hub
 from streammix.storage.proxies import Proxies, proxies_in_environment
 from streammix.storage.races import Races
@@ -142,8 +143,12 @@ class Store:
             target[:] = data
         return target
 
-    def write(self, url: str, data: bytes) -> None:
-        """Readers see all of `data` or none of it: a bucket's uploads are atomic, and a disk's renames are."""
+    def write(self, url: str, data: bytes, private: bool = False) -> None:
+        """Readers see all of `data` or none of it: a bucket's uploads are atomic, and a disk's renames are.
+
+        Args:
+            private: the local folders that this makes are their owner's alone.
+        """
         if not is_local(url):
             self.retrying(url, lambda: self.filesystem(url).pipe_file(url, data))
             self._backends.clear()  # with the listings that they keep
@@ -152,7 +157,10 @@ class Store:
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
 
         def replace() -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if private:
+                make_private_folder(path.parent)
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 partial.write_bytes(data)
                 partial.replace(path)

@@ -137,6 +137,9 @@ class Parquet(ShardFormat):
 
     def labelled(self, file: File, rows: list[Sample], numbers: Numbers) -> list[Sample]:
         prefix, url = self.prefix(file), file.shown
+        for name, value in self.partition_columns(file).items():
+            for row in rows:
+                row.setdefault(name, value)
         for row, number in zip(rows, numbers.tolist(), strict=True):
             row[self.label], row["__url__"] = f"{prefix}{number}", url
         return rows
@@ -145,7 +148,7 @@ class Parquet(ShardFormat):
         """Or why the file's rows are not like the others. The probe comes first, so all compare with the same."""
         if isinstance(footer := self._footers.get(store, file), Damage):
             return footer
-        if why := lacking(self.columns or (), footer.schema.names):
+        if why := lacking(self.columns or (), [*footer.schema.names, *self.partition_columns(file)]):
             return Damage(0, why, "Leave that out of columns=")
         kinds = {one.name: _kind(one.type) for one in footer.schema if not self.columns or one.name in self.columns}
         if sum(name in kinds for name in footer.schema.names) > len(kinds):

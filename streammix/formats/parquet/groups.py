@@ -136,7 +136,10 @@ class RowReader:
         try:
             with self._bench.turn:
                 rows: list[Sample] = [{} for _ in places]
-                for name in self._columns or batch.schema.names:
+                stored = batch.schema.names
+                for name in self._columns or stored:
+                    if name not in stored:  # a partition column
+                        continue
                     for row, value in zip(rows, _values(batch.column(name)), strict=True):
                         row[name] = value
         except (ValueError, OverflowError) as error:  # text that is not UTF-8; a date that Python has not
