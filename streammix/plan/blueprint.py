@@ -51,7 +51,15 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def steering(self, step: int, state: State) -> Steering:
         """By this recipe, with the lanes' totals counted from `step` on."""
-        terms = digest(self.recipe, self.batches, self.batch_length)
+        # States hold this digest, so its keys and their order must stay as they are, whatever the fields are called.
+        recipe: dict[str, object] = {
+            "names": self.recipe.names,
+            "steps": self.recipe.steps,
+            "shares": self.recipe.shares,
+        }
+        if self.recipe.ramp:
+            recipe["ramp"] = True
+        terms = digest(recipe, self.batches, self.batch_length)
         return Steering(step, state.batch - state.step * state.world_size, terms)
 
     def lane_count(self, topology: Topology) -> int:
