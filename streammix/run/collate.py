@@ -66,6 +66,8 @@ class Collate:
 def collate(samples: list[Any], layouts: Layouts | None = None, path: str = "") -> Any:
     """Stack like torch's `default_collate`, but leave as lists what cannot be stacked, and never drop a field.
 
+    Unlike torch, it does not transpose lists of one length: `batch[field][i]` is sample `i`'s list.
+
     Args:
         layouts: gets the layout of each nested field, by its path.
     """
@@ -123,8 +125,8 @@ def _nested(values: list[Any], layouts: Layouts, path: str) -> Any:
     if all_are(values, Mapping) and all(value.keys() == first.keys() for value in values):
         layouts[path] = Layout.BY_ENTRY
         return {key: _nested([value[key] for value in values], layouts, f"{path}[{key!r}]") for key in first}
-    if all_are(values, tuple | list) and first and len(set(map(len, values))) == 1:
-        layouts[path] = Layout.BY_ENTRY if isinstance(first, tuple) else Layout.TRANSPOSED
+    if all_are(values, tuple) and first and len(set(map(len, values))) == 1:
+        layouts[path] = Layout.BY_ENTRY
         columns = enumerate(zip(*values, strict=True))
         return _like(first, [_nested(list(column), layouts, f"{path}[{place}]") for place, column in columns])
     layouts[path] = Layout.BY_SAMPLE

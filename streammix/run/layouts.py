@@ -1,6 +1,5 @@
 """Notice a field that the default collation lays out in one way in some batches, and in another way in others."""
 
-import warnings
 from enum import Enum
 from functools import lru_cache
 
@@ -16,7 +15,6 @@ _REMEDY = "Pass collate_fn=streammix.Collate(), under which batch[field][i] is a
 class Layout(Enum):
     BY_SAMPLE = "an entry for each sample"
     BY_ENTRY = "an entry for each key or place"  # of dicts and tuples
-    TRANSPOSED = "an entry for each place"  # of lists, where that is seldom meant
 
 
 Layouts = dict[str, Layout]  # by the field's path in the batch
@@ -27,7 +25,6 @@ class LayoutWatch:
 
     def __init__(self) -> None:
         self._seen = SharedNumbers(2 * _SLOTS)  # in a path's slot: its hash, on the side of its layout
-        self._warned = SharedNumbers(1)
 
     def check(self, layouts: Layouts) -> None:
         for path, layout in layouts.items():
@@ -38,13 +35,6 @@ class LayoutWatch:
                 raise SampleError(
                     f"batch{printable(path)} has an entry for each sample in some batches, and one for each key or "
                     f"place in those whose samples happen to have the same keys or lengths there. {_REMEDY}"
-                )
-            if layout is Layout.TRANSPOSED and not self._warned[0]:
-                self._warned[0] = 1
-                warnings.warn(
-                    f"batch{printable(path)} is transposed, as torch does it: entry i holds the i-th item of every "
-                    f"sample's list. {_REMEDY}",
-                    stacklevel=2,
                 )
 
 

@@ -22,7 +22,7 @@ def test_what_torch_can_stack_is_stacked_alike():
             "t": torch.ones(2) * n,
             "a": np.uint8([n]),
             "s": np.float32(n),
-            "j": {"k": [n, 1]},
+            "j": {"k": (n, 1)},
         }
         for n in range(3)
     ]
@@ -130,17 +130,19 @@ def test_a_field_that_cannot_be_padded_is_named(samples):
         Collate(pad={"ids": 0})(samples)
 
 
-def test_lists_of_one_length_are_transposed_with_one_warning():
-    with pytest.warns(UserWarning, match=r"batch\['box'\] is transposed.*Collate\(\)") as caught:
-        batches = list(Loader(Mix([[{"box": [1, 2]}] * 9], [3])))
-    assert (len(caught), [column.tolist() for column in batches[2]["box"]]) == (1, [[1] * 3, [2] * 3])
+def test_entry_i_is_sample_is_list_whatever_the_lengths():
+    lists = [["0a", "0b"], ["1a", "1b"], [2, 3], [4, 5], [6], [7, 8]]
+    samples = [{"field": one, "json": {"inner": one}, "pair": (0, one)} for one in lists]
+    batches = list(Loader(Mix([Stream(samples, split=True)], [2], steps_per_epoch=3)))
+    for column in lambda batch: batch["field"], lambda batch: batch["json"]["inner"], lambda batch: batch["pair"][1]:
+        assert [one for batch in batches for one in column(batch)] == lists
+    assert collate(lists[:2]) == lists[:2]
 
 
-@pytest.mark.filterwarnings("ignore:.*is transposed")
 @pytest.mark.parametrize("loader", [Loader, partial(DataLoader, batch_size=None)])
-@pytest.mark.parametrize("odd", [{"captions": ["a"]}, {"other": 1}])
+@pytest.mark.parametrize("odd", [{"captions": ("a",)}, {"other": 1}])
 def test_a_layout_that_changes_is_an_error_also_between_workers(loader, odd):
-    mix = Mix([[{"json": {"captions": ["a", "b"]}}] * 3 + [{"json": odd}]], [2])
+    mix = Mix([[{"json": {"captions": ("a", "b")}}] * 3 + [{"json": odd}]], [2])
     with pytest.raises(SampleError, match=r"batch\['json'\].*Collate\(\)"):
         list(loader(mix, num_workers=2))
 
