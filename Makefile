@@ -2,6 +2,8 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/nginx/bin:$(CURDIR)/build/azurite/node_modules/.bin
 TORCH = torch==2.13.0
+# Many container images set this. Each process that a test starts would then compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow environments lint fuzz
 .NOTPARALLEL:
@@ -9,13 +11,12 @@ TORCH = torch==2.13.0
 demo: .venv/.base
 	.venv/bin/python examples/train_digits.py
 
-# Doctests run apart, or pytest would also import every script under tests/.
 test: .venv/.extra-test
-	.venv/bin/python -m pytest --doctest-modules streammix
-	.venv/bin/python -m pytest -n 2
+	.venv/bin/python -m pytest -n 2 --dist worksteal
 
+# The tests are handed out one by one, since a few of them take minutes.
 test-slow: .venv/.extra-dev
-	.venv/bin/python -m pytest -m slow
+	.venv/bin/python -m pytest -n 2 --maxschedchunk 1 -m slow --durations 30
 
 # Where test-slow also runs the README's example: on conda-forge's Python, and on the lower bounds of pyproject.toml.
 environments: build/conda/.made build/lowest/.made

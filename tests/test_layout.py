@@ -26,7 +26,8 @@ def test_no_file_imports_one_that_leads_back_to_it():
         module: {name if name in files else parent for name, parent in imported_by(path)} & files.keys()
         for module, path in files.items()
     }
-    assert len(list(TopologicalSorter(imports).static_order())) == len(files) > 100
+    assert "streammix.errors" in imports["streammix"]
+    TopologicalSorter(imports).prepare()  # raises a CycleError that names the files
 
 
 def test_each_folder_of_the_package_has_its_folder_of_tests():
