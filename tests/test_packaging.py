@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from functools import cache
 from importlib.metadata import distribution, distributions
 from pathlib import Path
 
@@ -39,10 +40,10 @@ def wheel(folder):
     return path
 
 
-def git_url(folder):
-    if not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
-    return f"git+{ROOT.as_uri()}"
+@cache
+def top_names(name):
+    """What a distribution put into site-packages. torch lists over ten thousand files."""
+    return {file.parts[0] for file in distribution(name).files} - {"..", "__pycache__"}
 
 
 def needed_by(package, extra="", seen=None):
@@ -70,23 +71,21 @@ class Installed:
     def run(self, code, extra=""):
         (borrowed := self.folder / f"borrowed-{extra}").mkdir(exist_ok=True)
         for needed in needed_by(self.package, extra):
-            for top in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
+            for top in top_names(needed.name):
                 if not (borrowed / top).is_symlink():
                     (borrowed / top).symlink_to(needed.locate_file(top))
         (self.packages / "borrowed.pth").write_text(str(borrowed))
         return run(self.programs / "python", "-I", "-c", code, cwd=self.folder)
 
 
-@pytest.fixture(scope="module", params=[wheel, git_url])
-def installed(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installed")
-    shutil.copytree(ROOT / "shards", folder / "shards")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYTHONPATH", raising=False)
-        yield Installed(folder, request.param(folder))
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    shutil.copytree(ROOT / "shards", tmp_path / "shards")
+    return tmp_path
 
 
-def test_with_no_extra_it_runs_the_readmes_example_and_its_command_and_is_typed(installed):
+def assert_runs_the_readmes_example_and_its_command_and_is_typed(installed):
     example = blocks_of(ROOT / "README.md")[0].code
     report = "from streammix import *\nimport streammix\nprint(streammix.__file__, *images.shape, state['step'])"
 
@@ -98,9 +97,19 @@ def test_with_no_extra_it_runs_the_readmes_example_and_its_command_and_is_typed(
     assert "handwritten" in run(installed.programs / "streammix", "plan", "shards/mix.toml", cwd=installed.folder)
 
 
-@pytest.mark.parametrize("extra", EXTRAS)
-def test_each_extra_brings_what_it_needs(installed, extra):
+def test_the_wheel_works_with_no_extra_and_each_extra_brings_what_it_needs(folder):
+    installed = Installed(folder, wheel(folder))
+
+    assert_runs_the_readmes_example_and_its_command_and_is_typed(installed)
     assert set(installed.package.metadata.get_all("Provides-Extra")) == {*EXTRAS, "test", "dev", "benchmarks"}
-    installed.run(EXTRAS[extra], extra)
-    with pytest.raises(AssertionError, match="ModuleNotFoundError"):
-        installed.run(EXTRAS[extra])
+    for extra, imports in EXTRAS.items():
+        installed.run(imports, extra)
+        with pytest.raises(AssertionError, match="ModuleNotFoundError"):
+            installed.run(imports)
+
+
+def test_it_installs_from_git(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+
+    assert_runs_the_readmes_example_and_its_command_and_is_typed(Installed(folder, f"git+{ROOT.as_uri()}"))

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 
 
+@pytest.mark.slow
 def test_the_demo_learns_digits_from_exact_batches(tmp_path):
     command = [sys.executable, EXAMPLE, "--steps", "60"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

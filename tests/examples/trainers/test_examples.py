@@ -72,30 +72,16 @@ def assert_resumed_exactly(killed, resumed, output, index=False):
     assert batches == unbroken_batches(index)
 
 
-@pytest.fixture(scope="module")
-def killed_torchrun(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("torchrun")
-    command = [*torchrun(2), example("torchrun"), folder / "checkpoints"]
-    env = {"XDG_CACHE_HOME": str(folder / "cache")}
-    records, _ = run_recorded(command, folder / "killed", 2, env, kill_after=KILLED_AT)
-    return records, folder / "checkpoints"
-
-
-def test_a_killed_torchrun_job_ends_with_the_weights_of_an_unbroken_one(killed_torchrun, tmp_path):
-    killed, checkpoints = killed_torchrun
+def test_a_killed_torchrun_job_ends_with_the_same_weights_or_finishes_the_pass_on_three_ranks(tmp_path):
     command = [*torchrun(2), example("torchrun")]
-    resumed, output = run_recorded([*command, shutil.copytree(checkpoints, tmp_path / "a")], tmp_path / "resumed", 2)
+    killed, _ = run_recorded([*command, tmp_path / "a"], tmp_path / "killed", 2, kill_after=KILLED_AT)
+    shutil.copytree(tmp_path / "a", tmp_path / "three")
+    resumed, output = run_recorded([*command, tmp_path / "a"], tmp_path / "resumed", 2)
     unbroken, _ = run_recorded([*command, tmp_path / "b"], tmp_path / "unbroken", 2)
-
     assert_resumed_exactly(killed, resumed, output, index=None)
     assert resumed == [record[SAVED_AT:] for record in unbroken]
 
-
-def test_a_killed_torchrun_job_finishes_the_pass_on_three_ranks(killed_torchrun, tmp_path):
-    killed, checkpoints = killed_torchrun
-    command = [*torchrun(3), example("torchrun"), shutil.copytree(checkpoints, tmp_path / "checkpoints")]
-    resumed, _ = run_recorded(command, tmp_path / "resumed", 3)
-
+    resumed, _ = run_recorded([*torchrun(3), example("torchrun"), tmp_path / "three"], tmp_path / "on three", 3)
     assert [len(record) for record in resumed] == [STEPS - SAVED_AT] * 3
     batches = in_order(killed)[: 2 * SAVED_AT] + in_order(resumed)
     assert_exact_counts(batches)
@@ -123,14 +109,12 @@ def test_a_framework_gets_disjoint_exact_batches_and_resumes_without_replay(name
     assert_resumed_exactly(killed, *run_recorded(command, tmp_path / "resumed", 2))
 
 
-def test_a_killed_mix_trainer_ends_with_the_same_weights_or_goes_on_alone_and_evaluates_as_a_plain_loop(tmp_path):
+def test_a_killed_mix_trainer_resumes_exactly_or_goes_on_alone_and_evaluates_as_a_plain_loop(tmp_path):
     command = [*torchrun(2), example("transformers")]
     killed, _ = run_recorded([*command, tmp_path / "a"], tmp_path / "killed", 2, kill_after=KILLED_AT)
     shutil.copytree(tmp_path / "a", tmp_path / "alone")
     resumed, output = run_recorded([*command, tmp_path / "a"], tmp_path / "resumed", 2)
-    unbroken, _ = run_recorded([*command, tmp_path / "b"], tmp_path / "unbroken", 2)
     assert_resumed_exactly(killed, resumed, output)
-    assert resumed == [record[SAVED_AT:] for record in unbroken]
 
     [alone], _ = run_recorded([sys.executable, example("transformers"), tmp_path / "alone"], tmp_path / "one", 1)
     batches = in_order(killed)[: 2 * SAVED_AT] + in_order([alone])

@@ -11,7 +11,7 @@ from tests.examples.trainers.launch import run, torchrun
 from tests.support.runs import assert_fair_at_every_step, keys_of, run_ranks
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This state has only this rank")]
 
 SIZES = {"single": [50], "uneven": [1, 30, 0, 6], "uncounted": [700, 200, 300]}
 
@@ -47,12 +47,10 @@ def assert_two_ranks_keep_the_promises(results, folder, keys):
     assert run_ranks(pinned, 1, 20, state=results[1]["state"])[0] == batches[2 * SAVED_AT :][:20]
 
 
-@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_a_mix_made_before_the_process_group_serves_ranks_disjoint_exact_batches(start_method, keys, tmp_path):
-    assert_two_ranks_keep_the_promises(run_job(tmp_path, 2, start_method), tmp_path, keys)
+def test_a_mix_made_before_the_process_group_serves_spawned_workers_disjoint_exact_batches(keys, tmp_path):
+    assert_two_ranks_keep_the_promises(run_job(tmp_path, 2, "spawn"), tmp_path, keys)
 
 
-@pytest.mark.slow
 def test_a_tensor_parallel_group_shares_its_batches_and_gathers_one_state(keys, tmp_path):
     results = run_job(tmp_path, 4, "fork", tensor_parallel=2)
 

@@ -1,6 +1,11 @@
 """With this folder on PYTHONPATH, an unchanged example gets the recording Loader in every process that it starts."""
 
+import gc
+
 import streammix
+
+# These short jobs spend most of their time in imports, and by default a quarter of that in garbage collections.
+gc.set_threshold(200_000)
 
 _look_up = streammix.__getattr__
 
