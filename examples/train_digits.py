@@ -30,8 +30,7 @@ def held_out_hits(model: nn.Module) -> torch.Tensor:
     """Whether the model gets each held-out digit right."""
     hits = []
     for batch in Loader(Mix([digits("held-out")], [128], until="once")):
-        right = model(batch["png"]).argmax(1) == batch["cls"]
-        hits.append(right[~batch["__pad__"]])  # repeats fill up the last batch
+        hits.append(model(batch["png"]).argmax(1) == batch["cls"])
     return torch.cat(hits)
 
 

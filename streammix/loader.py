@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, Self
 
@@ -61,6 +61,7 @@ class Loader:
         self._live: Workers | None = None
         self._start: State | int = 0  # a loaded state, or a step
         self._run: Run | None = None
+        self._named_epoch: int | None = None  # under until="once"
         self._finishes_epoch = self._warned = self._placed = False
         self._figures, self._shown = Figures(self._blueprint.sources), repr(mix)
         self._blueprint.lane_count(Topology(workers=self._workers))
@@ -74,23 +75,37 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iter() that is never used, as Lightning makes, changes nothing.
-        once = self._blueprint.until == "once"
         state = self._current().state()
         done = state.epoch_step if self._finishes_epoch else 0
-        if once and not done:
-            self.reset()
-            self._run = self._new_run(self._blueprint.again(state, self._topology()))
         self._finishes_epoch = False
+        if self._blueprint.until == "once":
+            yield from self._one_pass(state, done)
+            return
         if not done:
             self._current().begin_epoch()
-        for _ in range(done, len(self)) if self._blueprint.pad else count():
+        yield from self._batches(range(done, len(self)))
+
+    def _one_pass(self, state: State, done: int) -> Iterator[Any]:
+        """Under until="once": the rest of a loaded pass, or else a whole one."""
+        is_fresh = not done
+        if done:
+            yield from self._batches(count() if state.ends else range(done, state.epoch_length))
+            was_finished = self._current().state().epoch_step == done
+            is_fresh = was_finished and state.is_of_another_epoch(self._named_epoch)
+        if is_fresh:
+            state = self._blueprint.again(state, self._topology(), self._named_epoch)
+            self.reset()
+            self._run = self._new_run(state)
+            yield from self._batches(count() if state.ends else range(state.epoch_length))
+        self.close()
+
+    def _batches(self, steps: Iterable[int]) -> Iterator[Any]:
+        for _ in steps:
             if (parcel := self._next()) is None:
                 break
             if not parcel.is_empty:
                 yield parcel.batch
             del parcel  # or the batch would outlive its use
-        if once:
-            self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +118,9 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Accepted for the trainers that call it. Epochs advance by themselves, and this never moves the loader."""
-        if epoch and not self._placed and self._blueprint.until != "once":
+        if self._blueprint.until == "once":
+            self._named_epoch = whole_number("epoch", epoch, 0)
+        elif epoch and not self._placed:
             self._placed = True
             warnings.warn(
                 f"set_epoch({epoch}) does not move a Loader, which is about to serve epoch 0. To go on with a run, "
@@ -204,6 +221,8 @@ class Loader:
     def _go_to(self, start: State | int) -> None:
         run = self._plan(start)
         self.close()
+        if isinstance(start, State) and self._blueprint.until == "once":
+            self._blueprint = self._job.supply.blueprint_for(start)  # later passes end as the loaded one does
         self._start, self._run, self._finishes_epoch, self._placed = start, run, True, True
 
     def _plan(self, start: State | int) -> Run:
@@ -225,7 +244,8 @@ class Loader:
         try:
             if self._live is None:
                 self._job.ranks.warn_if_unsplit()
-                self.set_epoch(self._job.epoch.get())  # the mix's own moves only a plain DataLoader
+                if self._blueprint.until != "once":
+                    self.set_epoch(self._job.epoch.get())  # the mix's own moves only a plain DataLoader
                 self._live, self._placed = Workers(run, self._options), True
             if (parcel := self._live.receive()) is None:
                 return None

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self, cast
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.catalog.lengths import Lengths, lengths_of
+from streammix.catalog.lengths import Lengths, can_count, lengths_of
+from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError, SampleError, placed
 from streammix.mixfile import StageFns, read_mix_file
 from streammix.pipeline.feed import Source
@@ -54,8 +55,10 @@ class Mix(BatchStream):
             and the size is `batch_size`, or each source's own in `counts`.
         steps_per_epoch: an epoch's batches. Without it the sources are counted, and `until` decides.
         until: an epoch is one pass over the "longest" or the "shortest" source. "once" is for evaluation: every
-            epoch serves each sample once, filled up with repeats whose `__pad__` is true.
-        pad: False has "once" fill nothing up: each rank ends when its data does, and the mix has no `len`.
+            epoch serves each sample once, in equal steps on all ranks, and its last batches are short.
+        pad: for "once". True fills every batch up with repeats, whose `__pad__` is true. False has each rank end when
+            its data does, and the mix has no `len`. A filtered, packed or uncounted source needs one of the two on
+            several ranks, and acts as under False on one.
         lanes: fixes the sequence of batches for all numbers of ranks and workers whose product divides it.
         buffer: the memory of one lane for shuffling and prefetching.
         collate_fn: gets the list of samples. With `by_source`, it may be a dict by source name.
@@ -73,7 +76,7 @@ class Mix(BatchStream):
         one_source: bool = False,
         steps_per_epoch: int | None = None,
         until: Literal["longest", "shortest", "once"] = "longest",
-        pad: bool = True,
+        pad: bool | None = None,
         seed: int = 0,
         lanes: int | None = None,
         rank: int | None = None,
@@ -87,7 +90,7 @@ class Mix(BatchStream):
             raise ConfigError(f'until must be "longest", "shortest" or "once", but is {until!r}.')
         if until == "once" and steps_per_epoch is not None:
             raise ConfigError('until="once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
-        if not isinstance(pad, bool) or (not pad and until != "once"):
+        if not isinstance(pad, bool | None) or (pad is False and until != "once"):
             raise ConfigError(f'pad must be True, or False together with until="once", but is {pad!r}.')
         if until == "shortest" and steps_per_epoch is not None:
             warnings.warn('steps_per_epoch sets the epoch\'s length, so until="shortest" has no effect.', stacklevel=2)
@@ -107,14 +110,17 @@ class Mix(BatchStream):
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
             steps_per_epoch=None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, 1),
             until=until,
-            pad=pad,
+            pad=pad is not False,
+            default_pad=pad is None and until == "once",
             batch_length=float(batch_length or 0),
             sizes=sizes,
         )
         blueprint = with_pools(blueprint, named, one_source, by_source)
         collator, ranks = Collator(collate_fn, by_source, named), Ranks(rank, world_size)
-        blueprint = replace(blueprint, sources=_facts(named, blueprint))
+        blueprint = _with_facts(named, blueprint)
         blueprint.lane_count(Topology(0, world_size or 1))
+        if not blueprint.marks_repeats:  # otherwise a state with full batches may still be loaded, which settles it
+            blueprint.check_ranks(world_size or 1)
         super().__init__(Job(LocalSupply(named, blueprint, terms), collator, ranks))
 
     @classmethod
@@ -162,8 +168,11 @@ def _as_source(name: str, source: Any) -> Source:
     return Source(StreamData(source, split=True, bare=True), Pipeline())
 
 
-def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]:
-    (counted, believed, _), recipe = _lengths(sources, blueprint), blueprint.recipe
+def _with_facts(sources: dict[str, Source], blueprint: Blueprint) -> Blueprint:
+    shards = {name: data.shards for name, (data, *_) in sources.items() if isinstance(data, ShardData)}
+    if blueprint.default_pad and blueprint.pad and not can_count(shards):
+        blueprint = replace(blueprint, pad=False)
+    (counted, believed, _), recipe = _lengths(sources, shards, blueprint), blueprint.recipe
     for name, share in zip(recipe.names, recipe.shares[-1], strict=True):
         if not (blueprint.pad or share) and recipe.largest_share(name):
             raise ConfigError(
@@ -182,13 +191,12 @@ def _facts(sources: dict[str, Source], blueprint: Blueprint) -> dict[str, Facts]
         return facts if blueprint.pad else replace(facts, computable=False)  # the step does not tell where it ended
 
     concurrently(facts_of, [name for name in sources if name not in counted], 8)  # the probes are kept
-    return {name: facts_of(name) for name in sources}
+    return replace(blueprint, sources={name: facts_of(name) for name in sources})
 
 
-def _lengths(sources: dict[str, Source], blueprint: Blueprint) -> Lengths:
+def _lengths(sources: dict[str, Source], shards: dict[str, ShardSet], blueprint: Blueprint) -> Lengths:
     needs_length = blueprint.pad and not blueprint.steps_per_epoch
     remedy = "pad=False" if blueprint.until == "once" else "steps_per_epoch="
-    shards = {name: data.shards for name, (data, *_) in sources.items() if isinstance(data, ShardData)}
     if needs_length:
         for name, (data, pipeline, _) in sources.items():
             if (

@@ -102,7 +102,7 @@ def test_once_serves_each_sample_once_and_marks_the_filling(data, world_size, fi
     root, keys = data
     keep = (lambda key: int(key[-1]) < 4) if filtered else (lambda key: True)
     stages = (lambda source: source.select(lambda sample: keep(sample["__key__"]))) if filtered else (lambda s: s)
-    make = mixer(root, {"uneven": 20, "single": 10}, stages=stages, steps_per_epoch=None, until="once")
+    make = mixer(root, {"uneven": 20, "single": 10}, stages=stages, steps_per_epoch=None, until="once", pad=True)
     loaders = [Loader(make(rank=rank, world_size=world_size)) for rank in range(world_size)]
     epochs = [list(loader) for loader in loaders]
     assert {len(epoch) for epoch in epochs} == {-(-421 // (20 * world_size))}
@@ -114,7 +114,7 @@ def test_once_serves_each_sample_once_and_marks_the_filling(data, world_size, fi
 
 @pytest.mark.parametrize("fields", [("cls",), ("cls", "__pad__")])
 def test_once_gives_tuples_the_mark_as_their_last_item(data, fields):
-    [(labels, pads)] = Mix([Shards(data[0] / "tiny").decode().to_tuple(*fields)], [8], until="once")
+    [(labels, pads)] = Mix([Shards(data[0] / "tiny").decode().to_tuple(*fields)], [8], until="once", pad=True)
     assert (labels.tolist(), pads.tolist()) == ([0] * 8, [False] * 5 + [True] * 3)
 
 

@@ -203,7 +203,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(data):
         (Mix({"x": range(3)}, [1]), state, r"sources \['a', 'b'\]"),
         (make(), state | {"step": 3}, "checksum"),
         (make(), {key: value for key, value in state.items() if key != "sources"}, "damaged.*sources"),
-        (make(), state | {"format": 3}, "format 3.*Upgrade"),
+        (make(), state | {"format": 4}, "format 4.*Upgrade"),
         (make(), {"model": 1}, r"what state_dict\(\) returned"),
         (make(), [], "empty"),
         (make(), [state, run_ranks(make, 1, 3)[1][0]], "steps 2 and 3"),

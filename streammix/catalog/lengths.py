@@ -1,6 +1,8 @@
-"""Decide which of a mix's sources are counted, and whose length is believed instead."""
+"""Decide which of a mix's sources are counted, and whose length is believed instead.
 
-import warnings
+All ranks must decide alike, so only what lies with the shards has a say. A machine's cache can only spare it a refusal.
+"""
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,32 +17,44 @@ class Lengths(NamedTuple):
     refused: int = 0  # the bytes of a scan that is too large to make unasked
 
 
+class _Scan(NamedTuple):
+    """The bytes that counting a source reads."""
+
+    anywhere: int  # on a machine with an empty cache; 0 if an index is published
+    here: int
+
+
+def can_count(shards: Mapping[str, ShardSet]) -> bool:
+    """Whether a machine with an empty cache would count all these sources without being asked to."""
+    if any(one.index_option is False for one in shards.values()):
+        return False
+    return sum(scan.anywhere for scan in _unasked_scans(shards).values()) <= LARGEST_SCAN
+
+
 def lengths_of(shards: Mapping[str, ShardSet], needs_length: bool, believes: bool) -> Lengths:
     """`believes` allows the counts beside the shards to stand in for a scan that would be refused."""
     options = {name: (one.bulk, one.index_option) for name, one in shards.items()}
     counted = counted_sources(options, needs_length)
-    if not needs_length or sum(one.size for one in shards.values()) <= LARGEST_SCAN:
+    if not needs_length:
         return Lengths(counted, {})
-    unasked = {name: one for name, one in shards.items() if not one.index_option}
-    to_scan, unpublished = {}, {}
-    for name, one in unasked.items():
-        with Store(one.access) as store:
-            census = one.census(store)
-        to_scan[name] = census.bytes_to_scan
-        unpublished[name] = 0 if census.is_published else sum(map(one.format.bytes_to_count, one.files))
-    believed = {}
-    if believes and sum(unpublished.values()) > LARGEST_SCAN:
+    scans, believed = _unasked_scans(shards), {}
+    if believes and sum(scan.anywhere for scan in scans.values()) > LARGEST_SCAN:
         small = counted_sources(options, False)
-        beside = {name: one.count_beside() for name, one in unasked.items() if unpublished[name] and name not in small}
+        beside = {name: shards[name].count_beside() for name in scans if scans[name].anywhere and name not in small}
         believed = {name: count for name, count in beside.items() if count}
-    if sum(to_scan.values()) > LARGEST_SCAN:
-        left = sum(size for name, size in to_scan.items() if name not in believed)
-        return Lengths(counted - believed.keys(), believed, left if left > LARGEST_SCAN else 0)
-    if believed:
-        warnings.warn(
-            f"{sorted(believed)} are counted by this machine's cache. A rank on a machine without that would go by the "
-            "counts beside the shards, and plan otherwise. Pass index=True or steps_per_epoch=, or run `streammix "
-            "index`.",
-            stacklevel=4,
-        )
-    return Lengths(counted, {})
+    left = sum(scan.here for name, scan in scans.items() if name not in believed)
+    return Lengths(counted - believed.keys(), believed, left if left > LARGEST_SCAN else 0)
+
+
+def _unasked_scans(shards: Mapping[str, ShardSet]) -> dict[str, _Scan]:
+    """Of the sources without `index=`. Empty if all the shards together are too small to matter."""
+    if sum(one.size for one in shards.values()) <= LARGEST_SCAN:
+        return {}
+    scans = {}
+    for name, one in shards.items():
+        if not one.index_option:
+            with Store(one.access) as store:
+                census = one.census(store)
+            anywhere = 0 if census.is_published else sum(map(one.format.bytes_to_count, one.files))
+            scans[name] = _Scan(anywhere, census.bytes_to_scan)
+    return scans

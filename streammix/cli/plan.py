@@ -78,7 +78,7 @@ def _show(report: Report) -> None:
     )
     say(f"Storage, over all ranks: about {size(report['fetched_bytes'])} in {many(report['requests'], 'request')}.")
     if not report["pad"]:
-        say("With pad=False each rank ends when its data does, so some may take a few steps more or fewer.")
+        say("Each rank ends when its data does, so some may take a few steps more or fewer.")
     if report["bytes_per_second"]:
         say(
             f"At {report['steps_per_second']:g} step(s) a second: about {size(report['bytes_per_second'])}/s and "

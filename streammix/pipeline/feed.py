@@ -125,7 +125,9 @@ class Feed:
                 item.value = _with_pad(item.value, bool(item.window.piece.pass_number))
         self.ledger.served += len(taken)
         self.ledger.length += sum(item.length for item in taken) if self._packed else 0
-        return Picked.of(taken)
+        if self._ending != "marked":
+            return Picked.of(taken)
+        return Picked.of(taken)._replace(repeats=sum(item.window.piece.pass_number > 0 for item in taken))
 
     def _take_raw(self, count: int) -> Picked:
         """With no stage to run, an item for each sample would only slow short texts down."""

@@ -58,6 +58,7 @@ class Picked(NamedTuple):
     samples: list[Any]
     urls: list[str | None]
     keys: list[Any]
+    repeats: int = 0  # under until="once", how many of the last ones are of a later pass
 
     @classmethod
     def of(cls, items: list[Item]) -> "Picked":

@@ -11,8 +11,9 @@ from streammix.plan.deal import MOST_LANES, Deal
 from streammix.plan.layout import Facts, Layout, budgets, layout_for, window_for
 from streammix.plan.leftovers import known_cursors
 from streammix.plan.packed import digest
-from streammix.plan.quota import even_spans
+from streammix.plan.quota import Span, even_spans, spans_from
 from streammix.plan.recipe import Recipe
+from streammix.plan.spreading import SpreadPass, spread_pass
 from streammix.plan.state import SourceState, State
 from streammix.plan.steering import Steering
 
@@ -36,18 +37,28 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
     lanes: int | None
     steps_per_epoch: int | None
     until: str
-    pad: bool = True
+    pad: bool = True  # all ranks take equal steps
     recut: tuple[str, ...] = ()  # the sources of shards whose samples each give any number of items
     pooled: dict[str, int] = {}  # the sources that have a pool, with the most items that it may hold
     # What a batch is. "counts": each source's part. "source": one source's. "key": all sources' samples of one key.
     batches: Literal["counts", "source", "key"] = "counts"
     batch_length: float = 0  # the most that samples * longest may be
     sizes: tuple[int, ...] = ()  # by source, where the recipe has only shares of steps or lengths: the most samples
+    # Under until="once", pad= was left out. With `pad` the last batches are then short; without, it is for one rank.
+    default_pad: bool = False
 
     @property
     def runs_by_totals(self) -> bool:
         """Whether a batch's counts follow from what its lane has served, and not from its number alone."""
         return self.recipe.ramp or self.batches != "counts" or bool(self.batch_length)
+
+    @property
+    def marks_repeats(self) -> bool:
+        """Whether samples have `__pad__`. Leaving pad= out keeps it wherever pad=True would be possible."""
+        if self.until != "once":
+            return False
+        has_streams = any(facts.kind in ("stream", "private") for facts in self.sources.values())
+        return self.pad or (self.default_pad and not (self.recut or self.pooled or has_streams))
 
     def steering(self, step: int, state: State) -> Steering:
         """By this recipe, with the lanes' totals counted from `step` on."""
@@ -92,6 +103,8 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
             return self.steps_per_epoch or 0
         samples = {name: facts.samples for name, facts in self.sources.items()}
         lanes = self.lanes or topology.world_size * topology.workers
+        if self.default_pad:
+            return self._spread_pass(topology.world_size, lanes).steps
         recipe = self.recipe
         if self.sizes:
             recipe = replace(recipe, shares=(tuple(map(operator.mul, recipe.shares[0], self.sizes)),))
@@ -114,12 +127,42 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
         state = self._at(topology, step % length if self.until == "once" else step, step * _PASSES_PER_STEP)
         return replace(state, epoch_step=step % length)
 
-    def again(self, before: State, topology: Topology) -> State:
+    def again(self, before: State, topology: Topology, named_epoch: int | None = None) -> State:
         """The start of another until="once" pass, which pads as the one before it did."""
         state = self.start(topology)
-        for name, source in state.sources.items():
+        for name in state.sources.keys() & before.sources.keys():
+            source = state.sources[name]
             state.sources[name] = replace(source, deal=replace(source.deal, repeats=before.sources[name].deal.repeats))
-        return state
+        return state if named_epoch is None else replace(state, named_epoch=named_epoch)
+
+    def as_saved(self, saved: State) -> "Blueprint":
+        """A pass that was saved with full batches keeps them, though pad= is left out."""
+        if self.default_pad and not (saved.spread or saved.ends):
+            return replace(self, pad=True, default_pad=False)
+        return self
+
+    def spans(self, name: str, state: State, world_size: int) -> tuple[Span, ...]:
+        """A source's counts from the state's batch on."""
+        if state.spread:
+            return spans_from(self._spread_pass(world_size, state.lanes).spans[name], state.batch)
+        return self.recipe.spans(name, state.step, state.batch, world_size)
+
+    def _spread_pass(self, world_size: int, lanes: int) -> SpreadPass:
+        samples = tuple(self.sources[name].samples for name in self.recipe.names)
+        return spread_pass(self.recipe, samples, world_size, lanes)
+
+    def check_ranks(self, world_size: int) -> None:
+        if not self.default_pad or self.pad or world_size == 1:
+            return
+        if self.marks_repeats and not self.runs_by_totals:
+            padding = "Pass pad=True for equal steps, with the samples counted and repeats that `__pad__` marks"
+        else:
+            padding = "This mix cannot be counted beforehand, so pad=True cannot fill its steps up either"
+        raise ConfigError(
+            f'until="once" gives its {world_size} ranks equal steps, but those are not known beforehand for a source '
+            f"that is filtered, packed, pooled or uncounted, or under running totals. {padding}. Pass pad=False to "
+            "have each rank end when its data does."
+        )
 
     @property
     def computable(self) -> bool:
@@ -127,7 +170,10 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def _at(self, topology: Topology, step: int, first_pass: int) -> State:
         world_size, lanes = topology.world_size, self.lane_count(topology)
+        self.check_ranks(world_size)
         state = State(self.seed, step, step * world_size, world_size, lanes, {}, 0, self.epoch_length(topology))
+        if self.default_pad and self.pad:
+            state = replace(state, spread=True)
         state = replace(state, steering=self.steering(step, state)) if self.runs_by_totals else state
         for name, budget in self.budgets().items():
             if computable := self.sources[name].computable and not state.steering:
@@ -141,8 +187,9 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
     def check_fit(self, saved: State) -> None:
         if saved.seed != self.seed:
             raise StateError(f"The state was saved with seed={saved.seed}, but this mix has seed={self.seed}.")
-        if saved.ends == self.pad:
-            raise StateError(f"The state was saved with pad={not saved.ends}, but this mix has pad={self.pad}.")
+        if saved.ends == self.pad or (saved.spread and self.until != "once"):
+            was = "pad=False" if saved.ends else "equal steps on all ranks"
+            raise StateError(f"The state was saved with {was}. Give this mix the until= and pad= that it had then.")
         if not saved.sources.keys() & self.sources.keys():
             raise StateError(
                 f"The state has the sources {list(saved.sources)}, but this mix has {list(self.sources)}. "
@@ -177,9 +224,10 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
     def deal(self, name: str, layout: Layout, budget: int, state: State, next_pass: int) -> Deal:
         """One that begins at the state's batch."""
         even, steered = even_spans(state.batch), state.steering and state.steering.since <= state.step
-        spans = even if steered else self.recipe.spans(name, state.step, state.batch, state.world_size)
+        spans = even if steered else self.spans(name, state, state.world_size)
         # Shares that do not rest on a long schedule let the state leave it out.
-        planned, window = even if len(spans) > MOST_SPANS else None, window_for(self.sources[name], layout, budget)
+        planned = even if len(spans) > MOST_SPANS and not state.spread else None
+        window = window_for(self.sources[name], layout, budget)
         return Deal(state.lanes, budget, window, spans, planned, next_pass, room=self.room(name, budget))
 
     def budgets(self) -> dict[str, int]:

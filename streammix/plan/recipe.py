@@ -89,7 +89,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
             self.steps[number + 1] - step,
             self.shares[number : number + 2],
         )
-        return _apportioned([one * left + other * gone for one, other in zip(before, after, strict=True)], sum(before))
+        return apportioned([one * left + other * gone for one, other in zip(before, after, strict=True)], sum(before))
 
     def spans(self, name: str, step: int, batch: int, world_size: int) -> tuple[Span, ...]:
         """A source's spans from now on, where `step` begins with `batch`."""
@@ -138,7 +138,7 @@ def shares_of(names: Sequence[str], amounts: object, what: str, size: int | None
         raise ConfigError(f"The counts{where} add up to {total}, but batch_size is {size}. Leave it out.")
     if (size or total) > _LARGEST_BATCH:
         raise ConfigError(f"A batch holds at most {_LARGEST_BATCH:,} samples, not {size or total}.")
-    return _apportioned(exact, (size or total) * ONE)
+    return apportioned(exact, (size or total) * ONE)
 
 
 def _in_order(names: Sequence[str], amounts: object, what: str, where: str) -> list[object]:
@@ -171,7 +171,7 @@ def _amount(what: str, name: str, amount: Any, where: str) -> float:
     return float(amount)
 
 
-def _apportioned(amounts: list[int], total: int) -> tuple[int, ...]:
+def apportioned(amounts: list[int], total: int) -> tuple[int, ...]:
     """By largest remainder, which keeps the sum, and keeps a share whole that floats have left a hair short of it."""
     whole = sum(amounts)
     rounded, remainders = [amount * total // whole for amount in amounts], [one * total % whole for one in amounts]

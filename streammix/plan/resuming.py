@@ -55,15 +55,41 @@ def _computable(blueprint: Blueprint, name: str, source: SourceState, state: Sta
 def resume(blueprint: Blueprint, saved: State, topology: Topology) -> State:
     """This rank's state, going on from `saved` on this topology and with this recipe."""
     blueprint.check_fit(saved)
+    blueprint.check_ranks(topology.world_size)
+    if blueprint.until == "once" and blueprint.pad:
+        return _resumed_pass(blueprint, saved, topology)
+    return _resumed(blueprint, saved, topology)
+
+
+def _resumed_pass(blueprint: Blueprint, saved: State, topology: Topology) -> State:
+    """An until="once" pass in equal steps. Before its first step and after its last, it goes to any ranks."""
+    same = (saved.world_size, saved.lanes) == (topology.world_size, blueprint.lane_count(topology))
+    if saved.spread:
+        same = same and not _counts_changed(blueprint, saved, saved.world_size)
+    else:
+        same = same and saved.epoch_length == blueprint.epoch_length(topology)
+    if same:  # at the pass's end, formats 1 and 2 have an epoch_step of 0
+        return replace(_resumed(blueprint, saved, topology), epoch_step=min(saved.step, saved.epoch_length))
+    if 0 < saved.step < saved.epoch_length:
+        raise StateError('An until="once" pass resumes only on the same ranks, workers and counts. Start it anew.')
+    state = blueprint.again(saved, topology)
+    steps = state.epoch_length if saved.step else 0
+    return replace(state, step=steps, batch=steps * state.world_size, epoch_step=steps, named_epoch=saved.named_epoch)
+
+
+def _counts_changed(blueprint: Blueprint, saved: State, world_size: int) -> bool:
+    return saved.sources.keys() != blueprint.sources.keys() or any(
+        spans_from(source.deal.spans, saved.batch) != blueprint.spans(name, saved, world_size)
+        for name, source in saved.sources.items()
+    )
+
+
+def _resumed(blueprint: Blueprint, saved: State, topology: Topology) -> State:
     saved = replace(saved, sources={name: _restored(blueprint, name, saved) for name in saved.sources})
     state = replace(saved, world_size=topology.world_size, lanes=blueprint.lane_count(topology), sources={})
     state = _with_steering(blueprint, saved, state)
     # Pinned lanes promise the same batches on any world size, though it moves the schedule's batch numbers.
-    world_size, recipe = saved.world_size if blueprint.lanes else topology.world_size, blueprint.recipe
-    changed = saved.sources.keys() != blueprint.sources.keys() or any(
-        spans_from(source.deal.spans, saved.batch) != recipe.spans(name, saved.step, saved.batch, world_size)
-        for name, source in saved.sources.items()
-    )
+    changed = _counts_changed(blueprint, saved, saved.world_size if blueprint.lanes else topology.world_size)
     # With one source a step, lanes of different ranks must have been through the same steps.
     forgiven = (saved.steering and saved.steering.recipe) != (state.steering and state.steering.recipe) or (
         blueprint.batches == "source" and saved.world_size != state.world_size
@@ -144,9 +170,7 @@ def _carried_over(
                 f"lanes, but the state has {len(cursors)}. Pass a list of every rank's state, or save with "
                 "Loader(gather_state=True), or resume as the run was."
             )
-    return replace(
-        old, deal=_recounted(old.deal, blueprint.recipe.spans(name, state.step, state.batch, state.world_size))
-    )
+    return replace(old, deal=_recounted(old.deal, blueprint.spans(name, state, state.world_size)))
 
 
 def _recounted(deal: Deal, spans: tuple[Span, ...]) -> Deal:
@@ -177,9 +201,8 @@ def _note_replay(state: State, lost: list[str], rank: int) -> None:
 
 def _within_epoch(blueprint: Blueprint, saved: State, state: State, length: int) -> State:
     done = saved.epoch_step
-    if done and blueprint.until == "once":
-        if (saved.world_size, saved.lanes, saved.epoch_length) != (state.world_size, state.lanes, length):
-            raise StateError('An until="once" pass resumes only on the same ranks, workers and counts. Start it anew.')
-    elif done and not blueprint.steps_per_epoch and length != saved.epoch_length:
+    if blueprint.until == "once":
+        return state
+    if done and not blueprint.steps_per_epoch and length != saved.epoch_length:
         done = max(0, length - (saved.epoch_length - done) * saved.world_size // state.world_size)
     return replace(state, epoch_step=done if done < length else 0, epoch_length=length)

@@ -15,7 +15,7 @@ from streammix.plan.layout import Count, Layout, Positive
 from streammix.plan.quota import ONE
 from streammix.plan.steering import Steering
 
-FORMAT = 2  # the newest that is read. A state that needs nothing new is still written as format 1.
+FORMAT = 3  # the newest that is read. A state that needs nothing new is still written as format 1.
 
 
 class SourceState(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -36,10 +36,14 @@ class State(msgspec.Struct, frozen=True):
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
     steering: Steering | msgspec.UnsetType = msgspec.UNSET
+    spread: bool | msgspec.UnsetType = msgspec.UNSET  # its until="once" pass has short batches, and is not filled up
+    named_epoch: Count | msgspec.UnsetType = msgspec.UNSET  # by set_epoch, for its until="once" pass
 
     @property
     def format(self) -> int:
         """The oldest whose readers go on with the same batches. They pass over what they do not know."""
+        if self.spread or self.named_epoch is not msgspec.UNSET:
+            return 3
         deals = [max(source.layout.format, source.deal.format) for source in self.sources.values()]
         cursors = [at.format for source in self.sources.values() for at in source.cursors.values()]
         return max([2 if self.steering else 1, *deals, *cursors])
@@ -53,6 +57,15 @@ class State(msgspec.Struct, frozen=True):
     def ends(self) -> bool:
         """Each rank ends when its data does, so the ranks' steps need not agree."""
         return any(source.deal.rounds is not None for source in self.sources.values())
+
+    def is_of_another_epoch(self, named: int | None) -> bool:
+        """Whether set_epoch has moved on from this until="once" pass."""
+        if named is None:
+            return False
+        if self.named_epoch is not msgspec.UNSET:
+            return named != self.named_epoch
+        others_may_be_midway = self.ends and self.world_size > 1
+        return named > 0 and not others_may_be_midway
 
     def first_batch(self, lane: int) -> int:
         return self.batch + (lane - self.batch) % self.lanes

@@ -57,8 +57,9 @@ class BatchStream(IterableDataset[Any]):
 
 
 def length_of(blueprint: Blueprint, topology: Topology) -> int:
+    blueprint.check_ranks(topology.world_size)
     if not blueprint.pad:
-        raise TypeError("With pad=False a mix has no len(): each rank ends when its data does.")
+        raise TypeError('This until="once" mix has no len(): each rank ends when its data does, as under pad=False.')
     return blueprint.epoch_length(topology)
 
 
@@ -82,11 +83,11 @@ class _Epoch:
         self._topology, step = job.ranks.in_worker()
         epoch = 0 if self._once else job.epoch.get()
         start = job.supply.blueprint.start(self._topology, epoch)
-        self._length = start.epoch_length or math.inf
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:
         self._step, self._epoch, self._start = step, epoch, start
+        self._length = start.epoch_length or math.inf
         self._run = Run(self._job.supply, start, self._topology, self._job.collator)
         self._parcels: Generator[Parcel, None, None] | None = None
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streammix import randomness
 from streammix.errors import placed
 from streammix.pipeline.feed import Ending, Feed, Source
+from streammix.pipeline.items import Picked
 from streammix.pipeline.ledger import Skip, Tally
 from streammix.pipeline.pool import Pool
 from streammix.plan.blueprint import Blueprint
@@ -53,7 +54,7 @@ class Supply(Protocol):
     def blueprint(self) -> Blueprint: ...
 
     def blueprint_for(self, saved: State) -> Blueprint:
-        """The blueprint under a saved state's choice of what is counted."""
+        """The blueprint under a saved state's choice of what is counted, and of how a pass ends."""
 
     def open(self, state: State, crew: Crew) -> Lane:
         """The lane that holds `state.batch`, from there on."""
@@ -73,17 +74,24 @@ class LocalSupply:
         return listed + ", by a schedule" * (len(recipe.steps) > 1)
 
     def blueprint_for(self, saved: State) -> Blueprint:
-        facts = dict(self.blueprint.sources)
+        blueprint = self.blueprint.as_saved(saved)
+        facts, pads_again = dict(blueprint.sources), blueprint.pad != self.blueprint.pad
         for name, source in saved.sources.items():
-            if name in facts and source.layout.data_kind != facts[name].kind:
+            if name in facts and (pads_again or source.layout.data_kind != facts[name].kind):
                 with placed(name):
                     adopted = self.sources[name].facts(source.layout.data_kind == "counted")
                 facts[name] = replace(adopted, samples=adopted.samples or facts[name].samples)
-        return replace(self.blueprint, sources=facts)
+        return replace(blueprint, sources=facts)
 
     def open(self, state: State, crew: Crew) -> Lane:
-        ending: Ending = "endless" if self.blueprint.until != "once" else "marked" if self.blueprint.pad else "whole"
-        return _LocalLane(self, state, crew, "trimmed" if self.alone else ending)
+        return _LocalLane(self, state, crew, self._ending())
+
+    def _ending(self) -> Ending:
+        if self.alone:
+            return "trimmed"
+        if self.blueprint.until != "once":
+            return "endless"
+        return "marked" if self.blueprint.marks_repeats else "whole"
 
 
 class _LocalLane:
@@ -91,7 +99,7 @@ class _LocalLane:
         self._batch, self._lanes, lane = state.batch, state.lanes, state.batch % state.lanes
         self._draws = any(source.draws for source in supply.sources.values())
         self._names = {name: None if supply.alone else name for name in supply.sources}
-        self._portions = Portions(supply.blueprint, state)
+        self._portions, self._spread = Portions(supply.blueprint, state), state.spread
         self._feeds: dict[str, Feed | Pool] = {}
         for name, source in supply.sources.items():
             seat = Seat(self._names[name], derive(state.seed, name), lane, state.sources[name], crew)
@@ -116,6 +124,8 @@ class _LocalLane:
             while self._lost:
                 self._replay(*self._lost.popitem())
             asked = self._batcher.take(self._batch)
+        if self._spread:
+            asked = self._without_repeats(asked)
         self._batch += self._lanes
         skips = [skip for name in asked for skip in self._note(name)]
         samples = {name: picked.samples for name, picked in asked.items() if picked.samples}
@@ -126,6 +136,18 @@ class _LocalLane:
         }
         ended = all(self._feeds[name].ended for name in self._used)
         return Drawn(samples, cursors, dict(self._tallies), names, skips, ended)
+
+    def _without_repeats(self, asked: dict[str, Picked]) -> dict[str, Picked]:
+        """A `map` that drops samples has them replaced from the next pass. One stays if the batch would be empty."""
+        kept = {name: len(picked.samples) - picked.repeats for name, picked in asked.items()}
+        if kept and not any(kept.values()):
+            kept[next(iter(kept))] = 1
+        trimmed = {}
+        for name, (samples, urls, keys, _) in asked.items():
+            count = kept[name]
+            trimmed[name] = Picked(samples[:count], urls[:count], keys[:count])
+            self._feeds[name].ledger.served -= len(samples) - count
+        return trimmed
 
     def _replay(self, name: str, first: int) -> None:
         for batch in range(first + (self._batch - first) % self._lanes, self._batch, self._lanes):

@@ -131,11 +131,13 @@ class Run:
 
     def state(self) -> State:
         origin, (steps, epoch_step, cursors) = self._origin, self._progress
+        if epoch_step == origin.epoch_length and self._supply.blueprint.until != "once":
+            epoch_step = 0
         return replace(
             origin.moved(cursors),
             step=origin.step + steps,
             batch=origin.batch + steps * origin.world_size,
-            epoch_step=0 if epoch_step == origin.epoch_length else epoch_step,
+            epoch_step=epoch_step,
         )
 
     def recover_cursors(self) -> None:

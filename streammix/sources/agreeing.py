@@ -10,6 +10,7 @@ from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
 from streammix.plan.blueprint import Blueprint
 from streammix.readers.shards import ShardData
+from streammix.readers.stream import StreamData
 
 
 def with_stages(blueprint: Blueprint, sources: Mapping[str, Source]) -> Blueprint:
@@ -17,6 +18,10 @@ def with_stages(blueprint: Blueprint, sources: Mapping[str, Source]) -> Blueprin
     recut = tuple(name for name, one in sources.items() if one.pipeline.recuts and isinstance(one.data, ShardData))
     pooled = {name: one.pipeline.most_pooled for name, one in sources.items() if one.pipeline.pool}
     return replace(blueprint, recut=recut, pooled=pooled)
+
+
+def _keeps_its_count(source: Source) -> bool:
+    return source.pipeline.keeps_count and not isinstance(source.data, StreamData)
 
 
 def with_pools(blueprint: Blueprint, sources: Mapping[str, Source], one_source: bool, by_source: bool) -> Blueprint:
@@ -35,6 +40,8 @@ def with_pools(blueprint: Blueprint, sources: Mapping[str, Source], one_source: 
     if set(rules.values()) == {"group_by"} and len(sources) > 1 and not (by_source or one_source):
         batches = "key"
     blueprint = replace(with_stages(blueprint, sources), batches=batches)
+    if blueprint.default_pad and (blueprint.runs_by_totals or not all(map(_keeps_its_count, sources.values()))):
+        blueprint = replace(blueprint, pad=False)
     if blueprint.until == "once" and blueprint.pad and (pools or blueprint.runs_by_totals):
         what = next(iter(pools.values())).rule if pools else "one_source=True" if one_source else "ramp=True"
         raise ConfigError(f'Under {what}, the steps that until="once" takes are not known beforehand. Pass pad=False.')

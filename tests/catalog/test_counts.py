@@ -69,6 +69,23 @@ def test_a_mix_believes_no_count_under_once_or_where_it_would_scan(tmp_path, key
     assert len(Mix([small], [1])) == 10
     request.getfixturevalue("large")
     with pytest.raises(ConfigError, match="would scan"):
-        Mix([Shards(tmp_path)], [3], until="once")
-    with pytest.warns(UserWarning, match="this machine's cache"):
-        assert len(Mix([small], [1])) == 10
+        Mix([Shards(tmp_path)], [3], until="once", pad=True)
+    assert sum(map(len, Mix([Shards(tmp_path)], [4], until="once", collate_fn=list))) == 30
+
+
+@pytest.mark.parametrize("options", [{}, {"until": "once"}])
+def test_a_scan_in_one_machines_cache_does_not_change_its_plan(tmp_path, keys, large, options):
+    write_sizes(tmp_path, 10, 20)
+    before = Mix([Shards(tmp_path)], [3], collate_fn=list, **options)
+    Shards(tmp_path, index=True)
+    after = Mix([Shards(tmp_path)], [3], collate_fn=list, **options)
+    assert Loader(after).state_dict() == Loader(before).state_dict()
+    assert list(after) == list(before)
+
+
+def test_a_state_that_was_saved_on_a_counted_source_stays_counted(tmp_path, keys, large):
+    write_sizes(tmp_path, 10, 20)
+    counted, believed = (Loader(Mix([Shards(tmp_path, index=index)], [3], collate_fn=list)) for index in (True, None))
+    take(counted, 4)
+    believed.load_state_dict(counted.state_dict())
+    assert take(believed, 12) == take(counted, 12)

@@ -5,6 +5,7 @@ import pytest
 
 from streammix import Loader, Mix
 from streammix.cli.planning import cautions, survey
+from streammix.cli.planning.outline import outline_of_file
 from streammix.mix import supply_of
 from streammix.mixfile import read_mix_file
 from streammix.plan import layout
@@ -62,7 +63,7 @@ def test_it_sees_the_sources_as_the_mix_does(run, monkeypatch, top):
     Path("m.toml").write_text("\n".join([top, *tables]))
     run("index", "m.toml")
     real = supply_of(Mix.from_file("m.toml")).blueprint.sources
-    for name, known in survey.survey(read_mix_file("m.toml")).items():
+    for name, known in outline_of_file(read_mix_file("m.toml")).surveys.items():
         for fact in ("kind", "shards", "size", "typical", "whole"):
             assert getattr(known.facts, fact) == getattr(real[name], fact)
     assert real["large"].kind == ("uncounted" if top else "counted")
@@ -117,6 +118,11 @@ def test_a_pass_without_padding_serves_each_sample_once(run, report, refusal):
     assert planned["warnings"] == []
     assert [source["served"] for source in report("plan", "m.toml", "--steps", 17)["sources"].values()] == [64, 18]
     Path("m.toml").write_text(f'until="once"\n{sources}')
+    assert report("plan", "m.toml") == planned
+    assert "Pass pad=False" in refusal("plan", "m.toml", "--ranks", 2)
+    Path("m.toml").write_text(f'until="once"\n{sources}'.replace("index=false", ""))
+    assert [source["served"] for source in report("plan", "m.toml", "--ranks", 3)["sources"].values()] == [30, 7]
+    Path("m.toml").write_text(f'until="once"\npad=true\n{sources}')
     assert "Set pad = false" in run("plan", "m.toml").out
     Path("m.toml").write_text(f"pad=false\n{sources}")
     assert 'Add until = "once"' in refusal("plan", "m.toml")

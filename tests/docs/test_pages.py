@@ -97,7 +97,7 @@ ROWS = {
 }
 COLUMNS = {
     "no `steps_per_epoch`": {"steps_per_epoch": None},
-    '`until="once"`': {"until": "once", "steps_per_epoch": None},
+    '`until="once"` on several ranks': {"until": "once", "steps_per_epoch": None, "rank": 0, "world_size": 2},
     "`batch_length`": {"batch_length": 4},
     "`one_source`": {"one_source": True},
     "`set_weights`": {"steered": True},

@@ -34,7 +34,7 @@ class Draws:
         self.epoch = blueprint.epoch_length(topology) or self._steps_of_a_pass()
 
     def served(self, steps: int) -> dict[str, int]:
-        if self._blueprint.pad:
+        if self._blueprint.pad and not self._blueprint.default_pad:
             return self._drawn(steps)
         (epochs, rest), items = divmod(steps, self.epoch), self._items
         whole, part = self._drawn(_LAST_STEP), self._drawn(rest)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from streammix.cli.common.python_mix import shard_sources
 from streammix.cli.planning.draws import Yield
 from streammix.cli.planning.survey import Survey, survey
@@ -40,10 +42,14 @@ def outline_of_file(mix_file: MixFile) -> Outline:
         pad=options.get("pad", True),
         batch_length=options.get("batch_length", 0),
         sizes=sizes,
+        default_pad=options.get("until") == "once" and "pad" not in options,
     )
     indexes = {name: one.get("index") for name, one in mix_file.sources.items()}
     if not (mix_file.stages or mix_file.joins or sizes or blueprint.runs_by_totals):  # then torch is not needed
-        return Outline(blueprint, survey(mix_file), indexes, dict.fromkeys(indexes, Pipeline()), {})
+        if blueprint.default_pad and any(one.get("on_error") == "skip" for one in mix_file.sources.values()):
+            blueprint = replace(blueprint, pad=False)
+        blueprint, surveys = survey(blueprint, mix_file.sources)
+        return Outline(blueprint, surveys, indexes, dict.fromkeys(indexes, Pipeline()), {})
 
     from streammix.sources.agreeing import with_pools
     from streammix.sources.shards import Shards
@@ -64,8 +70,7 @@ def outline_of(mix: "Mix") -> Outline:
 def _outline(blueprint: Blueprint, sources: Mapping[str, "Source"], shards: dict[str, dict[str, Any]]) -> Outline:
     from streammix.cli.planning.trial import yield_of
 
-    options = {"steps_per_epoch": blueprint.steps_per_epoch, "pad": blueprint.pad, "until": blueprint.until}
-    surveyed = survey(MixFile(shards, options))
+    blueprint, surveyed = survey(blueprint, shards)
     surveys = {name: surveyed.get(name) or Survey(blueprint.sources[name]) for name in sources}
     if not blueprint.pad and (unknown := [name for name, one in surveys.items() if not one.facts.samples]):
         raise ConfigError(f"A pass over {unknown[0]!r} cannot be planned: a Stream does not tell its length.")

@@ -1,17 +1,17 @@
 """Learn what planning needs of each source, exactly where that is cheap, and from a few places where it is not."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from streammix.catalog.lengths import lengths_of
+from streammix.catalog.lengths import can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import SampleError, placed
 from streammix.formats.protocol import Bench, Block, Found
-from streammix.mixfile import MixFile
+from streammix.plan.blueprint import Blueprint
 from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently
@@ -38,15 +38,19 @@ class Survey(NamedTuple):
     twins: Traffic = Traffic()  # to read each of them once
 
 
-def survey(mix_file: MixFile) -> dict[str, Survey]:
+def survey(blueprint: Blueprint, sources: Mapping[str, Mapping[str, Any]]) -> tuple[Blueprint, dict[str, Survey]]:
+    """From each source's arguments of Shards. The blueprint loses its default `pad` if they cannot be counted."""
     shards = {}
-    for name, source in mix_file.sources.items():
+    for name, source in sources.items():
         with placed(name):
             shards[name] = ShardSet.of(source)
-    counted, believed, _ = lengths_of(shards, mix_file.needs_length, mix_file.options.get("until") != "once")
+    if blueprint.default_pad and blueprint.pad and not can_count(shards):
+        blueprint = replace(blueprint, pad=False)
+    needs_length = blueprint.pad and not blueprint.steps_per_epoch
+    counted, believed, _ = lengths_of(shards, needs_length, blueprint.until != "once")
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
-        source = mix_file.sources[name]
+        source = sources[name]
         with placed(name), Store(shards[name].access) as store:
             census = shards[name].census(store)
             to_scan = census.bytes_to_scan
@@ -65,7 +69,7 @@ def survey(mix_file: MixFile) -> dict[str, Survey]:
             remote_index=census.is_published and not is_local(census.published.url),
             twins=twins,
         )
-    return {name: surveys[name] for name in shards}
+    return blueprint, {name: surveys[name] for name in shards}
 
 
 def _looked_into(shards: ShardSet, store: Store, exact: bool, counted: bool, skips: bool) -> Survey:
