@@ -25,6 +25,11 @@ for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_token_file(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

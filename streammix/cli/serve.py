@@ -27,10 +27,10 @@ def serve(
     storage_option: StorageOptions = None,
 ) -> None:
     """Serve a mix over HTTP, to RemoteMix or any tar reader. Prints its URL once it is ready."""
-    from streammix.service.access import bearer, check_host
+    from streammix.service.access import server_token
 
-    authorization, memory = bearer(None), byte_size("--max-memory", max_memory)
-    check_host(host, authorization)  # before the slow part
+    memory = byte_size("--max-memory", max_memory)
+    token, token_file = server_token(host)  # before the slow part
     options = storage_options_of(storage_option)
     served = python_mix(mix, options)
     served = open_mix(mix, storage_options=options) if served is None else served
@@ -39,10 +39,12 @@ def serve(
     from streammix.service.server import Caps, Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), authorization, workers, tag)
+    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), token, workers, tag)
 
     def announce(url: str) -> None:
-        text = f"Serving mix {server.identity.id}, with room for {server.room} stream(s), at"
+        if token_file:
+            print(f"Clients need the token in {token_file}. Your own RemoteMix finds it there.", file=sys.stderr)
+        text = f"Serving mix {server.mix_id}, with room for {server.room} stream(s), at"
         print(text, file=sys.stderr, flush=True)
         print(url, flush=True)
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import cloudpickle
 
@@ -94,12 +94,20 @@ def _takes_two(function: Callable[..., Any]) -> bool:
     return True
 
 
+class StageCall(NamedTuple):
+    """A stage as the user wrote it, in public names alone: `StageCall("decode", {"only": "cls"})`."""
+
+    method: str
+    arguments: dict[str, Any]  # without those that have their default value
+
+
 @dataclass(frozen=True)
 class Pipeline:
     stages: tuple[Stage, ...] = ()
     skips: bool = False  # the source's on_error="skip"
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     names_pad: bool = False  # its tuples hold `__pad__` already
+    calls: tuple[StageCall, ...] = ()  # what the stages were made from; the service's id rests on it
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By cloudpickle, so that lambdas reach spawned workers.

@@ -22,7 +22,7 @@ from streammix.plan.quota import ONE, Quota, spans_from
 from streammix.plan.recipe import Recipe
 from streammix.plan.resuming import can_replay
 from streammix.plan.state import SourceState, State, check_state, pieces_of
-from streammix.service.protocol import Identity, Start, read_cursor
+from streammix.service.protocol import Start, read_cursor
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
 _LONGEST_REPLAY = 100_000  # samples, and batches
@@ -45,10 +45,11 @@ class Admitted(NamedTuple):
     start: Start
     batches: int | None  # None for no end
     memory: int
+    has_earlier_format: bool  # its cursor
 
 
 class Admission:
-    def __init__(self, blueprint: Blueprint, identity: Identity, max_lanes: int) -> None:
+    def __init__(self, blueprint: Blueprint, mix_id: str, max_lanes: int) -> None:
         for name, facts in blueprint.sources.items():
             if facts.kind in ("stream", "private"):
                 raise ConfigError(
@@ -56,7 +57,7 @@ class Admission:
                     "without bound, or handing it a client's data. Write it as shards with `streammix shard`."
                 )
         self._blueprint = blueprint
-        self._identity = identity
+        self._mix_id = mix_id
         self._max_lanes = max_lanes
         recipe = blueprint.recipe
         self._largest_share = max(map(sum, recipe.shares))
@@ -67,8 +68,10 @@ class Admission:
     def admit(self, query: Mapping[str, str], cursor: bytes | None) -> Admitted:
         numbers = _numbers(query)
         start = self._fresh(numbers) if cursor is None else self._resumed(read_cursor(cursor), numbers)
+        has_earlier_format = start.mix_id is None
+        start = start._replace(mix_id=self._mix_id)
         memory = sum(self._memory(name, start.state) for name in start.state.sources)
-        return Admitted(start, numbers.get("batches"), _STREAM_BYTES + memory)
+        return Admitted(start, numbers.get("batches"), _STREAM_BYTES + memory, has_earlier_format)
 
     def _fresh(self, numbers: dict[str, int]) -> Start:
         world_size = numbers.get("world_size", 1)
@@ -79,7 +82,7 @@ class Admission:
         if not world_size or lanes % world_size:
             raise ConfigError(f"lanes must be a multiple of world_size, but they are {lanes} and {world_size}.")
         state = self._blueprint.start(Topology(lane % world_size, world_size, lanes // world_size))
-        return Start(self._identity, replace(state.only([lane]), batch=lane))
+        return Start(self._mix_id, replace(state.only([lane]), batch=lane))
 
     def _check_lanes(self, lanes: int) -> None:
         if not 1 <= lanes <= self._max_lanes:
@@ -92,10 +95,11 @@ class Admission:
 
     def _resumed(self, start: Start, numbers: dict[str, int]) -> Start:
         state, names = start.state, self._blueprint.recipe.names
-        if not self._identity.covers(start.mix):
+        # A cursor without an id is still checked by its seed, its counts and its sources' fingerprints.
+        if start.mix_id not in (None, self._mix_id):
             raise OtherMixError(
-                f"This server has another mix ({self._identity.id}) than the one that the stream began on "
-                f"({start.mix.id[:16]!a}). Give every replica the same recipe, stages, shards and --tag."
+                f"This server has another mix ({self._mix_id}) than the one that the stream began on "
+                f"({start.mix_id!a:.18}). Give every replica the same recipe, stages, shards and --tag."
             )
         for name, value in (("lane", start.lane), ("lanes", state.lanes), ("world_size", state.world_size)):
             if numbers.get(name, value) != value:
@@ -111,7 +115,7 @@ class Admission:
             if start.lane not in source.cursors:
                 self._check_replay(name, source, start)
         self._check_counts(state)
-        return start._replace(mix=self._identity)
+        return start
 
     def _flaw(self, name: str, source: SourceState, batch: int) -> str | None:
         facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal

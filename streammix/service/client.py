@@ -20,7 +20,7 @@ from streammix.run.iterable import BatchStream, Job
 from streammix.run.lane import Drawn, Lane, Names
 from streammix.run.ranks import Ranks
 from streammix.service.connection import Endpoint
-from streammix.service.protocol import Identity, Start
+from streammix.service.protocol import Start
 from streammix.service.replicas import Subscription, describe
 from streammix.settings import Limits
 from streammix.storage.store import Access
@@ -46,7 +46,7 @@ class RemoteMix(BatchStream):
 
     Args:
         url: a server's address, or a list of replicas' addresses, over which the lanes are spread.
-        token: the server's bearer token. By default, STREAMMIX_TOKEN.
+        token: the server's bearer token. By default STREAMMIX_TOKEN or, on loopback, the one that your servers use.
         transform: a function of one sample, or a dict of them by source name. It runs here, with the random numbers
             that `map` would have in a local mix. It cannot drop a sample.
         collate_fn, by_source, rank, world_size: as for `Mix`. The server's own are not used.
@@ -72,21 +72,21 @@ class RemoteMix(BatchStream):
         endpoints = [Endpoint.of(one, token, limits) for one in urls]
         if limits != Limits(**{name: getattr(limits, name) for name in _LIMITS}):
             warnings.warn(f"Only {', '.join(_LIMITS)} apply here. Set other limits at the server.", stacklevel=2)
-        description, replicas = describe(endpoints)
+        description = describe(endpoints)
         names = description.blueprint.recipe.names
         if not isinstance(transform, Mapping):
             transform = {} if transform is None else dict.fromkeys(names, transform)
         if unknown := [name for name in transform if name not in names]:
             raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
         transforms = {name: Pipeline((Stage.of("transform", fn),)) for name, fn in transform.items()}
-        supply = _RemoteSupply(replicas, description.identity, description.blueprint, transforms)
+        supply = _RemoteSupply(endpoints, description.id, description.blueprint, transforms)
         super().__init__(Job(supply, Collator(collate_fn, by_source, names), ranks))
 
 
 @dataclass(frozen=True)
 class _RemoteSupply:
     replicas: list[Endpoint]
-    identity: Identity
+    mix_id: str
     blueprint: Blueprint
     transforms: dict[str, Pipeline]
 
@@ -98,7 +98,7 @@ class _RemoteSupply:
         return self.blueprint
 
     def open(self, state: State, crew: Crew) -> Lane:
-        start = Start(self.identity, state.only([state.batch % state.lanes]))
+        start = Start(self.mix_id, state.only([state.batch % state.lanes]))
         return _RemoteLane(self.replicas, start, self.transforms)
 
 

@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import re
 import socket
 import time
 from base64 import b64encode
@@ -12,13 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any, Self, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from streammix.errors import ConfigError, StorageError
-from streammix.service.access import bearer
+from streammix.service.access import client_token, is_loopback
 from streammix.service.protocol import CHECKSUM_HEADER, DamagedAnswerError, Failure
 from streammix.settings import Limits
 from streammix.storage.files import printable, redact
@@ -26,10 +25,6 @@ from streammix.storage.proxies import proxies_in_environment, proxy_for
 
 _LARGEST_REFUSAL = 64 << 10
 _LARGEST_DESCRIPTION = 64 << 20
-
-
-class NoRouteError(StorageError):
-    pass
 
 
 class BusyError(ConnectionError):
@@ -43,21 +38,25 @@ class OverdueError(ConnectionError):
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    authorization: str | None = field(repr=False)
+    token: str | None = field(repr=False)
     limits: Limits
 
     @classmethod
     def of(cls, url: str, token: str | None, limits: Limits) -> Self:
-        authorization = bearer(token)
-        with suppress(ValueError):
-            parts = urlsplit(str(url).strip())
-            plain = not (parts.query or parts.fragment or "@" in parts.netloc or " " in parts.geturl())
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
-                return cls(parts.geturl().rstrip("/"), authorization, limits)
-        raise ConfigError(
-            'url must be a server\'s address, such as "http://127.0.0.1:8642", with no password or query, but is '
-            f"{redact(str(url))!r}."
-        )
+        parts = _checked_url(url)
+        return cls(parts.geturl().rstrip("/"), client_token(token, parts.hostname or ""), limits)
+
+
+def _checked_url(url: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(str(url).strip())
+        plain = not (parts.query or parts.fragment or "@" in parts.netloc or " " in parts.geturl())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+            return parts
+    raise ConfigError(
+        'url must be a server\'s address, such as "http://127.0.0.1:8642", with no password or query, but is '
+        f"{redact(str(url))!r}."
+    )
 
 
 @contextmanager
@@ -75,7 +74,7 @@ def _connection_to(endpoint: Endpoint) -> tuple[HTTPConnection, str, dict[str, s
     """By the environment's proxy, if it names one. Also gives what each request's path begins with, and its headers."""
     parts, seconds = urlsplit(endpoint.url), endpoint.limits.stall_seconds
     kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-    is_here = re.fullmatch(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?", parts.hostname or "")  # no proxy could reach it
+    is_here = is_loopback(parts.hostname or "") or parts.hostname in ("0.0.0.0", "::")  # no proxy could reach it
     if is_here or not (named := proxy_for(endpoint.url, proxies_in_environment())):
         return kind(parts.netloc, timeout=seconds), parts.path, {}
     proxy = urlsplit(named)
@@ -125,7 +124,8 @@ class Answer:
         self._connection.response_class = _Response
         self._is_proxied = base == endpoint.url
         self._pid = os.getpid()
-        headers |= {"Authorization": endpoint.authorization} if endpoint.authorization else {}
+        if endpoint.token:
+            headers["Authorization"] = f"Bearer {endpoint.token}"
         try:
             with _as_connection_error():
                 self._connection.request("GET" if body is None else "POST", base + path, body, headers)
@@ -153,8 +153,7 @@ class Answer:
             return StorageError(
                 f"{printable(url)} was refused ({status}). Check http_proxy, or add its host to no_proxy."
             )
-        kind = NoRouteError if status in (403, 404, 405) else StorageError
-        return kind(f"{printable(url)} answered with status {status}. Pass the address of a `streammix serve`.")
+        return StorageError(f"{printable(url)} answered with status {status}. Pass the address of a `streammix serve`.")
 
     def allow(self, seconds: float) -> None:
         """Reading on after so long from now raises `OverdueError`."""

@@ -1,24 +1,38 @@
-"""One digest for all that decides a mix's batches, so that a replica of another mix is noticed."""
+"""One digest for all that decides a mix's batches, so that a replica of another mix is noticed.
 
-from streammix.pipeline.feed import Source
-from streammix.readers.dataset import DatasetData
+Stored cursors hold it, so it must stay the same in later releases. It is therefore made of values, public names and the
+keys that are spelled out here, and never of the names of our own modules, classes or fields. An option that is added
+later must count only where it is used.
+"""
+
+from streammix.plan.blueprint import Blueprint
 from streammix.run.lane import LocalSupply
-from streammix.service import first_format
-from streammix.service.protocol import Identity
-from streammix.service.traits import digest_of, settings_of
+from streammix.service.traits import digest_of
+
+_ID_LENGTH = 16
 
 
-def identity_of(supply: LocalSupply, tag: str = "") -> Identity:
-    """Stored cursors hold it, so what a later release adds must count only where it is used."""
-    whole = digest_of([supply.blueprint, [_described(source) for source in supply.sources.values()], tag])[:16]
-    return Identity(whole, first_format.id_of(supply) if first_format.fits(supply) and not tag else whole)
+def identity_of(supply: LocalSupply, tag: str = "") -> str:
+    sources = list(supply.sources.values())
+    return digest_of([_plan_of(supply.blueprint), sources, tag])[:_ID_LENGTH]
 
 
-def _described(source: Source) -> object:
-    data, pipeline = source.data, source.pipeline
-    # Replicas may have other numbers of threads. That changes a batch only through which draws a sample gets.
-    stages = [settings_of(one) | {"threads": 0, "randomness": one.randomness == "rng"} for one in pipeline.stages]
-    options = {name for name, value in vars(data).items() if value is True}
-    # A dataset's attributes tell where its files lie, which may differ.
-    code = type(data.dataset) if isinstance(data, DatasetData) else None
-    return stages, pipeline.skips, pipeline.draws and pipeline.draws_by_item, options, code
+def _plan_of(blueprint: Blueprint) -> dict[str, object]:
+    """What it leaves out follows from the data or from the stages."""
+    recipe = blueprint.recipe
+    sources = [(name, facts.kind, facts.fingerprint, facts.samples) for name, facts in blueprint.sources.items()]
+    return {
+        "sources": sources,
+        "steps": recipe.steps,
+        "shares": recipe.shares,
+        "ramp": recipe.ramp,
+        "seed": blueprint.seed,
+        "buffer": blueprint.buffer,
+        "lanes": blueprint.lanes,
+        "steps_per_epoch": blueprint.steps_per_epoch,
+        "until": blueprint.until,
+        "pad": blueprint.pad,
+        "batches": blueprint.batches,
+        "batch_length": blueprint.batch_length,
+        "batch_sizes": blueprint.sizes,
+    }

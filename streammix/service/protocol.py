@@ -1,7 +1,8 @@
 """What server and client tell each other besides samples: the mix's description, cursors and errors.
 
 A cursor is `FORMAT.PLAN.POSITION`, both parts JSON, deflated and in URL-safe base 64. The plan stays the same for a
-whole stream and may be large, so it is encoded once. The position is small and changes with every batch.
+whole stream and may be large, so it is encoded once. The position is small and changes with every batch. Users store
+cursors, so the keys of that JSON must stay as they are.
 """
 
 import base64
@@ -22,18 +23,11 @@ from streammix.storage.files import printable
 
 T = TypeVar("T")
 
-FORMAT = 2  # the newest. What needs nothing new is still sent as format 1.
+FORMAT = 3  # a client and its servers must have the same; cursors of earlier formats are still read
+_FIRST_FORMAT_WITH_LASTING_ID = 3
 LARGEST_CURSOR = 1 << 20
 CHECKSUM_HEADER = "Streammix-Checksum"  # of the description
 _LARGEST_EXPANDED = 4 << 20
-
-
-class Identity(NamedTuple):
-    id: str  # equal on replicas of one mix
-    earlier: str  # what a server of format 1 calls this mix, having seen less of it; else `id` again
-
-    def covers(self, other: "Identity") -> bool:
-        return other.id in self
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -45,11 +39,6 @@ class Description(msgspec.Struct, frozen=True):
     steps_per_epoch: int  # on one rank
     max_lanes: int
     blueprint: Blueprint
-    earlier_id: str = ""
-
-    @property
-    def identity(self) -> Identity:
-        return Identity(self.id, self.earlier_id or self.id)
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -83,15 +72,14 @@ class Position(msgspec.Struct, frozen=True):
 
 
 class _Plan(msgspec.Struct, frozen=True):
-    mix: str  # all that a server of format 1 goes by
+    mix: str  # its id
     state: State  # without cursors
-    id: str = ""
 
 
 class Start(NamedTuple):
     """Where a stream begins. The lane is the one that holds `state.batch`."""
 
-    mix: Identity
+    mix_id: str | None  # None from a cursor of format 1 or 2, whose id this release cannot compute
     state: State
 
     @property
@@ -107,9 +95,9 @@ class CursorWriter:
             name: replace(source, deal=replace(source.deal, earlier=(), drawn=b""), cursors={})
             for name, source in state.only([lane]).sources.items()
         }
-        plan = _Plan(start.mix.earlier, replace(state, batch=0, sources=sources), start.mix.id)
-        plain = msgspec.json.encode(plan)
-        self._format, self._plan = plan.state.format, _pack(plain)
+        assert start.mix_id is not None, "a server gives each stream that it admits its own id"
+        plain = msgspec.json.encode(_Plan(start.mix_id, replace(state, batch=0, sources=sources)))
+        self._plan = _pack(plain)
         known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
         self.first = self.at(Position(state.batch, known))
         if len(self.first) > LARGEST_CURSOR or len(plain) > _LARGEST_EXPANDED:
@@ -119,8 +107,7 @@ class CursorWriter:
             )
 
     def at(self, position: Position) -> bytes:
-        version = max(self._format, *(cursor.format for cursor in position.cursors.values()), 1)
-        return b"%d.%b.%b" % (version, self._plan, _pack(msgspec.json.encode(position)))
+        return b"%d.%b.%b" % (FORMAT, self._plan, _pack(msgspec.json.encode(position)))
 
 
 def read_cursor(cursor: bytes) -> Start:
@@ -130,21 +117,17 @@ def read_cursor(cursor: bytes) -> Start:
     parts = cursor.strip().split(b".", 3)
     if len(parts) != 3 or not re.fullmatch(rb"\d{1,4}", parts[0]):
         raise StateError(f"{cursor[:20]!r} does not begin a cursor. Send a __cursor__ member's content, unchanged.")
-    if not 1 <= int(parts[0]) <= FORMAT:
-        raise StateError(
-            f"The cursor has format {int(parts[0])}; this release reads up to {FORMAT}. Upgrade streammix."
-        )
+    version = int(parts[0])
+    if not 1 <= version <= FORMAT:
+        raise StateError(f"The cursor has format {version}; this release reads up to {FORMAT}. Upgrade streammix.")
     plan, position = _unpack(parts[1], _Plan), _unpack(parts[2], Position)
     lane = position.batch % plan.state.lanes
     sources = {
         name: replace(source, cursors={lane: position.cursors[name]} if name in position.cursors else {})
         for name, source in plan.state.sources.items()
     }
-    return Start(Identity(plan.id or plan.mix, plan.mix), replace(plan.state, batch=position.batch, sources=sources))
-
-
-def position_of(cursor: bytes) -> Position:
-    return _unpack(cursor.rpartition(b".")[2], Position)
+    mix_id = plan.mix if version >= _FIRST_FORMAT_WITH_LASTING_ID else None
+    return Start(mix_id, replace(plan.state, batch=position.batch, sources=sources))
 
 
 def _pack(plain: bytes) -> bytes:

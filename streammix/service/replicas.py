@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-import warnings
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +10,12 @@ from contextlib import closing
 from typing import NoReturn
 
 import msgspec
-from msgspec.structs import replace
 
-from streammix.errors import SampleError, ShardError, StorageError, StreamMixError, placed
+from streammix.errors import ConfigError, SampleError, ShardError, StorageError, StreamMixError, placed
 from streammix.pipeline.ledger import Tally
 from streammix.run.lane import Drawn
-from streammix.service import compact, first_format, tar
-from streammix.service.connection import Answer, BusyError, Endpoint, NoRouteError, OverdueError
+from streammix.service import compact
+from streammix.service.connection import Answer, BusyError, Endpoint, OverdueError
 from streammix.service.protocol import FORMAT, CursorWriter, DamagedAnswerError, Description, Position, Start
 from streammix.storage import faults
 from streammix.storage.files import printable
@@ -62,8 +60,8 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def describe(replicas: list[Endpoint]) -> tuple[Description, list[Endpoint]]:
-    """The mix that most of those who answer serve, or else the first's, and the replicas that may serve it."""
+def describe(replicas: list[Endpoint]) -> Description:
+    """The mix that they serve. One replica that answers is enough."""
     tried = _Round(replicas)
 
     def ask(replica: Endpoint) -> Description | Exception:
@@ -83,32 +81,31 @@ def describe(replicas: list[Endpoint]) -> tuple[Description, list[Endpoint]]:
         return answers
 
     answers = Store(Access(limits=replicas[0].limits)).retrying(tried.label, ask_all)
-    given = [answer for answer in answers if isinstance(answer, Description)]
-    chosen = max(given, key=lambda one: sum(one.identity.covers(other.identity) for other in given))
-    usable = []
+    described = {}
     for replica, answer in zip(replicas, answers, strict=True):
         if isinstance(answer, Exception):  # it may yet start, and it checks the id in every cursor
             log.warning("The replica %s does not serve now: %s", printable(replica.url), printable(str(answer)))
-        elif not chosen.identity.covers(answer.identity):
-            warnings.warn(
-                f"The replica {printable(replica.url)} is not used: it has another mix ({answer.id[:16]!a}, not "
-                f"{chosen.id[:16]!a}). Give every replica the same recipe, stages, shards and --tag.",
-                stacklevel=3,
-            )
-            continue
-        elif not answer.earlier_id:  # a server of format 1, which shares packed sources by samples and not by bytes
-            chosen = replace(chosen, blueprint=answer.blueprint)
-        usable.append(replica)
-    return chosen, usable
+        else:
+            described[printable(replica.url)] = answer
+    # No vote can settle this: ranks that reach other replicas would train on different mixes.
+    if len({one.id for one in described.values()}) > 1:
+        ids = ", ".join(f"{url} has {one.id[:16]!a}" for url, one in described.items())
+        raise ConfigError(
+            f"Replicas must serve the same mix, but {ids}. Give every replica the same recipe, stages, shards and "
+            "--tag, or list only those of the mix that you mean."
+        )
+    return next(iter(described.values()))
 
 
 def _description_of(replica: Endpoint) -> Description:
     with closing(Answer(replica, "/v1/mix")) as answer:
         text, shown = answer.read_description(), printable(replica.url)
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version != FORMAT:
+            older = "on the server" if version < FORMAT else "here"
             raise StorageError(
-                f"{shown} speaks format {version}; this release speaks up to {FORMAT}. Upgrade streammix."
+                f"{shown} speaks format {version}, and this release format {FORMAT}. Upgrade streammix {older}."
             )
         return msgspec.json.decode(text, type=Description)
     except (ValueError, RecursionError):
@@ -127,7 +124,6 @@ class Subscription:
         self._start, self._batch = start, start.state.batch
         self._position: Position | None = None
         self._answer: Answer | None = None
-        self._is_compact = True
         self._patience = self._limits.stall_seconds
         self._earlier = self._tallies = dict.fromkeys(start.state.sources, Tally())
 
@@ -163,10 +159,7 @@ class Subscription:
         try:
             self._answer = answer = self._answer or self._connect(replica)
             answer.allow(seconds)
-            if self._is_compact:
-                drawn = compact.read_batch(answer, self._batch, self._limits.member_bytes)
-            else:
-                drawn = tar.read_batch(answer.read, self._batch, self._limits.member_bytes)
+            drawn = compact.read_batch(answer, self._batch, self._limits.member_bytes)
             if not drawn.samples.keys() <= drawn.cursors.keys() == drawn.tallies.keys() == self._tallies.keys():
                 raise DamagedAnswerError(f"batch {self._batch} has other sources than the mix")
             return drawn
@@ -175,17 +168,10 @@ class Subscription:
             raise
 
     def _connect(self, replica: Endpoint) -> Answer:
-        self._earlier, self._is_compact = self._tallies, True  # a server counts from 0 on each connection
-        try:
-            return Answer(replica, "/v1/batches", self._cursor(self._start))
-        except NoRouteError:
-            self._is_compact = False
-        start = self._start._replace(state=first_format.state_for(self._start.state))
-        return Answer(replica, "/v1/stream", self._cursor(start))
-
-    def _cursor(self, start: Start) -> bytes:
-        cursors = CursorWriter(start)
-        return cursors.at(self._position) if self._position else cursors.first
+        self._earlier = self._tallies  # a server counts from 0 on each connection
+        cursors = CursorWriter(self._start)
+        cursor = cursors.at(self._position) if self._position else cursors.first
+        return Answer(replica, "/v1/batches", cursor)
 
     def close(self) -> None:
         if self._answer:

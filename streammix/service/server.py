@@ -22,8 +22,8 @@ from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.plan.blueprint import Topology
 from streammix.plan.quota import ONE
 from streammix.run.lane import LocalSupply
-from streammix.service import compact, first_format, tar
-from streammix.service.access import check_host, is_authorized, names_loopback
+from streammix.service import compact, tar
+from streammix.service.access import is_authorized
 from streammix.service.admission import Admission, Admitted, OtherMixError
 from streammix.service.identity import identity_of
 from streammix.service.metrics import Counts, Metrics
@@ -56,13 +56,11 @@ class _Refusal(Exception):
 
 
 class Server:
-    def __init__(
-        self, supply: LocalSupply, caps: Caps, authorization: str | None, workers: int = 1, tag: str = ""
-    ) -> None:
+    def __init__(self, supply: LocalSupply, caps: Caps, token: str, workers: int = 1, tag: str = "") -> None:
         blueprint, recipe = supply.blueprint, supply.blueprint.recipe
-        self._caps, self._authorization = caps, authorization
-        self.identity = identity_of(supply, tag)
-        self._admission = Admission(blueprint, self.identity, caps.lanes)
+        self._caps, self._token = caps, token
+        self.mix_id = identity_of(supply, tag)
+        self._admission = Admission(blueprint, self.mix_id, caps.lanes)
         counts = {
             step: {
                 name: share / ONE if share % ONE else share // ONE
@@ -71,10 +69,7 @@ class Server:
             for step, shares in zip(recipe.steps, recipe.shares, strict=True)
         }
         length = blueprint.epoch_length(Topology())
-        version = 1 if first_format.fits(supply) else FORMAT
-        self._description = msgspec.json.encode(
-            Description(version, self.identity.id, counts, length, caps.lanes, blueprint, self.identity.earlier)
-        )
+        self._description = msgspec.json.encode(Description(FORMAT, self.mix_id, counts, length, caps.lanes, blueprint))
         self._trial = self._admit({}, None)
         self.room = min(caps.streams, caps.memory // self._trial.memory)  # in streams
         self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by place
@@ -104,7 +99,6 @@ class Server:
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         """Yields the server's URL. A mix that cannot be served is refused, at the cost of one trial batch."""
-        check_host(host, self._authorization)
         app = web.Application(middlewares=[self._guard], client_max_size=LARGEST_CURSOR)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/metrics", self._report)
@@ -173,11 +167,12 @@ class Server:
         return _answer(status, failure)
 
     def _authorize(self, request: web.Request) -> None:
-        if self._authorization is None:
-            if not names_loopback(request.host):
-                raise _Refusal(403, "Without STREAMMIX_TOKEN, the server answers only as localhost or 127.0.0.1.")
-        elif not is_authorized(request.headers.get("Authorization", ""), self._authorization):
-            raise _Refusal(401, "The token is missing or wrong. Set STREAMMIX_TOKEN, or send `Authorization: Bearer`.")
+        if not is_authorized(request.headers.get("Authorization", ""), self._token):
+            raise _Refusal(
+                401,
+                "The token is missing or wrong. Set STREAMMIX_TOKEN to the server's, or send `Authorization: Bearer`. "
+                "A server without STREAMMIX_TOKEN prints at start-up which file holds its token.",
+            )
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -194,6 +189,8 @@ class Server:
         with self._place() as place:
             cursor = await _cursor_of(request)
             admitted = await asyncio.wrap_future(self._checking.submit(self._admit, dict(request.query), cursor))
+            if request.path == "/v1/batches" and admitted.has_earlier_format:
+                raise StateError("This RemoteMix is of an earlier release than its server. Upgrade streammix there.")
             with self._reservation(admitted.memory):
                 return await self._send(request, admitted, place)
 

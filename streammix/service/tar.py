@@ -2,23 +2,21 @@
 
 Each batch is a `__batch__` member, its samples, and a `__cursor__` member. Any tar reader gets the samples from the
 headers. The manifest in `__batch__` says where each field lies, in *parts* that fit the processor's cache, and holds
-what a tar name cannot: exact keys, field names and types. It serves where the client or the server has no compact form.
+what a tar name cannot: exact keys, field names and types. `RemoteMix` reads the compact form instead.
 """
 
 import json
 import struct
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
 
-from streammix.formats.tar.headers import RECORD, padded, parse_header
-from streammix.pipeline.ledger import Tally
-from streammix.run.lane import Drawn, Names
-from streammix.service.protocol import DamagedAnswerError, Failure, check_size, position_of
-from streammix.service.values import CODECS, MALFORMED, Pieces, codec_for, unsendable
+from streammix.formats.tar.headers import RECORD
+from streammix.run.lane import Drawn
+from streammix.service.protocol import Failure
+from streammix.service.values import CODECS, Pieces, codec_for, unsendable
 
 Form = Literal["dict", "tuple", "value"]
 
@@ -39,15 +37,6 @@ class _Shape(NamedTuple):
 
     form: Form
     fields: list[tuple[str, str]]  # name, and codec or "inline"
-
-
-class _Manifest(msgspec.Struct):
-    batch: int
-    counts: dict[str, int]
-    tallies: dict[str, list[int]]  # the figures that format 1 has
-    shapes: list[_Shape]
-    # A part's bytes and samples. A sample is its shape's number, then each field's text or its range in the part.
-    parts: list[tuple[int, list[Any]]]
 
 
 def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
@@ -97,7 +86,7 @@ class _Packer:
                 suffix = b"_" + suffix
             taken.add(suffix.lower())
             self.shape.fields.append((field, codec))
-            is_key = field == "__group__" and type(value) is tuple  # it becomes a list; no client of the tar has groups
+            is_key = field == "__group__" and type(value) is tuple  # it becomes a list
             self.members.append((suffix, msgspec.json.encode if is_key else CODECS[codec].pack))
 
 
@@ -108,7 +97,8 @@ class _BatchWriter:
         self._size = _PART_BYTES
         self.packers: dict[object, _Packer] = {}
         self.pieces: Pieces = []
-        self.contents: list[list[Any]] = []  # each part's size and samples
+        # Each part's size and samples. A sample is its shape's number, then each field's text or its range in the part.
+        self.contents: list[list[Any]] = []
 
     def add(self, source: bytes, sample: Any) -> None:
         """The hot loop: every sample that is served passes through here."""
@@ -149,7 +139,6 @@ def write_batch(batch: int, drawn: Drawn, cursor: bytes) -> Pieces:
     manifest = {
         "batch": batch,
         "counts": {name: len(samples) for name, samples in drawn.samples.items()},
-        "tallies": {name: tally[:5] for name, tally in drawn.tallies.items()},
         "shapes": [packer.shape for packer in writer.packers.values()],
         "parts": writer.contents,
     }
@@ -164,61 +153,3 @@ WAIT = member(b"__wait__", b"")  # shows that the server lives while a batch is 
 
 def write_failure(failure: Failure) -> Pieces:
     return member(b"__error__", msgspec.json.encode(failure))
-
-
-def read_batch(read: Callable[[int], bytes], batch: int, most: int) -> Drawn:
-    """The next batch, which must be number `batch` and have `most` bytes at most. `read` gives all that is asked."""
-    try:
-        return _read_batch(read, batch, most)
-    except MALFORMED as error:
-        raise DamagedAnswerError(f"batch {batch} is malformed ({type(error).__name__})") from error
-
-
-def _read_batch(read: Callable[[int], bytes], batch: int, most: int) -> Drawn:
-    manifest = msgspec.convert(json.loads(_read_member(read, b"__batch__/%09d.json" % batch, most)), _Manifest)
-    sizes, counts = [size for size, _ in manifest.parts], manifest.counts.values()
-    if min(*sizes, *counts, 0, 1) < 0 or sum(counts) != sum(len(rows) for _, rows in manifest.parts):
-        raise ValueError("the counts are not those of the samples")
-    check_size(sum(sizes), most)
-    shapes = [
-        (form, [(field, None if codec == "inline" else CODECS[codec].unpack) for field, codec in fields])
-        for form, fields in manifest.shapes
-    ]
-    samples: list[Any] = []
-    for size, rows in manifest.parts:
-        data = read(size)
-        for number, *row in rows:
-            form, fields = shapes[number]
-            sample = {
-                field: unpack(data[item[0] : item[1]]) if unpack else item
-                for (field, unpack), item in zip(fields, row, strict=True)
-            }
-            samples.append(sample if form == "dict" else _unwrapped(form, sample.values()))
-    cursor = _read_member(read, b"__cursor__/%09d" % batch, most)
-    remaining = iter(samples)
-    by_source = {name: list(islice(remaining, count)) for name, count in manifest.counts.items()}
-    tallies = {name: Tally._make([*tally, *Tally()[len(tally) :]]) for name, tally in manifest.tallies.items()}
-    names = {name: _names_in(group) for name, group in by_source.items()}
-    return Drawn(by_source, position_of(cursor).cursors, tallies, names, [])
-
-
-def _names_in(samples: list[Any]) -> Names:
-    dicts = [sample if type(sample) is dict else {} for sample in samples]
-    return [sample.get("__url__") for sample in dicts], [sample.get("__key__") for sample in dicts]
-
-
-def _unwrapped(form: Form, values: Iterable[Any]) -> Any:
-    return tuple(values) if form == "tuple" else next(iter(values))
-
-
-def _read_member(read: Callable[[int], bytes], name: bytes, most: int) -> bytes:
-    while True:
-        header = parse_header(read(RECORD))
-        if header is None or header.name not in (name, b"__wait__", b"__error__"):
-            raise DamagedAnswerError(f"the answer does not go on with {name.decode()}")
-        check_size(header.size, most)
-        data = read(padded(header.size))[: header.size]
-        if header.name == b"__error__":
-            raise msgspec.json.decode(data, type=Failure).exception()
-        if header.name == name:
-            return data

@@ -1,4 +1,7 @@
-"""A digest of what a function does: its code, and the values that it holds or names. It is the same in any process."""
+"""A digest of what a function does: its code, and the values that it holds or names.
+
+It is the same in any process, and holds no internal name of streammix's, so that stored cursors outlive a release.
+"""
 
 import argparse
 import dataclasses
@@ -22,24 +25,21 @@ import msgspec
 import numpy as np
 import torch
 
+import streammix
+from streammix.pipeline.feed import Source
+from streammix.readers.dataset import DatasetData
+from streammix.readers.shards import ShardData
+from streammix.settings import Limits
+from streammix.sources.staged import Staged, source_of
+
 _DEPTH = 40
 # Their code counts by its name alone, so that stored cursors outlive an upgrade.
 _LIBRARIES = sys.stdlib_module_names | {"streammix", "webdataset", "numpy", "torch", "PIL"}
 _ATOMS = (type(None), str, bytes, bytearray, Number, range, slice, date, timedelta, np.dtype, np.generic, torch.dtype)
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
-
-
-def settings_of(value: Any) -> dict[str, Any]:
-    """The fields of a struct or dataclass that differ from their defaults, so that a new option changes no digest."""
-    fields = msgspec.structs.fields(value) if isinstance(value, msgspec.Struct) else dataclasses.fields(value)
-    given = ((field.name, getattr(value, field.name), _default_of(field)) for field in fields)
-    return {
-        name: one for name, one, default in given if not (isinstance(one, type(default) | float) and one == default)
-    }
-
-
-def _default_of(field: Any) -> Any:
-    return field.default_factory() if callable(field.default_factory) else field.default
+# Their compiled tokenizers have no attributes, and give their vocabulary only as the state for pickling.
+_TOKENIZERS = ("tokenizers", "sentencepiece", "tiktoken")
+_LIMITS_ON_SAMPLES = ("member_bytes", "header_bytes", "expanded_bytes", "image_pixels")
 
 
 def digest_of(value: object) -> str:
@@ -48,6 +48,18 @@ def digest_of(value: object) -> str:
 
 def _module_of(value: object) -> str:
     return str(getattr(value, "__module__", None) or "")
+
+
+def _is_ours(value: object) -> bool:
+    return _module_of(value).partition(".")[0] == "streammix"
+
+
+def _name_of(code: type | FunctionType) -> str:
+    """Empty for what is internal to streammix."""
+    is_public = code.__qualname__.partition(".")[0] in streammix.__all__
+    if _is_ours(code) and not is_public:
+        return ""
+    return code.__qualname__
 
 
 def _is_library(module: str) -> bool:
@@ -90,8 +102,12 @@ class _Reader:
 
     def _parts(self, value: Any, home: str, depth: int) -> Iterator[object]:
         kind = type(value)
-        yield kind.__qualname__
-        if isinstance(value, set | frozenset):
+        yield _name_of(kind)
+        if isinstance(value, Source):
+            yield from _source_parts(value)
+        elif isinstance(value, Staged):
+            yield source_of(value)
+        elif isinstance(value, set | frozenset):
             yield from sorted(self.digest(item, home, depth) for item in value)
         elif isinstance(value, tuple | list | deque):
             yield from value
@@ -128,6 +144,23 @@ class _Reader:
             yield from _object_parts(value)
 
 
+def _source_parts(source: Source) -> Iterator[object]:
+    """Its stages and options. Its data is told by the fingerprint."""
+    data, pipeline = source.data, source.pipeline
+    # Replicas may have other numbers of threads. That changes a batch only through which draws a sample gets.
+    for call in pipeline.calls:
+        yield call.method, {name: value for name, value in call.arguments.items() if name != "threads"}
+    yield pipeline.draws and pipeline.draws_by_item
+    yield pipeline.skips
+    for name in _LIMITS_ON_SAMPLES:
+        if getattr(pipeline.limits, name) != getattr(Limits(), name):
+            yield name, getattr(pipeline.limits, name)
+    if isinstance(data, ShardData):
+        yield data.shuffle
+    if isinstance(data, DatasetData):
+        yield type(data.dataset)  # its attributes tell where its files lie, which may differ
+
+
 def _contents(array: np.ndarray | torch.Tensor) -> object:
     with suppress(TypeError, RuntimeError):  # a sparse tensor, or one without data
         if isinstance(array, torch.Tensor):
@@ -145,7 +178,7 @@ def _function_parts(function: FunctionType, home: str) -> Iterator[object]:
         with suppress(ValueError):  # it is empty
             yield cell.cell_contents
     if _is_library(module):
-        yield function.__qualname__
+        yield _name_of(function)
         return
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
     names = sorted(_names_in(function.__code__)) if module == home else []
@@ -156,7 +189,7 @@ def _function_parts(function: FunctionType, home: str) -> Iterator[object]:
 
 
 def _class_parts(kind: type) -> Iterator[object]:
-    yield kind.__qualname__
+    yield _name_of(kind)
     for base in kind.__mro__:
         for name, member in sorted(vars(base).items()) if not _is_library(_module_of(base)) else ():
             is_code = inspect.isroutine(member) or isinstance(member, property)
@@ -167,12 +200,11 @@ def _class_parts(kind: type) -> Iterator[object]:
 def _object_parts(value: Any) -> Iterator[object]:
     """A library's objects that cannot be called are clients, logs and locks, which differ between processes."""
     kind, module = type(value), _module_of(type(value))
-    is_ours = module.partition(".")[0] == "streammix"
     is_record = dataclasses.is_dataclass(value) or isinstance(value, msgspec.Struct)
-    if is_ours and is_record:
-        yield settings_of(value)
-    elif is_ours:  # `_basic` is webdataset's table of decoders, which grows with its releases
-        yield from ("pkl" in one if name == "_basic" else one for name, one in getattr(value, "__dict__", {}).items())
+    if _is_ours(kind):  # such as the field by which a mix file sorts
+        yield from getattr(value, "__dict__", {}).values()
+    elif module.partition(".")[0] in _TOKENIZERS:
+        yield value.__getstate__()
     elif (
         is_record
         or isinstance(value, SimpleNamespace | argparse.Namespace)

@@ -16,7 +16,7 @@ from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
 from streammix.run.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
-from streammix.sources.staged import first_stages, refusing_flaws, source_of
+from streammix.sources.staged import first_stages, refusing_flaws, source_of, stage_method
 from streammix.sources.streamed import Streamed
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
@@ -87,6 +87,7 @@ class Shards(Streamed):
         """
         return _data_of(self).shards.count()
 
+    @stage_method
     def join(
         self, other: "Shards", *, on: str | None = None, missing: Literal["raise", "drop", "keep"] = "raise"
     ) -> Self:

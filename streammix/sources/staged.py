@@ -1,10 +1,11 @@
 """The stages that keep one sample for each sample."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import replace
-from functools import reduce
-from typing import Any, Literal, Self
+from functools import reduce, wraps
+from typing import Any, Literal, Self, TypeVar, cast
 
 from streammix.errors import ConfigError
 from streammix.formats.rows import sound
@@ -12,9 +13,11 @@ from streammix.pipeline.decoding import Decode, Handler
 from streammix.pipeline.feed import Source
 from streammix.pipeline.fields import Fields, MapFields, Rename
 from streammix.pipeline.images.decoder import RATIO, SCALE, DecodeImage, Sides
-from streammix.pipeline.stage import OnError, Pipeline, Stage
+from streammix.pipeline.stage import OnError, Pipeline, Stage, StageCall
 from streammix.run.ranks import SharedEpoch
 from streammix.settings import Limits
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def source_of(staged: "Staged") -> Source:
@@ -26,13 +29,59 @@ def first_stages(fields: str | Iterable[str] | None, on_error: str, limits: Limi
     """From the public arguments of a source of shards."""
     if on_error not in ("raise", "skip"):
         raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
-    stages = () if fields is None else (Stage("fields=", Fields.of(fields, "fields").require),)
-    return Pipeline(stages, on_error == "skip", limits)
+    pipeline = Pipeline((), on_error == "skip", limits)
+    if fields is None:
+        return pipeline
+    required = Fields.of(fields, "fields")
+    call = StageCall("fields=", {"fields": required.choices})
+    return replace(pipeline, stages=(Stage("fields=", required.require),), calls=(call,))
 
 
 def refusing_flaws(pipeline: Pipeline) -> Pipeline:
     """For a source whose reader may give samples with a flaw. The stage's time counts as reading."""
     return replace(pipeline, stages=(Stage("read=", sound), *pipeline.stages))
+
+
+def stage_method(method: Method) -> Method:
+    """For each public method that adds a stage. It notes the call in the new source's pipeline."""
+    signature = inspect.signature(method)
+
+    @wraps(method)
+    def recording(self: "Staged", /, *positional: Any, **named: Any) -> Any:
+        positional = tuple(_lasting(value) for value in positional)
+        named = {name: _lasting(value) for name, value in named.items()}
+        staged = method(self, *positional, **named)
+
+        arguments = {}
+        for name, value in signature.bind(self, *positional, **named).arguments.items():
+            default = signature.parameters[name].default
+            is_default = type(value) is type(default) and value == default
+            if name != "self" and not is_default:
+                arguments[name] = _recorded(value)
+        source = source_of(staged)
+        calls = (*source.pipeline.calls, StageCall(method.__name__, arguments))
+        vars(staged).update(_source=source._replace(pipeline=replace(source.pipeline, calls=calls)))
+        return staged
+
+    return cast(Method, recording)
+
+
+def _lasting(value: Any) -> Any:
+    """A generator can be read only once, and neither it nor `dict.keys()` can be pickled for a worker."""
+    if isinstance(value, Iterator | MappingView) and not callable(value):
+        return tuple(cast(Iterable[Any], value))
+    return value
+
+
+def _recorded(value: Any) -> Any:
+    if isinstance(value, Staged):  # a joined source, whose files are in the fingerprint already
+        pipeline = source_of(value).pipeline
+        return pipeline.calls, pipeline.skips
+    if isinstance(value, Mapping) and not callable(value):
+        return tuple(value.items())
+    if isinstance(value, list):
+        return tuple(value)
+    return value
 
 
 class Staged:
@@ -53,6 +102,7 @@ class Staged:
         vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epoch=SharedEpoch(self._epoch.get()))
         return staged
 
+    @stage_method
     def decode(
         self,
         *handlers: Handler,
@@ -77,6 +127,7 @@ class Staged:
         decode = Decode(handlers, only, allow_pickle, self._source.pipeline.limits.expanded_bytes)
         return self._then(Stage.of("decode", decode, custom=decode.is_custom, threads=threads, on_error=on_error))
 
+    @stage_method
     def decode_image(
         self,
         field: str,
@@ -112,6 +163,7 @@ class Staged:
         stage = Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
         return self._then(replace(stage, phases=decode.phases))
 
+    @stage_method
     def map(
         self, fn: Callable[..., Any], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
     ) -> Self:
@@ -128,14 +180,17 @@ class Staged:
         """
         return self._then(Stage.of("map", fn, rng=rng, threads=threads, on_error=on_error))
 
+    @stage_method
     def map_dict(self, **fns: Callable[[Any], Any]) -> Self:
         """Replace each named field with its function's result: `map_dict(image=augment)`."""
         return self._then(Stage.of("map_dict", MapFields.of(fns).apply))
 
+    @stage_method
     def rename(self, **fields: str) -> Self:
         """Give fields new names, and keep the others: `rename(image="jpg;png")`."""
         return self._then(Stage("rename", Rename.of(fields).apply))
 
+    @stage_method
     def to_tuple(self, *fields: str) -> Self:
         """Replace each sample with a tuple of these fields. "jpg;png" takes whichever is there."""
         names = Fields.of(fields, "to_tuple")

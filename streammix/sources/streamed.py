@@ -19,7 +19,7 @@ from streammix.run.ranks import Ranks
 from streammix.run.run import Run
 from streammix.settings import byte_size
 from streammix.sources.agreeing import with_stages
-from streammix.sources.staged import Staged
+from streammix.sources.staged import Staged, stage_method
 
 _TAKEN_AT_ONCE = 32
 
@@ -41,6 +41,7 @@ class Streamed(Staged, IterableDataset[Any]):
         for parcel in Run(LocalSupply({name: self._source}, blueprint, alone=True), state, topology).batches(worker):
             yield from parcel.batch.get(name, ())
 
+    @stage_method
     def select(
         self, keep: Callable[..., object], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
     ) -> Self:
@@ -51,6 +52,7 @@ class Streamed(Staged, IterableDataset[Any]):
         """
         return self._then(Stage.of("select", keep, "filter", rng=rng, threads=threads, on_error=on_error))
 
+    @stage_method
     def flat_map(
         self, fn: Callable[..., Iterable[Any]], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
     ) -> Self:
@@ -67,6 +69,7 @@ class Streamed(Staged, IterableDataset[Any]):
         """
         return self._then(Stage.of("flat_map", fn, "many", rng=rng, threads=threads, on_error=on_error))
 
+    @stage_method
     def pack_tokens(
         self,
         length: int,
@@ -98,12 +101,14 @@ class Streamed(Staged, IterableDataset[Any]):
         fitting = [Stage("fit_rows=", _tokens_in, "pooled", settings=Pooling("whole=True"))] * whole
         return self._then(Stage("pack_tokens", packing.document, "packed", settings=packing), *fitting)
 
+    @stage_method
     def shuffle(self, pool: int) -> Self:
         """Mix what `flat_map` or `pack_tokens` put out, within `pool` items at a time."""
         return self._then(
             Stage("shuffle", _nothing, "pooled", settings=Pooling("shuffle", None, Pooling.checked_size(pool)))
         )
 
+    @stage_method
     def sort_by(self, length: Callable[[Any], float], *, pool: int | None = None) -> Self:
         """Have this source's part of each batch hold samples of like `length(sample)`, alike on all ranks.
 
@@ -117,6 +122,7 @@ class Streamed(Staged, IterableDataset[Any]):
         """
         return self._pooled("sort_by", length, pool)
 
+    @stage_method
     def group_by(self, key: Callable[[Any], Hashable], *, pool: int | None = None) -> Self:
         """Have each batch hold samples of one `key(sample)`, which later stages find in `__group__`.
 

@@ -99,5 +99,5 @@ def test_a_field_that_cannot_be_read_is_named(tmp_path, lines, error, message):
 
 def test_a_served_mix_has_another_id_for_another_field(tmp_path):
     write_rows(tmp_path, [[{"a": 1, "b": 2}] * 2], ".jsonl")
-    ids = [identity_of(supply_of(mix_of(tmp_path, f'sort_by = "{field}"'))).id for field in "aab"]
+    ids = [identity_of(supply_of(mix_of(tmp_path, f'sort_by = "{field}"'))) for field in "aab"]
     assert ids[0] == ids[1] != ids[2]

@@ -14,7 +14,7 @@ from http.client import HTTPConnection
 
 from streammix import Loader, Mix, RemoteMix, Shards
 from streammix.mix import supply_of
-from streammix.service.access import bearer
+from streammix.service.access import user_token
 from streammix.service.server import Caps, Server
 from tests.support.runs import take
 
@@ -30,7 +30,7 @@ def make_mix(folder, counts=COUNTS, stage=lambda source: source, **options):
 @contextmanager
 def serving(mix, *, token="", port=0, lanes=16, streams=16, memory=10**9, tag="", **caps):
     """Yields the URL."""
-    server = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), bearer(token), tag=tag)
+    server = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), token or user_token(), tag=tag)
     context = server.listening("127.0.0.1", port)
     loop = asyncio.new_event_loop()
     url = loop.run_until_complete(context.__aenter__())
@@ -111,6 +111,7 @@ def port_of(url):
 
 @contextmanager
 def opened(url, path, body=None, **headers):
+    headers = {"Authorization": f"Bearer {user_token()}"} | headers
     with closing(HTTPConnection("127.0.0.1", port_of(url), timeout=60)) as connection:
         connection.request("GET" if body is None else "POST", path, body, headers)
         with connection.getresponse() as response:

@@ -1,4 +1,4 @@
-"""The mixes behind the stored cursors. Their ids rest on the code of these functions, so it must not change."""
+"""The mixes behind the stored cursors. They must stay as they are."""
 
 from pathlib import Path
 

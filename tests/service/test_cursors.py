@@ -1,7 +1,6 @@
 import base64
 import json
 import random
-import sys
 import zlib
 from functools import partial
 from itertools import product
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from streammix import Mix, Shards
 from streammix.errors import ConfigError, StateError
 from streammix.mix import supply_of
 from streammix.plan.blueprint import Topology
@@ -20,7 +20,7 @@ from streammix.plan.resuming import resume
 from streammix.plan.state import load_state
 from streammix.service.admission import Admission
 from streammix.service.outlet import outlet
-from streammix.service.protocol import CursorWriter, Identity, Start
+from streammix.service.protocol import CursorWriter, Start
 from tests.service import stored_mixes
 from tests.service.kinds import KINDS, mix_of
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
@@ -28,7 +28,7 @@ from tests.support.runs import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
-IDENTITY = Identity("id", "id")
+MIX_ID = "id"
 STORED = {
     name: case
     for version in (1, 2)
@@ -38,11 +38,32 @@ STORED = {
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_cursor_goes_on_when_it_is_sent_unchanged(name):
-    if name.startswith("users_") and sys.version_info[:2] != (3, 11):
-        pytest.skip("the id of a user's function rests on the interpreter's bytecode")
     with serving(getattr(stored_mixes, name)()) as url:
         tar = ask(url, "/v1/stream?batches=1", STORED[name]["cursor"].encode())[1]
     assert [member for member, _ in members(tar)] == STORED[name]["next_members"]
+
+
+def test_a_stored_cursor_of_other_data_or_another_recipe_is_refused():
+    cursor = STORED["digits"]["cursor"].encode()
+    written, printed = Shards(stored_mixes.DIGITS / "handwritten", index=False), Shards(stored_mixes.DIGITS / "printed")
+    for other, counts, seed, message in [
+        (Shards(stored_mixes.DIGITS / "held-out"), [4, 2], 0, "not the data"),
+        (printed, [4, 2], 1, "seed=0"),
+        (printed, [3, 3], 0, "other counts"),
+    ]:
+        mix = Mix({"written": written, "printed": other}, counts, seed=seed, steps_per_epoch=100, buffer="1MB")
+        with pytest.raises(StateError, match=message):
+            Admission(supply_of(mix).blueprint, MIX_ID, 16).admit({}, cursor)
+
+
+def test_a_stream_from_a_stored_cursor_gives_cursors_with_the_present_id():
+    stored = STORED["digits"]["cursor"].encode()
+    with serving(stored_mixes.digits(), tag="a") as url, serving(stored_mixes.digits(), tag="b") as other:
+        [cursor] = cursors_in(ask(url, "/v1/stream?batches=1", stored)[1])
+        assert [ask(one, "/v1/stream?batches=1", cursor)[0] for one in (url, other)] == [200, 409]
+        status, message = ask(url, "/v1/batches?batches=1", stored)  # as only an earlier RemoteMix asks
+    assert status == 400
+    assert "Upgrade streammix" in message
 
 
 def packed(plain):
@@ -54,7 +75,7 @@ def test_a_damaged_cursor_is_refused(url):
     _, plan, position = cursor.split(b".")
     for body, status, message in [
         (b"", 400, "does not begin a cursor"),
-        (b"3" + cursor[1:], 400, "has format 3"),
+        (b"4" + cursor[1:], 400, "has format 4"),
         (cursor[:-5], 400, "damaged"),
         (cursor.replace(plan[40:44], b"AAAA"), 400, "damaged"),
         (b"1.%b.%b" % (packed(b" " * 50_000_000), position), 400, "expands to over"),
@@ -81,18 +102,18 @@ def redealt(make):
 
 
 def plain_of(state):
-    parts = CursorWriter(Start(IDENTITY, state)).first.split(b".")[1:]
+    parts = CursorWriter(Start(MIX_ID, state)).first.split(b".")[1:]
     plan, position = (json.loads(zlib.decompress(base64.urlsafe_b64decode(part + b"=="))) for part in parts)
     return {"plan": plan, "position": position}
 
 
 def cursor_of(plain):
-    return b"2.%b.%b" % tuple(packed(json.dumps(part).encode()) for part in plain.values())
+    return b"3.%b.%b" % tuple(packed(json.dumps(part).encode()) for part in plain.values())
 
 
 def admit(mix, plain):
     cursor = cursor_of(plain)
-    return Admission(supply_of(mix).blueprint, IDENTITY, 16).admit({}, cursor)
+    return Admission(supply_of(mix).blueprint, MIX_ID, 16).admit({}, cursor)
 
 
 def numbers_in(value):
@@ -138,7 +159,7 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
     stretches, slicing = source["shares"]["0"][1], source["layout"]["slicing"]
     pieces = stretches[0][0]
     with serving(make()) as url:
-        plain["plan"]["id"] = json.loads(ask(url, "/v1/mix")[1])["id"]
+        plain["plan"]["mix"] = json.loads(ask(url, "/v1/mix")[1])["id"]
         assert ask(url, "/v1/batches?batches=1", cursor_of(plain))[0] == 200
         for holder, key, value, message in [
             (at, -1, [0, *bits(2**23, 1)], "cannot have given"),

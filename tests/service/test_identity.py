@@ -1,3 +1,4 @@
+import inspect
 import logging
 import operator
 import os
@@ -7,19 +8,22 @@ import subprocess
 import sys
 from functools import lru_cache, partial
 from types import SimpleNamespace
+from typing import Self
 
 import numpy as np
 import pytest
 import torch
 
-from streammix import Mix, Schedule, Shards
+from streammix import IndexedShards, Limits, Mix, Schedule, Shards, Stream
 from streammix.mix import supply_of
 from streammix.service.identity import identity_of
+from streammix.service.traits import digest_of
+from tests.service import stored_mixes
 from tests.service.serving import make_mix
 
 
 def id_of(folder, stage=lambda source: source, tag=""):
-    return identity_of(supply_of(make_mix(folder, stage=stage)), tag).id
+    return identity_of(supply_of(make_mix(folder, stage=stage)), tag)
 
 
 def defined(code, name="f", **values):
@@ -61,6 +65,11 @@ VARIED = {
     "key": lambda n: lambda s: s.group_by(lambda one: len(one) + n),
     "pool": lambda n: lambda s: s.group_by(len, pool=[None, 4096][n]),
     "rule": lambda n: lambda s: [s.sort_by, s.group_by][n](len),
+    "to_tuple": lambda n: lambda s: s.to_tuple("ab"[n]),
+    "generator": lambda n: lambda s: s.decode(only=iter(["ab"[n]])),
+    "joined source's stage": lambda n: lambda s: s.join(s.decode(only="ab"[n])),
+    "missing": lambda n: lambda s: s.join(s, missing=["keep", "raise"][n]),
+    "held source": lambda n: lambda s: holding(s.decode(only="ab"[n]))(s),
     "rename": lambda n: lambda s: s.rename(**{"ab"[n]: "txt"}),
     "map_dict": lambda n: lambda s: s.map_dict(txt=[bytes.upper, bytes.lower][n]),
     "on_error": lambda n: lambda s: s.map(dict, on_error=[None, "skip"][n]),
@@ -92,8 +101,9 @@ def test_the_id_follows_each_argument(folder, name):
 
 
 def test_the_id_follows_the_tag_and_the_sources_options(folder):
-    options = [{}, {"shuffle": False}, {"on_error": "skip"}, {"fields": "txt"}]
-    ids = [identity_of(supply_of(Mix([Shards(folder / "a", **one)], [1]))).id for one in options]
+    options = [{}, {"shuffle": False}, {"on_error": "skip"}, {"fields": "txt"}, {"fields": "cls"}]
+    options += [{"index": False}, {"limits": Limits(image_pixels=9)}]
+    ids = [identity_of(supply_of(Mix([Shards(folder / "a", **one)], [1], steps_per_epoch=9))) for one in options]
     ids += id_of(folder), id_of(folder, tag="v1"), id_of(folder, tag="v2")
     assert len(set(ids)) == len(ids)
 
@@ -109,7 +119,46 @@ def test_the_id_follows_the_rule_for_a_batch(folder):
         *(weights | {"weights": Schedule(entries, ramp=ramp)} for ramp in (False, True)),
     ]
     mixes = [make_mix(folder, None, lambda source: source.sort_by(len), **one) for one in options]
-    assert len({identity_of(supply_of(mix)).id for mix in mixes}) == len(options)
+    assert len({identity_of(supply_of(mix)) for mix in mixes}) == len(options)
+
+
+@pytest.mark.parametrize("kind", [Shards, IndexedShards, Stream])
+def test_every_stage_is_recorded_for_the_id(kind):
+    methods = {name: one for name, one in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")}
+    stages = {name: one for name, one in methods.items() if inspect.signature(one).return_annotation is Self}
+    assert "map" in stages
+    assert [name for name, one in stages.items() if not hasattr(one, "__wrapped__")] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("digits", "c7d66935cc2e1f41"), ("built_in_stages", "eacac37fe4e767c7"), ("without_padding", "b8c1b962c5f273e6")],
+)
+def test_an_id_never_changes_since_stored_cursors_hold_it(name, stored):
+    assert identity_of(supply_of(getattr(stored_mixes, name)())) == stored
+
+
+def test_our_internal_names_do_not_count():
+    def internal(module, kind, field, value):
+        code = f"class {kind}:\n def __init__(self): self.{field} = {value}\ndef make_{kind}(): pass"
+        exec(code, scope := {"__name__": module})
+        return digest_of([scope[kind](), scope[kind], scope[f"make_{kind}"]])
+
+    assert internal("streammix.a", "A", "x", 1) == internal("streammix.b.c", "B", "y", 1)
+    assert internal("streammix.a", "A", "x", 1) != internal("streammix.a", "A", "x", 2)
+    assert internal("recipe", "A", "x", 1) != internal("recipe", "B", "x", 1)
+
+
+@pytest.mark.slow
+def test_the_id_follows_a_compiled_tokenizers_vocabulary(folder):
+    from tokenizers import Tokenizer, models
+
+    def id_with(words):
+        return id_of(
+            folder, holding(Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "a")).encode)
+        )
+
+    assert id_with("abcdef") == id_with("abcdef") != id_with("abcdfe")
 
 
 def test_the_id_leaves_out_what_replicas_may_differ_in(folder, tmp_path):

@@ -289,9 +289,17 @@ def test_another_kind_of_server_is_told_apart(tmp_path):
     (tmp_path / "site/v1").mkdir(parents=True)
     (tmp_path / "site/v1/mix").write_text("<html>")
     (tmp_path / "later/v1").mkdir(parents=True)
-    (tmp_path / "later/v1/mix").write_text('{"format": 3}')
+    (tmp_path / "later/v1/mix").write_text('{"format": 4}')
+    (tmp_path / "earlier/v1").mkdir(parents=True)
+    (tmp_path / "earlier/v1/mix").write_text('{"format": 2}')
+    messages = {
+        "none": "status 404",
+        "site": "does not describe a mix",
+        "later": "format 4.* Upgrade streammix here",
+        "earlier": "format 2.* Upgrade streammix on the server",
+    }
     with Bucket(tmp_path) as bucket:
-        for path, message in {"none": "status 404", "site": "does not describe a mix", "later": "format 3"}.items():
+        for path, message in messages.items():
             with pytest.raises(StorageError, match=message):
                 RemoteMix(f"{bucket.url}/{path}/")
 

@@ -117,12 +117,12 @@ def test_a_bad_sample_is_not_tried_at_other_replicas(folder):
         assert (caught.value.source, caught.value.key, metric(second, "batches_total")) == ("a", bad, 0)
 
 
-def test_a_replica_with_another_id_is_named_and_not_used(folder, url, caplog):
+def test_replicas_of_different_mixes_are_refused_and_one_that_changes_is_left(folder, url, caplog):
     local = make_mix(folder)
     with serving(local, tag="v2") as tagged, serving(local) as twin:
         for urls in [url, tagged], [tagged, url, twin]:
-            with pytest.warns(UserWarning, match=f"replica {tagged} is not used: it has another mix"):
-                assert tagged not in repr(RemoteMix(urls))
+            with pytest.raises(ConfigError, match=f"must serve the same mix.*{tagged} has '"):
+                RemoteMix(urls)
     with serving(local) as swapped:
         mix = remote([swapped, url])
     with serving(make_mix(folder, seed=1), port=port_of(swapped)):

@@ -7,6 +7,7 @@ import pytest
 
 from streammix import Loader, Mix, RemoteMix, Shards
 from streammix.cli import main
+from streammix.service.access import user_token, user_token_file
 from tests.service.serving import metric, opened, port_of, serve_command
 from tests.support.runs import take
 
@@ -39,7 +40,10 @@ def test_sigkill_and_a_restart_within_an_epoch_change_no_batch(folder, tmp_path)
             assert second.wait(60) == 0
             with pytest.raises((IncompleteRead, ConnectionError)):
                 unfinished.read()
-        assert "Traceback" not in second.stderr.read()
+        printed = second.stderr.read()
+        assert "Traceback" not in printed
+        assert str(user_token_file()) in printed
+        assert user_token() not in printed
     with Loader(local["mix"], num_workers=2) as unbroken:
         assert got == take(unbroken, len(got))
 

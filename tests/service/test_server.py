@@ -16,6 +16,7 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from streammix import Loader, Mix, RemoteMix, Schedule, Shards, Stream
 from streammix.errors import ConfigError, SampleError, StorageError
+from streammix.service.access import user_token
 from tests.service.serving import ask, cursors_in, make_mix, members, metric, opened, port_of, serving
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes
@@ -51,7 +52,8 @@ def test_a_key_on_the_wire_is_never_a_path(tmp_path):
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("tar")), reason="needs curl and tar")
 def test_curl_and_tar_list_a_stream_that_shards_can_read_too(url, tmp_path):
     saved = tmp_path / "lane.tar"
-    subprocess.run(["curl", "-sSf", "--noproxy", "*", "-o", saved, f"{url}/v1/stream?batches=2"], check=True)
+    curl = ["curl", "-sSf", "--noproxy", "*", "-K", "-", "-o", saved, f"{url}/v1/stream?batches=2"]
+    subprocess.run(curl, input=f"oauth2-bearer = {user_token()}\n", text=True, check=True)
     names = subprocess.run(["tar", "tf", saved], capture_output=True, text=True, check=True).stdout.split()
     assert sum(name.endswith(".mix_source") for name in names) == len(list(Shards(saved))) == 16
     assert names[-1] == "__cursor__/000000001"
@@ -63,7 +65,7 @@ def test_a_batch_far_larger_than_the_sockets_buffer_arrives_whole_over_either_ht
     with serving(Mix([Shards(tmp_path / "0.tar")], [len(written)])) as url:
         chunked = ask(url, "/v1/stream?batches=1")[1]
         with socket.create_connection(("127.0.0.1", port_of(url)), 60) as old, old.makefile("rb") as answer:
-            old.sendall(b"GET /v1/stream?batches=1 HTTP/1.0\r\nHost: localhost\r\n\r\n")
+            old.sendall(f"GET /v1/stream?batches=1 HTTP/1.0\r\nAuthorization: Bearer {user_token()}\r\n\r\n".encode())
             plain = answer.read().partition(b"\r\n\r\n")[2]
     for tar in chunked, plain:
         assert {sample["__key__"][-4:]: sample["bin"] for sample in read_with_webdataset(tar)} == written
@@ -81,7 +83,7 @@ def test_a_cursor_goes_on_by_get_and_by_post(url):
 def test_the_mix_is_described_without_its_paths(folder, url):
     text = ask(url, "/v1/mix")[1].decode()
     described = json.loads(text)
-    assert (described["format"], described["steps_per_epoch"]) == (1, 10)
+    assert (described["format"], described["steps_per_epoch"]) == (3, 10)
     assert described["counts"] == {"0": {"a": 5, "b": 3}}
     assert folder.name not in text
 
@@ -136,11 +138,6 @@ def test_a_token_guards_all_but_the_health_check(folder, monkeypatch):
         mix = RemoteMix(url)
         assert len(next(iter(mix))["txt"]) == 8
         assert "dummy" not in repr(vars(mix))
-
-
-def test_without_a_token_only_loopback_names_are_answered(url):
-    assert ask(url, "/v1/mix", Host="other.invalid")[0] == 403
-    assert ask(url, "/v1/mix", Host="localhost:1")[0] == ask(url, "/v1/mix", Host="[::1]:1")[0] == 200
 
 
 @pytest.mark.parametrize("caps", [{"streams": 2}, {"memory": 10_000_000}])
