@@ -9,6 +9,7 @@ from xopen import xopen
 
 from streammix.errors import ShardError, StreamMixError
 from streammix.formats.protocol import Advance
+from streammix.formats.streams import Streams
 from streammix.storage.faults import describe
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store
@@ -70,7 +71,11 @@ class Expanded:
     def _open(self) -> tuple[Any, bool]:
         stored = io.BufferedReader(_Ranges(self.store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
         magic: Any = _MAGIC.match(stored.peek())
-        return xopen(stored, "rb", threads=0, format=magic.lastgroup) if magic else stored, bool(magic)
+        if not magic:
+            return stored, False
+        if magic.lastgroup in ("xz", "bz2"):
+            return Streams(stored, magic.lastgroup), True
+        return xopen(stored, "rb", threads=0, format=magic.lastgroup), True
 
     def read(self, size: int) -> bytes:
         """Fewer than `size` bytes only at the end."""

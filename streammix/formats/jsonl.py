@@ -13,6 +13,7 @@ from streammix.errors import ShardError
 from streammix.formats.bytewise import ByteFormat
 from streammix.formats.expanding import Damage, Expanded, decompressor_bytes
 from streammix.formats.impostors import impostor
+from streammix.formats.json_limits import MOST_BYTES_PER_CHARACTER, MOST_DEPTH, is_too_deep, takes_more_than
 from streammix.formats.protocol import Bench, Block, Found, Part, Probe, Problem, Sample, digest_of
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
 from streammix.settings import Limits
@@ -23,9 +24,11 @@ _HEAD = 512
 _PROBED_CHUNK, _PROBED_ROWS, _PROBED_BYTES = 64 << 10, 4, 2 << 20
 _LARGEST_STEP = 8 << 20
 _LONGEST_LINE = 256_000_000  # unless member_bytes is set: only reading a line tells its length
+_MOST_GROWTH = 4  # a line's values may take this many times the limit on its length
 _USUAL_LIMIT = Limits().member_bytes
-_OURS = frozenset(("__key__", "__place__", "__url__"))
+_OURS = frozenset(("__key__", "__place__", "__url__", FLAW))
 _NUMBERS = frozenset((int, float))
+_TOO_DEEP = f"is nested more than {MOST_DEPTH} deep. Flatten it, or leave that column out of columns="
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{(?P<ends>\r?\n)?")
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -119,12 +122,14 @@ class JsonLines(ByteFormat):
         """`data` lies at `start`, and ends with a line or with the file."""
         found, stop = Found([], [], []), start + len(data)
         url, prefix, columns, lines = file.shown, self.prefix(file), self.columns, data.split(b"\n")
-        longest, end, label, usual = _longest(store.limits), start, self.label, self._first and self._first[1] | _OURS
+        end, label, usual = start, self.label, self._first and self._first[1] | _OURS
+        surely_fits = _longest(store.limits) * _MOST_GROWTH // MOST_BYTES_PER_CHARACTER
         from_folders = self.partition_columns(file)
         for line in lines:
             start, end = end, end + len(line) + 1
-            if len(line) > longest:
+            if len(line) > surely_fits:
                 _refuse_long(file, store.limits, start, len(line))
+                _refuse_expanding(file, store.limits, start, line)
             try:
                 row: Any = _decode(line)
             except (ValueError, msgspec.DecodeError, RecursionError):
@@ -137,14 +142,20 @@ class JsonLines(ByteFormat):
                 try:
                     row = {name: row[name] for name in columns} if columns else row
                 except KeyError:
-                    row = {FLAW: f"{lacking(columns or (), row)}. Leave that out of columns="}
+                    row = {FLAW: row.get(FLAW) or f"{lacking(columns or (), row)}. Leave that out of columns="}
                 if usual and not usual.issuperset(row) and (difference := self._difference(store, file)):
                     row = {FLAW: difference}
                 if from_folders:
                     row = row | from_folders | row  # the file's own columns come first, and keep their values
+                is_nested = False
                 for name, value in row.items():
-                    if type(value) is list and value and _NUMBERS.issuperset(map(type, value)):
+                    kind = type(value)
+                    if kind is list and value and _NUMBERS.issuperset(map(type, value)):
                         row[name] = _as_array(value)
+                    elif kind is list or kind is dict:
+                        is_nested = True
+                if is_nested and len(line) > 2 * MOST_DEPTH and is_too_deep(row):
+                    row = {FLAW: _TOO_DEEP}
                 row[label], row["__url__"] = f"{prefix}{start}", url
             found.entries.append(row)
             found.starts.append(start)
@@ -181,7 +192,12 @@ def _odd_line(line: bytes, whose: str, start: int) -> Sample | Problem | None:
         if type(row := json.loads(text)) is dict:
             return row
         why = "it is not an object"
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        # How deep a parser gets depends on the caller's stack, which must not decide whether a line counts as a row.
+        if text.rstrip().endswith("}"):
+            return {FLAW: _TOO_DEEP}
+        why = "it is not an object"
+    except ValueError as error:
         why = f"{error.msg}, at character {error.pos:,}" if isinstance(error, json.JSONDecodeError) else f"{error}"
     return Problem(f"{whose} a bad line at byte {start:,} ({printable(why):.200}). Mend that line")
 
@@ -201,4 +217,14 @@ def _refuse_long(file: File, limits: Limits, start: int, size: int) -> None:
         raise ShardError(
             f"{printable(file.shown)} has a line at byte {start:,} that is over the limit of {most:,} bytes. If that "
             "is right, raise Limits(member_bytes=...)."
+        )
+
+
+def _refuse_expanding(file: File, limits: Limits, start: int, line: bytes) -> None:
+    most = _MOST_GROWTH * _longest(limits)
+    if takes_more_than(line, most):
+        raise ShardError(
+            f"{printable(file.shown)} has a line at byte {start:,} with so many values that they would take over "
+            f"{most:,} bytes of memory, {_MOST_GROWTH} times the limit on a line. If that is right, raise "
+            "Limits(member_bytes=...)."
         )

@@ -1,14 +1,21 @@
 """JSON Lines as people save and damage them."""
 
+import bz2
 import gzip
 import json
+import lzma
 import math
 
 import pytest
 from xopen import xopen
 
-from streammix import Shards
-from streammix.errors import ShardError
+from streammix import Limits, Loader, Mix, Shards
+from streammix.errors import ShardError, StreamMixError
+
+try:
+    from compression import zstd
+except ImportError:
+    from backports import zstd
 
 ROWS = [{"n": n, "text": "é\u2028\x85\r\n" * (n % 9)} for n in range(120)]
 LINES = [json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in ROWS]
@@ -94,3 +101,52 @@ def test_a_compressed_file_without_rows_is_passed_over(tmp_path):
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(b""))
     (tmp_path / "b.json.gz").write_bytes(gzip.compress(CLEAN))
     assert [len(list(Shards(tmp_path, index=index))) for index in (True, False)] == [120, 120]
+
+
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
+
+
+@pytest.mark.parametrize("format", ["gz", "bz2", "xz"])
+@pytest.mark.parametrize("padding", [4, 20_000])
+def test_zeros_may_pad_each_stream(read, format, padding):
+    assert read((COMPRESSORS[format](CLEAN) + bytes(padding)) * 3) == ROWS * 3
+
+
+@pytest.mark.parametrize("format", COMPRESSORS)
+def test_a_later_stream_that_is_damaged_or_cut_at_its_start_is_an_error(read, format):
+    stream = COMPRESSORS[format](CLEAN)
+    for later in b"?" + stream[1:], stream[:10] + b"?" * 40 + stream[50:], stream[:1], stream[:3], stream[:20]:
+        with pytest.raises(ShardError, match="is cut short or damaged"):
+            read(stream + later)
+
+
+@pytest.mark.parametrize("item", [b"{}", b"[[[]]]", b'{"a":0}', b"0.5"])
+def test_a_line_of_many_small_values_is_refused_until_the_limit_is_raised(read, item):
+    line = b'{"t": [' + b",".join([item] * 20_000) + b"]}"
+    with pytest.raises(ShardError, match=r"a\.jsonl has a line at byte 0 with so many values.*member_bytes"):
+        read(line, limits=Limits(member_bytes=len(line) + 1))
+    assert len(read(line, limits=Limits(member_bytes="10MB"))[0]["t"]) == 20_000
+
+
+def test_brackets_within_text_are_not_taken_for_values(read):
+    row = {"path": "c:\\", "code": '{"a": [], "b": {}}, ' * 60_000}
+    line = json.dumps(row).encode()
+    assert read(line, limits=Limits(member_bytes=len(line) + 1)) == [row]
+
+
+@pytest.mark.parametrize("depth", [129, 900, 50_000])
+@pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"a":', b"}")])
+def test_a_row_that_is_nested_too_deep_is_named_or_skipped(read, depth, opening, closing):
+    data = CLEAN + b'{"n": 0, "text": ' + opening * depth + b"null" + closing * depth + b"}\n"
+    with pytest.raises(StreamMixError, match=rf"a\.jsonl:{len(CLEAN)}.* nested more than 128 deep"):
+        read(data)
+    assert read(data, on_error="skip") == ROWS
+
+
+def test_the_deepest_row_that_is_read_passes_through_collation_and_a_worker(tmp_path):
+    (tmp_path / "a.jsonl").write_text(('{"a":' * 128 + '"x"' + "}" * 128 + "\n") * 2)
+    with Loader(Mix([Shards(tmp_path)], [2]), num_workers=1) as loader:
+        [value] = loader
+    for _ in range(128):
+        value = value["a"]
+    assert value == ["x", "x"]

@@ -13,6 +13,7 @@ import numpy as np
 from streammix.errors import ConfigError
 from streammix.formats.expanding import Damage
 from streammix.formats.impostors import impostor
+from streammix.formats.parquet.kinds import Kind, kind_of
 from streammix.formats.rows import ROW_BYTES
 from streammix.storage.faults import describe
 from streammix.storage.files import File
@@ -23,6 +24,8 @@ _LARGEST = 256 << 20
 _KEPT_BYTES = 16 << 20  # as they are stored
 _LEAST_SECTION = 1 << 20
 _LOCKS = 256
+_SIGNATURE_BYTES = 28  # follow a footer that is readable although columns are encrypted
+_ENCRYPTED = Damage(0, "is encrypted Parquet", "Write it again without encryption")
 
 
 def parquet_module() -> Any:
@@ -40,7 +43,8 @@ class Footer:
         self.schema = self.metadata.schema.to_arrow_schema()
         groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
         counts = np.array([group.num_rows for group in groups], np.int64)
-        if (counts < 0).any() or counts.sum() != self.metadata.num_rows or counts.sum() > 2**40:
+        adds_up = self.metadata.num_rows in (counts.sum(), 0)  # early parquet-rs left the total at 0
+        if (counts < 0).any() or not adds_up or counts.sum() > 2**40:
             raise ValueError("its row groups do not add up")
         self.firsts = np.append(0, np.cumsum(counts))  # each row group's first row, then the total
         self.rows = int(self.firsts[-1])
@@ -48,14 +52,26 @@ class Footer:
         self.widths = ROW_BYTES + np.array([max(0, group.total_byte_size) for group in groups]) // np.maximum(1, counts)
         self.offsets = np.append(0, np.cumsum(counts * self.widths)).astype(np.int64)
 
+    @property
+    def has_encrypted_columns(self) -> bool:
+        """pyarrow aborts the process when it is asked about such a column."""
+        return bool(self.size - 8 - self.metadata.serialized_size == _SIGNATURE_BYTES)
+
     @cached_property
     def owners(self) -> list[str]:
         """For each stored column, the column of the rows that it is part of."""
         return [field.name for field in self.schema for _ in range(_leaves(field.type))]
 
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        return {field.name: kind_of(field.type) for field in self.schema}
+
+    def leaves(self, columns: Sequence[str] | None) -> list[int]:
+        """The stored columns that these consist of. By number, since pyarrow takes a dot in a name for a path."""
+        return [at for at, owner in enumerate(self.owners) if not columns or owner in columns]
+
     def chunks(self, group: int, columns: Sequence[str] | None) -> Iterator[Any]:
-        stored = self.metadata.row_group(group)
-        return (stored.column(at) for at, owner in enumerate(self.owners) if not columns or owner in columns)
+        return map(self.metadata.row_group(group).column, self.leaves(columns))
 
     @cached_property
     def edges(self) -> Any:
@@ -116,7 +132,7 @@ def _fetch(store: Store, file: File) -> Footer | Damage:
     tail = store.read(file, max(0, file.size - _USUAL_BYTES), file.size)
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if tail.endswith(b"PARE"):
-        return Damage(0, "is encrypted Parquet", "Write it again without encryption")
+        return _ENCRYPTED
     if not tail.endswith(b"PAR1") or size + 4 > file.size:
         cut = Damage(file.size, f"ends at byte {file.size:,} without Parquet's footer, so it is cut short or damaged")
         return impostor(store.read(file, 0, 512), "Parquet") or cut
@@ -124,8 +140,11 @@ def _fetch(store: Store, file: File) -> Footer | Damage:
         return Damage(0, f"has a footer of {size:,} bytes, over {_LARGEST:,}", "Write it with larger row groups")
     stored = store.read(file, file.size - size, file.size - len(tail)) + tail[-size:]
     try:
-        return Footer(stored, file.size)
+        footer = Footer(stored, file.size)
     except MemoryError:
         raise
     except Exception as error:  # pyarrow has many classes
         return Damage(file.size - size, f"has a damaged footer at byte {file.size - size:,} ({describe(error)})")
+    if footer.has_encrypted_columns:
+        return _ENCRYPTED
+    return footer

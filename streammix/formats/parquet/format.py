@@ -12,6 +12,8 @@ import numpy as np
 from streammix.formats.expanding import Damage
 from streammix.formats.parquet.footer import Footer, Footers
 from streammix.formats.parquet.groups import RowReader
+from streammix.formats.parquet.kinds import Kind, are_alike
+from streammix.formats.parquet.sizes import list_bytes
 from streammix.formats.protocol import (
     Advance,
     Bench,
@@ -38,7 +40,6 @@ _SCAN_CHUNK = 4 << 20
 _PAGE_ROWS, _PAGE_BYTES = 1024, 1 << 20  # pyarrow ends a page at this size, but looks only once in so many values
 _GROUPS_PROBED = 16
 _LONGEST_STATISTIC = 4096
-_KINDS = {"number": "u?int|float|double|half", "text": "(large_)?string", "bytes": ".*binary", "list": r"\w*list"}
 
 
 class Parquet(ShardFormat):
@@ -52,7 +53,7 @@ class Parquet(ShardFormat):
         super().__init__(*arguments, **options)
         self._footers = Footers()
         self._weighed: tuple[File, int, Numbers] | None = None  # the latest row group, and where its rows start
-        self._first: tuple[str, dict[str, str]] | None = None  # a file and its columns, which the others must have
+        self._first: tuple[str, dict[str, Kind]] | None = None  # a file and its columns, which the others must have
 
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
         """From the footers."""
@@ -62,6 +63,10 @@ class Parquet(ShardFormat):
         sound = [(file, footer) for file, footer in checked if isinstance(footer, Footer) and footer.rows]
         digest = digest_of(*(b"%d " % footer.mark for _, footer in sound))
         if not sound:
+            # Later files must still be compared with the same one in every worker.
+            for file, footer in checked:
+                if isinstance(footer, Footer) and self._kinds(footer) and not self._first:
+                    self._first = file.shown, dict.fromkeys(self._kinds(footer), "null")
             return Probe(4096, False, digest, problems, False, section=max(1, *(file.size for file in files)))
         rows, size = sum(footer.rows for _, footer in sound), sum(file.size for file, _ in sound)
         memory = sum(footer.rows * self._row_bytes(store, file, footer) for file, footer in sound)
@@ -148,16 +153,21 @@ class Parquet(ShardFormat):
         """Or why the file's rows are not like the others. The probe comes first, so all compare with the same."""
         if isinstance(footer := self._footers.get(store, file), Damage):
             return footer
+        if not footer.rows:  # writers often give such a file no columns, or guess their types
+            return footer
         if why := lacking(self.columns or (), [*footer.schema.names, *self.partition_columns(file)]):
             return Damage(0, why, "Leave that out of columns=")
-        kinds = {one.name: _kind(one.type) for one in footer.schema if not self.columns or one.name in self.columns}
+        kinds = self._kinds(footer)
         if sum(name in kinds for name in footer.schema.names) > len(kinds):
             return Damage(0, f"has two columns of one name in {footer.schema.names[:50]}", "Name others in columns=")
         other, usual = self._first = self._first or (file.shown, kinds)
-        if kinds.keys() != usual.keys() or any(len({kinds[name], usual[name]} - {"null"}) > 1 for name in kinds):
+        if not are_alike(kinds, usual):
             remedy = "Name those that are alike in columns=, or make each kind a source of its own"
             return Damage(0, f"has the columns {kinds}, but {printable(other)} has {usual}", remedy)
         return footer
+
+    def _kinds(self, footer: Footer) -> dict[str, Kind]:
+        return {name: kind for name, kind in footer.kinds.items() if not self.columns or name in self.columns}
 
     def _row_bytes(self, store: Store, file: File, footer: Footer) -> int:
         """Of memory. A column of repeated values is far smaller as it is stored."""
@@ -187,11 +197,18 @@ class Parquet(ShardFormat):
         cuts = [low, *(row for row in footer.sections if low < row < high), high]
         return [self._stretch(bench, file, first, last) for first, last in pairwise(cuts) if first < last]
 
+    def _mean_width(self, footer: Footer, row: int) -> int:
+        """About the bytes of memory for each of the rows near this one."""
+        group = int(footer.firsts.searchsorted(row, "right")) - 1
+        rows = int(footer.firsts[group + 1] - footer.firsts[group])
+        in_lists = sum(list_bytes(chunk, rows) for chunk in footer.chunks(group, self.columns))
+        return max(int(footer.widths.max()), in_lists // rows)
+
     def _stretch(self, bench: Bench, file: File, first: int, stop: int) -> Iterator[Found]:
         footer = self._footer(bench.store, file)
         assert isinstance(footer, Footer)
         reader, told = RowReader(bench, file, footer, self.columns), ""
-        step = max(1, bench.chunk // (bench.typical or int(footer.widths.max())))
+        step = max(1, bench.chunk // (bench.typical or self._mean_width(footer, first)))
         for low in range(first, stop, step):
             numbers = np.arange(low, min(stop, low + step))
             entries: list[Any] = self.labelled(file, reader.take(numbers), numbers)
@@ -242,12 +259,6 @@ def _row_at(footer: Footer, size: int, byte: int, slack: int) -> int:
     fraction = (byte - edges[group]) / length
     first, stop = footer.firsts[group : group + 2].tolist()
     return int(first + (stop - first) * (round(fraction) if length <= 2 * slack else fraction))
-
-
-def _kind(stored: Any) -> str:
-    """Files may differ in a number's width and the like."""
-    text = str(stored.value_type if str(stored).startswith("dictionary") else stored)
-    return next((kind for kind, spelled in _KINDS.items() if re.match(spelled, text)), re.split(r"\W", text)[0])
 
 
 def _told(file: File, damage: Damage) -> str:

@@ -3,13 +3,15 @@
 import io
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from itertools import pairwise
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from streammix.errors import ShardError, StreamMixError
 from streammix.formats.parquet.footer import Footer, parquet_module, range_of
+from streammix.formats.parquet.sizes import list_bytes, may_repeat_long_values, text_bytes
+from streammix.formats.parquet.values import SharedTexts, values_of
 from streammix.formats.protocol import Bench, Sample
 from streammix.formats.rows import FLAW, weight_of
 from streammix.plan.order import Numbers
@@ -20,6 +22,11 @@ from streammix.storage.store import Store
 _LEAST_CHUNK = 256 << 10
 _LOOKUP_CHUNK = 8 << 20
 _MOST_ROWS = 4096  # that are decoded at once
+_MOST_REPEATED_BYTES = 16 << 20  # and the same for what they take from dictionaries
+_MOST_REFERENCES = 1 << 16  # to a dictionary, that are measured at once
+_REPEATS_GROWTH = 4  # text that is decoded to this many times its stored size has repeats
+_LEAST_LONG_ROW = 256  # bytes
+_MOST_LIST_GROWTH = 10_000  # of a whole row group. Beyond it, the mean size of its rows is not trusted
 
 
 class _Stored(io.RawIOBase):
@@ -55,6 +62,9 @@ class _Stored(io.RawIOBase):
     def read(self, size: int = -1) -> Any:
         start, stop = self._position, min(self._file.size, self._position + size)
         self._position = stop
+        return self.read_range(start, stop)
+
+    def read_range(self, start: int, stop: int) -> bytes:
         for at, data in self._ahead:
             if at <= start and stop <= at + len(data):
                 return data[start - at : stop - at]
@@ -77,6 +87,9 @@ class RowReader:
         self._batch: Any = None
         self._flaw = ""
         self._may_be_large = False
+        self._text_widths: dict[str, float] = {}  # by column that has text or bytes: a row's stored bytes
+        self._repeating: set[str] = set()  # those of them that have long values again and again
+        self._texts = SharedTexts()
 
     def take(self, numbers: Numbers) -> list[Sample]:
         """The rows of these ascending numbers, none of which lies before an earlier call's."""
@@ -102,18 +115,56 @@ class RowReader:
             small = sum(stop - start for start, stop in ranges) <= 4 * self._chunk
             self._stored.fetch_ahead(ranges if small else list(map(range_of, chunks)), 4 * self._chunk)
         self._group, self._stop, self._flaw, self._batch = group, int(footer.firsts[group]), "", None
-        size, count = sum(chunk.total_uncompressed_size for chunk in chunks), footer.firsts[group + 1] - self._stop
-        self._may_be_large = size > self._bench.store.limits.member_bytes
-        self._refuse_over(size // count, self._stop)
-        rows = min(_MOST_ROWS, self._chunk // max(1, size // count, self._bench.typical))
-        self._batches = self._decoded(max(1, int(rows)), max(64 << 10, 2 * self._chunk // max(2, len(chunks))))
+        count = int(footer.firsts[group + 1]) - self._stop
+        size = self._checked_size(chunks, count)
+        rows = max(1, min(_MOST_ROWS, self._chunk // max(1, size // count, self._bench.typical)))
+        leaves = footer.leaves(self._columns)
+        buffer = max(64 << 10, 2 * self._chunk // max(2, len(chunks)))
 
-    def _decoded(self, rows: int, buffer: int) -> Iterator[Any]:
-        options = {"buffer_size": buffer, "pre_buffer": False, "page_checksum_verification": True}
+        self._text_widths, self._repeating = {}, set()
+        repeated_bytes = 0  # in a row, at most
+        for leaf, chunk in zip(leaves, chunks, strict=True):
+            if chunk.physical_type != "BYTE_ARRAY":
+                continue
+            name = footer.owners[leaf]
+            self._text_widths[name] = self._text_widths.get(name, 0) + chunk.total_uncompressed_size / count
+            if may_repeat_long_values(chunk, rows / count, self._stored.read_range):
+                longest = self._longest_row(leaf, max(1, _MOST_REFERENCES * count // chunk.num_values), buffer)
+                repeated_bytes += longest
+                if longest >= _LEAST_LONG_ROW:
+                    self._repeating.add(name)
+        self._refuse_over(repeated_bytes, self._stop)
+        rows = max(1, min(rows, _MOST_REPEATED_BYTES // max(1, repeated_bytes)))
+        self._batches = self._decoded(leaves, rows, buffer)
+
+    def _checked_size(self, chunks: list[Any], count: int) -> int:
+        """Of the open row group, decoded. One whose rows are over the limit is refused before that is done."""
+        limit = self._bench.store.limits.member_bytes
+        size = sum(max(chunk.total_uncompressed_size, list_bytes(chunk, count)) for chunk in chunks)
+        self._may_be_large = size > limit
+        self._refuse_over(size // count, self._stop)
+        stored = sum(chunk.total_compressed_size for chunk in chunks)
+        if size > max(limit, _MOST_LIST_GROWTH * stored):
+            raise ShardError(
+                f"{printable(self._file.shown)} has a row group, number {self._group:,}, whose {stored:,} bytes expand "
+                f"to about {size:,}, so a row in it may be over the limit of {limit:,}. If that is right, raise "
+                "Limits(member_bytes=...), or write smaller row groups."
+            )
+        return int(size)
+
+    def _longest_row(self, leaf: int, rows: int, buffer: int) -> int:
+        """The most bytes that a row takes from this leaf's dictionary. Only the references to it are decoded."""
+        longest = 0
+        with suppress(Exception):  # damage is reported when the rows themselves are read
+            for batch in self._decoded([leaf], rows, buffer, read_dictionary=[leaf]):
+                longest = max(longest, int(text_bytes(batch.column(0)).max()))
+        if self._stored.fault:
+            raise self._stored.fault
+        return longest
+
+    def _decoded(self, leaves: list[int], rows: int, buffer: int, **options: Any) -> Iterator[Any]:
+        options |= {"buffer_size": buffer, "pre_buffer": False, "page_checksum_verification": True}
         reader = parquet_module().ParquetFile(self._stored, metadata=self._footer.metadata, **options).reader
-        owners, columns = self._footer.owners, self._columns
-        # By number, since pyarrow takes a dot in a name for a path.
-        leaves = [at for at, owner in enumerate(owners) if not columns or owner in columns]
         batches: Iterator[Any] = reader.iter_batches(rows, [self._group], leaves, use_threads=False)
         return batches
 
@@ -122,8 +173,11 @@ class RowReader:
             self._batch = None
             self._batch = next(self._batches)
             self._first, self._stop = self._stop, self._stop + len(self._batch)
-        except MemoryError:
-            raise
+        except MemoryError as error:
+            raise ShardError(
+                f"{printable(self._file.shown)} has rows at or after row {self._stop:,} that do not fit in memory "
+                f"({describe(error)}). Leave the large column out of columns=, or give the job more memory."
+            ) from None
         except Exception as error:  # pyarrow has many classes
             if self._stored.fault:
                 raise self._stored.fault from None
@@ -131,16 +185,14 @@ class RowReader:
 
     def _rows(self, numbers: Numbers) -> list[Sample]:
         places = numbers - self._first
-        adjoin = places[-1] - places[0] < len(places)
-        batch = self._batch.slice(int(places[0]), len(places)) if adjoin else self._batch.take(places)
         try:
             with self._bench.turn:
                 rows: list[Sample] = [{} for _ in places]
-                stored = batch.schema.names
+                stored = self._batch.schema.names
                 for name in self._columns or stored:
                     if name not in stored:  # a partition column
                         continue
-                    for row, value in zip(rows, _values(batch.column(name)), strict=True):
+                    for row, value in zip(rows, self._values(name, places), strict=True):
                         row[name] = value
         except (ValueError, OverflowError) as error:  # text that is not UTF-8; a date that Python has not
             if len(numbers) > 1:
@@ -150,6 +202,22 @@ class RowReader:
             self._refuse_over(weight_of(row), number)
         return rows
 
+    def _values(self, name: str, places: Numbers) -> list[Any]:
+        column = self._batch.column(name)
+        values = _values_at(column, places)
+        if name in self._repeating or self._has_repeats(name, column):
+            self._repeating.add(name)
+            return [self._texts.share(value) for value in values]
+        return values
+
+    def _has_repeats(self, name: str, column: Any) -> bool:
+        if name not in self._text_widths:
+            return False
+        if "dictionary<" in str(column.type):  # a categorical column stays encoded until its values are made
+            return True
+        width = column.get_total_buffer_size() / len(column)
+        return bool(width > max(_LEAST_LONG_ROW, _REPEATS_GROWTH * self._text_widths[name]))
+
     def _refuse_over(self, size: int, row: int) -> None:
         if size > (most := self._bench.store.limits.member_bytes):
             raise ShardError(
@@ -158,23 +226,13 @@ class RowReader:
             )
 
 
-def _values(column: Any) -> list[Any]:
-    """As pyarrow gives them, but a list of numbers as an array."""
-    from pyarrow import types
-
-    kind = column.type
-    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    if not is_list or not (types.is_integer(kind.value_type) or types.is_floating(kind.value_type)):
-        return list(column.to_pylist())
-    flat = column.flatten()
-    if column.null_count or flat.null_count:
-        return [one.as_py() if not one.is_valid or one.values.null_count else _array(one.values) for one in column]
-    numbers = _array(flat)
-    if types.is_fixed_size_list(kind):
-        return [row.copy() for row in numbers.reshape(len(column), kind.list_size)]
-    edges = np.asarray(column.offsets.to_pylist())
-    return [numbers[start:stop].copy() for start, stop in pairwise((edges - edges[0]).tolist())]
-
-
-def _array(numbers: Any) -> Any:
-    return np.array(numbers.to_numpy())
+def _values_at(column: Any, places: Numbers) -> list[Any]:
+    first, last = int(places[0]), int(places[-1])
+    span = column.slice(first, last + 1 - first)
+    if len(span) == len(places):
+        return values_of(span)
+    try:
+        return values_of(column.take(places))
+    except NotImplementedError:  # pyarrow has no `take` for view types
+        values = values_of(span)
+        return [values[place - first] for place in places.tolist()]

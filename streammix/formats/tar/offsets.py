@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from streammix.formats.protocol import Block, Offsets
 from streammix.formats.tar.headers import RECORD, OrdinaryHeaders
 from streammix.formats.tar.samples import alike_fields, next_key, split_names
+from streammix.formats.tar.walk import USUAL_PADDING
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ def _offsets_of(headers: OrdinaryHeaders, fetched: Fetched, largest: int) -> Off
         return None
     if last == len(keys):  # only the shard's end marker shows that the last sample is whole
         rest = np.asarray(chunk[ends[-1] - offset :])
-        if start + len(chunk) < file.size or len(rest) < RECORD or rest.any():
+        if start + len(chunk) < file.size or not RECORD <= len(rest) <= USUAL_PADDING or rest.any():
             return None
     width = next_key(keys, first) - first
     around = [key for side in (keys[:first], keys[last:]) for key, _ in groupby(side)]

@@ -11,7 +11,7 @@ from streammix.formats.expanding import Damage
 from streammix.formats.protocol import Found, Problem
 from streammix.formats.protocol import Sample as Sample
 from streammix.formats.tar.headers import Buffer, decode_name
-from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker
+from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker, ZeroedRange
 from streammix.settings import Limits
 from streammix.storage.files import printable
 
@@ -93,6 +93,8 @@ class SampleParser:
         count, cut = len(self.found.entries), self.walker.upcoming
         if cut and self._key is not None and split_names(cut + b"\0")[0][0] == self._key:
             self.found.entries[-1] = None
+        if isinstance(damage, ZeroedRange) and self._key is not None and _ends_in_zero(self.found.entries[-1]):
+            self.found.entries[-1] = None  # the zeros may have begun within it
         # The open sample may have lost its end, the next member its long name, and the next sample its start.
         self._doubted |= {count + 1, count + 2} | ({count - 1} if self._key is not None else set())
         self._key = None
@@ -223,6 +225,11 @@ class SampleParser:
                 )
             if len(seen) < room:
                 seen[key] = last = last if fields == last else fields
+
+
+def _ends_in_zero(sample: Any) -> bool:
+    last_member = next(reversed(sample.values()))
+    return bool(last_member[-1:] == b"\0")
 
 
 def split_names(names: bytes) -> tuple[list[str], list[str]]:

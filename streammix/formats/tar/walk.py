@@ -27,6 +27,10 @@ from streammix.settings import Limits
 from streammix.storage.files import printable
 
 _ZEROS = bytes(RECORD)
+# tar fills its last block with zeros, after an end marker of two records. A block has 20 records, unless `tar -b`
+# chose another number. Any number up to 128 is believed, and so is a larger round one if the zeros end with its block.
+USUAL_PADDING = (128 + 2) * RECORD
+_LARGE_BLOCKS = (200, 256, 500, 512, 1000, 1024, 2000, 2048, 4096, 8192)  # records
 _REGULAR = b"07\0"
 _UNREADABLE = {
     b"1": "is a hard link, which holds no data. Write the shard again with `tar --hard-dereference`",
@@ -53,6 +57,10 @@ class Upcoming(NamedTuple):
     """The next file's header has arrived, but not all of its payload."""
 
     name: bytes
+
+
+class ZeroedRange(Damage):
+    """Zeros where members should be, as a download into a preallocated file leaves when it is killed."""
 
 
 class Boundary:
@@ -109,8 +117,10 @@ class Walker:
         """What is wrong with the shard ending here, if anything."""
         rest = b"".join(self._held)
         size = self._base + len(rest)
-        if self._lost or (self._zeros and not any(rest)):
+        if self._lost:
             return None
+        if self._zeros and not any(rest):
+            return self._zeroed_range(self._base)
         if self.upcoming is not None:
             return Damage(size, f"ends inside member {printable(decode_name(self.upcoming))} at byte {size:,}")
         if not self._base and not parse_header(rest):
@@ -136,6 +146,8 @@ class Walker:
             return self._lose(damage, at + RECORD, events)
         if self._zeros == 1:
             self._lose(Damage(offset - RECORD, f"has a zeroed header at byte {offset - RECORD:,}"), at, events)
+        elif zeroed := self._zeroed_range(offset):
+            self._lose(zeroed, at, events)
         if self._lost and header.kind not in EXTENDED and (len(header.name) >= 100 or b"?" in header.name):
             self._extended = {b"path": b""}  # a stand-in for a name that the damage took, so it belongs to no sample
         if self._zeros or self._lost:
@@ -143,6 +155,16 @@ class Walker:
             self._zeros, self._lost, self._member_start = 0, False, offset
         self.landed = self.landed or offset == self.landmark
         return (self._extend if header.kind in EXTENDED else self._member)(header, data, at, events)
+
+    def _zeroed_range(self, end: int) -> ZeroedRange | None:
+        """If the zeros that end here are more than an archive's padding."""
+        size = self._zeros * RECORD
+        if size <= USUAL_PADDING:
+            return None
+        if any(end % (records * RECORD) == 0 and self._zeros < records + 2 for records in _LARGE_BLOCKS):
+            return None
+        start = end - size
+        return ZeroedRange(start, f"has {size:,} bytes of zeros from byte {start:,}, where members should be")
 
     def _lose(self, damage: Damage, to: int, events: list[Event]) -> int:
         if not self._lost:

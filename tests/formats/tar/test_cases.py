@@ -344,3 +344,24 @@ def test_skips_fall_the_same_way_after_a_resume(read):
     read.loader(damaged, gzip.compress(tar_bytes(members(6, "t")))[:-1500], b"<html>", on_error="skip")
     options = {"count": 3, "fields": "txt", "on_error": "skip"}
     assert_resumes_at_every_step(lambda: read.loader(**options), 5, view=plain)
+
+
+@pytest.mark.parametrize("stored", [bytes, gzip.compress])
+@pytest.mark.parametrize("last_zeroed", ["s060", "s099"])
+@pytest.mark.parametrize("within_payload", [True, False])
+def test_zeros_in_place_of_members_are_damage(read, stored, last_zeroed, within_payload):
+    texts = [(f"s{n:03}.txt", b"x" * 2000) for n in range(100)]
+    whole = tar_bytes(texts, mtime=0)
+    start = whole.index(b"s020.txt") + 1000 * within_payload
+    stop = whole.index(last_zeroed.encode()) + 512 + 2048
+    zeroed = stored(whole[:start] + bytes(stop - start) + whole[stop:])
+    with pytest.raises(ShardError, match=r"0\.tar has [\d,]+ bytes of zeros from byte [\d,]+, where members should"):
+        read(zeroed)
+    sound = [(name, data) for name, data in texts if not "s020" <= name[:4] <= last_zeroed]
+    assert read(zeroed, on_error="skip") == samples_of(tar_bytes(sound))
+
+
+@pytest.mark.parametrize("records", [126, 1000, 2048])
+def test_the_padding_of_a_large_blocking_factor_is_no_damage(read, records):
+    tars = [tar_bytes(members(5, prefix)) for prefix in "ab"]
+    assert read(b"".join(tar.ljust(512 * records, b"\0") for tar in tars)) == samples_of(*tars)
