@@ -108,16 +108,17 @@ class Admission:
         if state.sources.keys() != set(names):
             raise StateError(f"The cursor must have the sources {list(names)}. Send it unchanged.")
         check_state(state)
-        self._blueprint.check_fit(state)
+        blueprint = self._blueprint.as_saved(state)
+        blueprint.check_fit(state)
         for name, source in state.sources.items():
-            if flaw := self._flaw(name, source, state.batch):
+            if flaw := self._flaw(name, source, state.batch, blueprint.pad):
                 raise StateError(f"The cursor of {name!r} {flaw}.")
             if start.lane not in source.cursors:
                 self._check_replay(name, source, start)
         self._check_counts(state)
         return start
 
-    def _flaw(self, name: str, source: SourceState, batch: int) -> str | None:
+    def _flaw(self, name: str, source: SourceState, batch: int, pad: bool) -> str | None:
         facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
         windows = [piece for piece in pieces_of(source) if piece.budget]
         least, most = max(1, 2 * facts.typical), max(1, 2 * facts.typical, self._blueprint.buffer // 2)
@@ -145,7 +146,7 @@ class Admission:
             and all(piece.stop - piece.start <= window_for(facts, layout, piece.budget) for piece in windows)
             and not (counted and any(piece.first + piece.samples > piece.stop - piece.start for piece in windows))
             and batch <= _LAST_BATCH
-            and (deal.rounds is None) == self._blueprint.pad
+            and (deal.rounds is None) == pad
             and (deal.rounds or 0) <= max(1, len(deal.left_sizes))
             and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
             and all(len(spans) <= len(self._blueprint.recipe.steps) + _PAST_CHANGES for spans in histories)
@@ -180,6 +181,9 @@ class Admission:
 
     def _check_counts(self, state: State) -> None:
         """Past counts may be those of another recipe, but every batch to come must be one of this recipe's."""
+        if state.spread:
+            self._check_short_batches(state)
+            return
         if steering := state.steering:
             if any(sum(change.shares) > self._largest_share for change in steering.changes):
                 raise StateError("The cursor asks for larger batches than this mix has. Send it unchanged.")
@@ -192,6 +196,16 @@ class Admission:
         if len(changes) > len(self._blueprint.recipe.steps) or not self._entries.issuperset(
             tuple(spans[bisect_left(spans, (batch + 1,)) - 1][1:] for spans in coming) for batch in changes
         ):
+            raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
+
+    def _check_short_batches(self, state: State) -> None:
+        """The counts of an until="once" pass without repeats follow from the mix and the lanes alone."""
+        blueprint = self._blueprint
+        is_sound = blueprint.computable and not state.steering
+        for name, source in state.sources.items():
+            coming = spans_from(source.deal.spans, state.batch)
+            is_sound = is_sound and coming == blueprint.spans(name, state, state.world_size)
+        if not is_sound:
             raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
 
     def _check_replay(self, name: str, source: SourceState, start: Start) -> None:

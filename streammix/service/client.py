@@ -95,7 +95,7 @@ class _RemoteSupply:
         return repr(urls[0] if len(urls) == 1 else urls)
 
     def blueprint_for(self, saved: State) -> Blueprint:
-        return self.blueprint
+        return self.blueprint.as_saved(saved)
 
     def open(self, state: State, crew: Crew) -> Lane:
         start = Start(self.mix_id, state.only([state.batch % state.lanes]))

@@ -31,7 +31,7 @@ def _plan_of(blueprint: Blueprint) -> dict[str, object]:
         "lanes": blueprint.lanes,
         "steps_per_epoch": blueprint.steps_per_epoch,
         "until": blueprint.until,
-        "pad": blueprint.pad,
+        "pad": None if blueprint.default_pad else blueprint.pad,
         "batches": blueprint.batches,
         "batch_length": blueprint.batch_length,
         "batch_sizes": blueprint.sizes,

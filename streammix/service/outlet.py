@@ -22,6 +22,7 @@ _WORTH_GIVING_WAY = 0.0003  # seconds of one call; giving way takes a fifth of t
 
 def outlet(supply: LocalSupply, start: Start, is_compact: bool) -> tuple[Run, Generator[Written, None, None]]:
     """Nothing is done before the first batch is asked for. The lane shares no thread, so its stalls are its own."""
+    supply = replace(supply, blueprint=supply.blueprint.as_saved(start.state))
     run = Run(_giving_way(supply), start.state, Topology(0, start.state.lanes))
 
     def batches() -> Generator[Written, None, None]:

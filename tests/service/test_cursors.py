@@ -186,6 +186,16 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
             holder[key] = original
 
 
+def test_a_pass_with_short_batches_must_have_this_mixs_counts(folder):
+    def once(count):
+        return Mix([Shards(folder / "a")], [count], until="once")
+
+    plain = plain_of(supply_of(once(16)).blueprint.start(Topology()))
+    assert admit(once(16), plain).start.state.spread
+    with pytest.raises(StateError, match="other counts"):
+        admit(once(8), plain)
+
+
 def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
     mix = make_mix(folder)
 

@@ -108,6 +108,11 @@ def test_the_id_follows_the_tag_and_the_sources_options(folder):
     assert len(set(ids)) == len(ids)
 
 
+def test_the_id_follows_how_an_epoch_ends(folder):
+    options = [{}, {"until": "shortest"}, *({"until": "once", "pad": pad} for pad in (None, True, False))]
+    assert len({identity_of(supply_of(Mix([Shards(folder / "a")], [1], **one))) for one in options}) == len(options)
+
+
 def test_the_id_follows_the_rule_for_a_batch(folder):
     entries, weights = {0: [1, 1], 9: [3, 1]}, {"weights": [1, 1], "batch_size": 4}
     options = [

@@ -84,12 +84,26 @@ def test_compressed_shards_in_a_bucket_are_served(tmp_path):
             assert run_ranks(partial(remote, url), 3, 9, state=states) == run_ranks(local, 3, 9, state=states)
 
 
-def test_evaluation_has_its_length_and_marks_its_padding(folder):
-    local = Mix({"a": Shards(folder / "a")}, {"a": 16}, until="once", collate_fn=list)
-    with serving(local) as url, Loader(remote(url)) as loader:
+@pytest.mark.parametrize(("pad", "repeats"), [(None, 0), (True, 9 * 16 - 130)])
+def test_evaluation_has_its_length_and_repeats_only_when_asked_to(folder, pad, repeats):
+    local = partial(Mix, {"a": Shards(folder / "a")}, {"a": 16}, until="once", pad=pad, collate_fn=list)
+    with serving(local()) as url, Loader(remote(url)) as loader:
         assert len(loader) == 9
-        assert list(loader) == list(loader) == list(local)
-        assert sum(sample["__pad__"] for batch in loader for sample in batch) == 9 * 16 - 130
+        assert list(loader) == list(loader) == list(local())
+        marks = [sample["__pad__"] for batch in loader for sample in batch]
+        assert (len(marks), sum(marks)) == (130 + repeats, repeats)
+        _, states = run_ranks(partial(remote, url), 4, 1)
+        assert run_ranks(partial(remote, url), 4, 2, state=states) == run_ranks(local, 4, 2, state=states)
+
+
+@pytest.mark.parametrize("keep", [None, lambda sample: len(sample["txt"]) % 3], ids=["all", "filtered"])
+def test_a_pass_that_was_saved_with_full_batches_keeps_them(folder, keep):
+    source = Shards(folder / "a").select(keep) if keep else Shards(folder / "a")
+    local = partial(Mix, {"a": source}, {"a": 16}, until="once", collate_fn=list)
+    batches, _ = run_ranks(partial(local, pad=True), 1, 9)
+    _, states = run_ranks(partial(local, pad=True), 1, 3)
+    with serving(local()) as url:
+        assert run_ranks(partial(remote, url), 1, 6, state=states)[0] == batches[3:]
 
 
 def test_a_plain_dataloader_follows_set_epoch(folder, url):
