@@ -50,9 +50,10 @@ class Cache:
             raise ConfigError(f"The cache's folder must be on a local disk, not at {path.partition('://')[0]}://.")
         object.__setattr__(self, "folder", os.path.abspath(os.path.expanduser(path)))
         object.__setattr__(self, "size", byte_size("The cache's size", size))
-        if re.search(r"\$[{A-Za-z_]", path):
-            warnings.warn(
-                f"Variables in the cache's folder, {path!r}, are not expanded. Use their values.", stacklevel=2
+        if re.search(r"\$[{A-Za-z_]", path) and not os.path.isdir(self.folder):
+            raise ConfigError(
+                f"Variables in the cache's folder, {path!r}, are not expanded. Write their values there, or pass "
+                "os.path.expandvars(folder)."
             )
         if self.size < CACHE_CHUNK:
             warnings.warn(f"A cache of {self.size:,} bytes is too small to keep a chunk of 1 MiB.", stacklevel=2)

@@ -1,66 +1,71 @@
-"""List a source's shards and tell their format."""
+"""The one rule for which files a path, a folder or a pattern means, and for their format.
 
-import glob
-import os
-from collections.abc import Iterable
-from contextlib import suppress
+- A file that is named is always read.
+- A pattern means its matches. Among files of rows, a wildcard skips names that begin with `_`, as pyarrow does.
+- A folder means its files of one format, or those in its partitions (`lang=de/`). See `folders.py`.
+"""
 
-from streammix.errors import ConfigError, StorageError
-from streammix.formats.protocol import ShardFormat
-from streammix.formats.registry import FORMATS, kinds_of
-from streammix.storage.files import File, printable, redact
-from streammix.storage.listing import Urls, list_files
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from streammix.catalog.folders import shards_in_folder
+from streammix.catalog.lakes import refuse_versioned_tables
+from streammix.catalog.partitions import partition_columns
+from streammix.errors import ConfigError
+from streammix.formats.protocol import Sample, ShardFormat
+from streammix.formats.registry import FORMATS, formats_of
+from streammix.storage.files import File, show
+from streammix.storage.listing import Match, Urls, look_up, ready_to_read
 from streammix.storage.store import Store
 
-Kind = type[ShardFormat]
+
+class FoundShards(NamedTuple):
+    files: list[File]
+    format: type[ShardFormat]
+    partitions: dict[str, Sample]  # by a file's folder, the columns that its path gives to its rows
 
 
-def find_shards(urls: Urls, store: Store, name: str | None) -> tuple[list[File], Kind]:
-    """A folder means its files of the named format, or else of the first format, or else of the one that it has."""
-    if not (kinds := [kind for kind in FORMATS if name in (None, kind.name)]):
-        raise ConfigError(f"format must be one of {[kind.name for kind in FORMATS]}, but is {name!r}.")
-    patterns = [urls] if isinstance(urls, str | os.PathLike) or not isinstance(urls, Iterable) else list(urls)
-    try:
-        files = list_files(patterns, store)  # to which a folder means its files of the first format
-    except ConfigError:
-        if kinds == FORMATS[:1] or not (found := _in_folders(patterns, store, kinds)):
-            raise
-        files = found
-    else:
-        if FORMATS[0] not in kinds and FORMATS[0] in kinds_of(files):
-            files = _in_folders(patterns, store, kinds) or files
-    return files, next((kind for kind in kinds_of(files) if kind in kinds), kinds[0])
+def find_shards(urls: Urls, store: Store, format_name: str | None = None) -> FoundShards:
+    allowed = [format for format in FORMATS if format_name in (None, format.name)]
+    if not allowed:
+        raise ConfigError(f"format must be one of {[format.name for format in FORMATS]}, but is {format_name!r}.")
+    matches = []
+    for match in look_up(urls, store):
+        if match.kind == "folder":
+            match = match._replace(files=shards_in_folder(match, store, allowed))
+        matches.append(match)
+
+    without_leftovers = [_without_underscored(match) for match in matches]
+    named = formats_of(_files_of(without_leftovers)) or formats_of(_files_of(matches))
+    format = next((format for format in named if format in allowed), allowed[0])
+    partitions = {}
+    if format.has_rows:
+        matches = without_leftovers
+        for match in matches:
+            if not match.files:
+                raise ConfigError(
+                    f"{show(match.name)} matches only names that begin with '_', which a wildcard skips among files of "
+                    "rows. Spell the '_' out in the pattern, or list the files."
+                )
+            if match.kind == "pattern":
+                refuse_versioned_tables(match.root, match.files, store)
+        partitions = partition_columns(matches)
+    return FoundShards(ready_to_read(_files_of(matches), store), format, partitions)
 
 
-def _in_folders(patterns: list[str | os.PathLike[str]], store: Store, kinds: list[Kind]) -> list[File] | None:
-    """None if no pattern names a folder with such files."""
-    found = {pattern: _inside(pattern, store, kinds) for pattern in patterns if isinstance(pattern, str | os.PathLike)}
-    if not any(found.values()):
-        return None
-    files = [file for pattern in patterns for file in found.get(pattern) or list_files(pattern, store)]
-    if len({file.url for file in files}) < len(files):
-        raise ConfigError("urls names a file twice, which would repeat its samples. Name it once.")
-    return files
+def _files_of(matches: list[Match]) -> list[File]:
+    return [file for match in matches for file in match.files]
 
 
-def _inside(pattern: str | os.PathLike[str], store: Store, kinds: list[Kind]) -> list[File]:
-    folder, files = os.fspath(pattern), []
-    if os.path.isdir(folder):
-        folder = glob.escape(folder)
-    elif not folder or glob.has_magic(folder) or any(kind.names.search(folder) for kind in FORMATS):
-        return []
-    with suppress(ConfigError):
-        try:
-            files = list_files(f"{folder.rstrip('/')}/*", store)
-        except StorageError:
-            if not store.stat(folder):  # else it is a file
-                raise
-    present, shown = [kind for kind in kinds_of(files) if kind in kinds], printable(redact(os.fspath(pattern)))
-    if len(present) > 1 and FORMATS[0] not in present:
-        raise ConfigError(
-            f"The folder {shown} holds {' and '.join(kind.name for kind in present)} files. Pass format=."
-        )
-    if files and not present and len(kinds) == 1:
-        example = printable(os.path.splitext(files[-1].shown)[1])
-        raise ConfigError(f"No file in {shown} is named like {kinds[0].name}. Use a pattern, such as '*{example}'.")
-    return [file for file in files if present and present[0].names.search(file.shown)]
+def _without_underscored(match: Match) -> Match:
+    """Without Spark's `_SUCCESS`, `_temporary/` and the like, unless the pattern itself spells the `_`."""
+    if match.kind != "pattern":
+        return match
+    spelled = [part for part in match.name[len(match.root) :].split("/") if part.startswith("_")]
+
+    def is_wanted(file: File) -> bool:
+        underscored = re.findall(r"/(_[^/]*)", file.url[len(match.root) :])
+        return all(any(fnmatchcase(name, part) for part in spelled) for name in underscored)
+
+    return match._replace(files=[file for file in match.files if is_wanted(file)])

@@ -130,7 +130,7 @@ class _PlainCopies(Store):
     def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes:
         if not ((cache := self.cache) and (entry := self._wholes.get(file))):
             return self.read(file, start, stop)
-        key = f"{file.key}-plain"
+        key = f"{file.cache_key}-plain"
 
         def expand(low: int, high: int) -> bytes:
             """All of the shard is stored, since its next sample would cost as much again."""

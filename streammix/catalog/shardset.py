@@ -19,7 +19,8 @@ from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
 from streammix.plan.layout import BLOCK_STEP, Facts
 from streammix.storage.files import File, printable, redact
-from streammix.storage.listing import Urls, relative_names, warn_of_idle_options
+from streammix.storage.listing import Urls, relative_names
+from streammix.storage.options import check_storage_options
 from streammix.storage.store import Access, Store, concurrently
 
 IndexOption = bool | str | os.PathLike[str] | None
@@ -55,9 +56,12 @@ class ShardSet:
         self.index_option = index
         self.location = None if isinstance(index, bool) else index
         with Store(access) as store:
-            self.files, kind = find_shards(urls, store, format)
-        warn_of_idle_options([*(file.url for file in self.files), str(self.location or self.files[0].url)], access)
-        self.format = kind(relative_names(self.files)[0] if kind.has_rows else "", _column_names(columns, kind))
+            self.files, kind, partitions = find_shards(urls, store, format)
+        check_storage_options(
+            [*(file.url for file in self.files), str(self.location or self.files[0].url)], access.options
+        )
+        folder = relative_names(self.files)[0] if kind.has_rows else ""
+        self.format = kind(folder, _column_names(columns, kind), partitions=partitions)
         # The shards laid end to end. An empty file takes room too, so that some block comes across it.
         self.starts = np.cumsum([0, *(max(1, -(-file.size // BLOCK_STEP)) for file in self.files)]) * BLOCK_STEP
         self.size = int(self.starts[-1])
@@ -85,7 +89,8 @@ class ShardSet:
     def as_twins(self, columns: tuple[str, ...] | None) -> Self:
         """The same files of rows, read with these columns. A `__key__` is then one that they hold."""
         twins = copy.copy(self)
-        vars(twins).update(format=type(self.format)(self.format.folder, columns, "__place__"), _probe=None)
+        format = type(self.format)(self.format.folder, columns, "__place__", self.format.partitions)
+        vars(twins).update(format=format, _probe=None)
         twins.probe()
         return twins
 

@@ -8,7 +8,7 @@ import typer
 
 from streammix.cli.common.arguments import AsJson, StorageOptions, storage_options_of
 from streammix.cli.common.output import Report, finish, listing, many, say, size
-from streammix.cli.sharding.kinds import Input
+from streammix.cli.sharding.kinds import Input, KeyEnd
 from streammix.errors import ConfigError
 from streammix.settings import byte_size
 
@@ -19,10 +19,10 @@ class Dots(StrEnum):
 
 
 _OPTIONS = {
-    Input.FILES: ("--label", "--classes", "--seed", "--shuffle", "--dots"),
-    Input.JSONL: ("--field", "--key"),
-    Input.PARQUET: ("--field", "--key"),
-    Input.TARS: ("--dots",),
+    Input.FILES: ("--label", "--classes", "--seed", "--shuffle", "--dots", "--key folder"),
+    Input.JSONL: ("--field", "--key", "--key folder"),
+    Input.PARQUET: ("--field", "--key", "--key folder"),
+    Input.TARS: ("--dots", "--key folder"),
 }
 
 
@@ -37,7 +37,13 @@ def shard(
     field: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=COLUMN", help="Rows: store a column, such as txt=text.")
     ] = None,
-    key: Annotated[str | None, typer.Option(metavar="COLUMN", help="Rows: the column with the key.")] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Rows: the column with the key. Files and tars: 'folder' makes each folder one sample.",
+        ),
+    ] = None,
     dots: Annotated[
         Dots | None,
         typer.Option(help="Whether a.b.png is key a_b (the default for files) or field b.png (for tars)."),
@@ -54,10 +60,10 @@ def shard(
 ) -> None:
     """Write indexed shards from files, JSON Lines, Parquet or unsorted tars."""
     from streammix.cli.sharding import importing, rows
-    from streammix.cli.sharding.inputs import kind_of, row_files
+    from streammix.cli.sharding.inputs import find_inputs, kind_of
     from streammix.cli.sharding.shrinking import shrunk
     from streammix.cli.sharding.writing import Destination
-    from streammix.storage.listing import warn_of_idle_options
+    from streammix.storage.options import check_storage_options
     from streammix.storage.store import Access, Store
 
     most_bytes = byte_size("--shard-size", shard_size)
@@ -65,25 +71,38 @@ def shard(
         raise ConfigError(f"--prefix takes letters, digits, '_', '.' and '-', but got {prefix!r}.")
     if seed is not None and shuffle is False:
         raise ConfigError("--seed has no effect under --no-shuffle. Leave one of them out.")
+    if key == "folder" and dots:
+        raise ConfigError("--dots has no effect under --key folder. Leave one of them out.")
     access = Access.of(storage_options_of(storage_option))
-    warn_of_idle_options([*inputs, out], access)
+    check_storage_options([*inputs, out], access.options)
     with Store(access) as store:
         destination = Destination(store, out, prefix, overwrite)
+        destination.refuse_as_input(inputs)
+        is_kind_given = kind is not None
         kind = kind or kind_of(inputs, destination.folder, store)
         # --no-shuffle fits all, since rows and tars keep their order.
         given = {"--label": label or None, "--classes": classes, "--seed": seed, "--shuffle": shuffle or None}
-        for option, value in (given | {"--field": field or None, "--key": key, "--dots": dots}).items():
+        given |= {"--field": field or None, "--key folder" if key == "folder" else "--key": key, "--dots": dots}
+        for option, value in given.items():
             if value is not None and option not in _OPTIONS[kind]:
                 raise ConfigError(f"{option} does not apply to {kind}, which INPUT is. Leave it out.")
+        if key == "folder":
+            key_end = KeyEnd.FOLDER
+        elif dots is Dots.FIELD or (dots is None and kind is Input.TARS):
+            key_end = KeyEnd.FIRST_DOT
+        else:
+            key_end = KeyEnd.EXTENSION
         if kind is Input.FILES:
             names = None if classes is None else [name.strip() for name in re.split(r"[,\n]", classes.strip())]
             order = None if shuffle is False else seed or 0
-            source = importing.from_files(inputs, destination.folder, dots is Dots.FIELD, label, names, order)
+            source = importing.from_files(inputs, destination.folder, key_end, label, names, order, is_kind_given)
         elif kind is Input.TARS:
-            source = importing.from_tars(inputs, store, dots is not Dots.KEY)
+            tars = find_inputs(inputs, kind, store).files
+            destination.refuse_as_input([tar.url.rpartition("/")[0] for tar in tars])
+            source = importing.from_tars(tars, store, key_end)
         else:
             reader = rows.json_lines if kind is Input.JSONL else rows.parquet_rows
-            source = rows.from_rows(row_files(inputs, kind, destination.folder, store), reader, field or [], key)
+            source = rows.from_rows(find_inputs(inputs, kind, store), reader, field or [], key)
         report = destination.write(shrunk(source, max_side) if max_side else source, most_bytes, shard_samples)
     finish(report, as_json, _show)
 

@@ -4,6 +4,11 @@ import re
 
 from streammix.formats.expanding import Damage
 
+WHAT_IS_READ = (
+    "Shards reads tars, Parquet and JSON Lines. Save a table as one of the last two, and turn a folder of other files "
+    "into tars with `streammix shard FOLDER OUT --from files`"
+)
+
 # Text that names a shard, in quotes, on a line of its own or before a count.
 _LIST = re.compile(rb"[^\0]*[\w}*]\.(tar(\.\w+)?|tgz|parquet|jsonl(\.\w+)?)([?\"',\]\r\n\t]|:? \d|\Z)", re.IGNORECASE)
 _ARRAY = re.compile(rb"\[(\s*[{\]]|[ \r]*\n)")
@@ -21,6 +26,8 @@ def impostor(head: bytes, expected: str) -> Damage | None:
         (head.startswith(b"PAR1"), "Parquet", 'Read it in a source of its own, with format="parquet"'),
         (head[257:262] == b"ustar", "a tar", 'Read it in a source of its own, with format="tar"'),
         (head.startswith(b"PK\3\4"), "a zip file", "Unpack it, and write shards with `streammix shard`"),
+        (head.startswith(b"\x93NUMPY"), "a NumPy array", WHAT_IS_READ),
+        (head.startswith(b"ARROW1"), "an Arrow file", WHAT_IS_READ),
         (head.startswith((b"\xff\xfe", b"\xfe\xff")), "UTF-16 text", "Save it as UTF-8"),
         (is_list, "a list of shards", "Pass the paths or URLs in it as a list, or put them in a mix file's urls"),
         (_ARRAY.match(text), "a JSON array", "Write one object a line, as `jq -c '.[]'` does, to a .jsonl file"),
@@ -31,4 +38,7 @@ def impostor(head: bytes, expected: str) -> Damage | None:
     for fits, kind, remedy in kinds:
         if fits:
             return None if kind == expected else Damage(0, f"looks like {kind}, not {expected}", remedy)
-    return None
+    # JSON Lines have no signature, so a bad first line is just that. Zeros are what a crash leaves of any file.
+    if expected == "JSON Lines" or not any(head):
+        return None
+    return Damage(0, f"is not {expected}", f"If it was one, its start is damaged, so restore it. {WHAT_IS_READ}")

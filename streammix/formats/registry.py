@@ -11,7 +11,7 @@ from streammix.storage.files import File
 FORMATS: list[type[ShardFormat]] = [Tar, Parquet, JsonLines]
 
 
-def kinds_of(files: Sequence[File]) -> list[type[ShardFormat]]:
+def formats_of(files: Sequence[File]) -> list[type[ShardFormat]]:
     """The formats that the files' names show."""
     shown = [file.shown for file in files]
-    return [kind for kind in FORMATS if any(map(kind.names.search, shown))]
+    return [format for format in FORMATS if any(map(format.names.search, shown))]

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -15,6 +16,12 @@ def forget_event_loop() -> None:
     """In a forked child, which has fsspec's loop but not its thread. Up to 2025.3.0, fsspec would wait on it."""
     if asyn := sys.modules.get("fsspec.asyn"):
         asyn.reset_lock()
+
+
+def wrap_requests(session: Any, wrapper: Callable[..., Any]) -> None:
+    """An aiohttp session then calls `wrapper(make_request, method, url, **options)` for each step of a redirect."""
+    if hasattr(session, "_request_class"):  # a user's `get_client` may give any object
+        session._request_class = partial(wrapper, session._request_class)
 
 
 def options_in(kind: Any, url: str) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Ledger:
 
     def barren(self, what: str) -> SampleError:
         if not (self.seen or self._skipped):
-            return SampleError("it holds no sample. A sample is a run of members named like KEY.jpg and KEY.cls.")
+            return SampleError("it holds no sample. `streammix check` tells what the shards hold.")
         last = f" The last skip: {self._last_skip}" if self._skipped else ""
         return SampleError(
             f"all of {what or f'its {self.seen:,} samples'} were filtered out or skipped ({self._skipped:,} skips), so "

@@ -9,6 +9,7 @@ from streammix.errors import StorageError
 from streammix.storage.backends import stream_into
 from streammix.storage.faults import PageError, StatusError, changed
 from streammix.storage.files import File, printable
+from streammix.storage.redirects import secrets_only_for
 from streammix.storage.sessions import follow
 
 _OPEN_RESPONSES = 64
@@ -49,11 +50,12 @@ async def pass_over(body: Any, size: int) -> None:
         await stream_into(memoryview(bytearray(min(1 << 20, size - at))), body)
 
 
-async def get(session: Any, url: Any, start: int, stop: int | None, /, **options: Any) -> Any:
+async def get(session: Any, url: Any, start: int, stop: int | None, /, method: str = "GET", **options: Any) -> Any:
     """The answer to a GET of a range, or of all if `stop` is None. The stored bytes are never decompressed."""
     ours = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
     options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {}), **ours}
-    response = await session.get(url, **{"auto_decompress": False, "read_bufsize": 1 << 20} | options)
+    with secrets_only_for(url):
+        response = await session.request(method, url, **{"auto_decompress": False, "read_bufsize": 1 << 20} | options)
     follow(response)
     if response.status >= 400 and response.status != 416:
         async with response:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from streammix.internals import clients
 from streammix.storage.faults import changed
-from streammix.storage.files import File
-from streammix.storage.filesystems import another
+from streammix.storage.files import UNKNOWN_SIZE, File
+from streammix.storage.filesystems import with_own_connection
 
 T = TypeVar("T")
 
@@ -44,6 +44,17 @@ def stat_local(path: str) -> File | None:
     """None for a folder."""
     status = os.stat(path)
     return None if stat.S_ISDIR(status.st_mode) else File(path, status.st_size, str(status.st_mtime_ns))
+
+
+def list_local(folder: str) -> Listing:
+    listing = Listing([], [])
+    with os.scandir(folder or "/") as entries:
+        for entry in entries:
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a link may be broken, or a loop
+                listing.folders.append(entry.path)
+            else:
+                listing.files.append(File(entry.path, UNKNOWN_SIZE))
+    return listing
 
 
 def read_local(file: File, start: int, stop: int, target: memoryview | None) -> bytes:
@@ -167,7 +178,7 @@ class Connected(Blocking):
         try:
             fs = self._idle.pop()
         except IndexError:
-            fs = another(self.fs)
+            fs = with_own_connection(self.fs)
         result = work(fs)
         self._idle.append(fs)
         return result

@@ -5,7 +5,6 @@ is copied to this machine, and read from there like any other.
 """
 
 import logging
-import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -16,8 +15,6 @@ from streammix.storage.cache import CHUNK, DiskCache
 from streammix.storage.files import File, printable
 
 LARGEST_SOURCE = 4_000_000_000  # on one server. A larger one could push its own copies out before a pass has ended.
-
-_RUN = uuid.uuid4().hex
 
 log = logging.getLogger("streammix")
 
@@ -40,8 +37,7 @@ class Copies:
         if not self._sent_whole.get(file.url, file.sent_whole) and fill(file, start, target, False):
             return
         self._sent_whole[file.url] = True
-        # Nobody asked for this cache, so it must not outlive a change that only the contents would show.
-        key = file.key if file.identity else file._replace(identity=_RUN).key
+        key = file.cache_key
         if self._cache.fill(key, file.size, start, target):
             return
         with ExitStack() as stack:

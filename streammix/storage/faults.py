@@ -23,6 +23,7 @@ _CREDENTIALS = {
     *("NoCredentialsError", "CredentialRetrievalError", "TokenRetrievalError", "MetadataRetrievalError"),
     *("ExpiredToken", "TokenRefreshRequired", "IDPCommunicationError"),
     *("RefreshError", "CredentialUnavailableError", "CredentialsError"),
+    "PartialCredentialsError",  # the file is being rewritten
 }
 _SENT_AS_400 = {"RequestTimeout": 408, "Throttling": 429, "ThrottlingException": 429, "RequestLimitExceeded": 429}
 _ARCHIVED = "is archived. Restore it to a storage class that can be read at once."

@@ -2,15 +2,19 @@
 
 import hashlib
 import re
+import uuid
 from typing import NamedTuple
 
 SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+
+UNKNOWN_SIZE = -1  # of a file that has been listed, but not looked up yet
 
 _SIGNING = re.compile(
     r"(x-amz-[^=]*|x-goog-[^=]*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|[^=]*token"
     r"|sig|s[eprstv]|s[ip][pr]|srt|sk[estv]|sk[ot]id)=",  # Azure's
     re.IGNORECASE,
 )
+_THIS_RUN = uuid.uuid4().hex
 
 
 class File(NamedTuple):
@@ -37,6 +41,13 @@ class File(NamedTuple):
         kept = [part for part in query.split("&") if part and not (named and _SIGNING.match(part))]
         return hashlib.blake2b(ascii((self.shown, kept, self.size, self.identity)).encode(), digest_size=16).hexdigest()
 
+    @property
+    def cache_key(self) -> str:
+        """Without an identity, a file of the same size could replace it unseen, so no later run may find its bytes."""
+        if self.identity:
+            return self.key
+        return self._replace(identity=_THIS_RUN).key
+
 
 def is_local(url: str) -> bool:
     return "://" not in url
@@ -56,6 +67,11 @@ def redact(text: str) -> str:
         return text
     text = re.sub(r"(?<=://)[^/\s@:]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@", "", text)
     return re.sub(r"(https?://[^?\n]*)\?\S*", r"\1", text)
+
+
+def show(url: str) -> str:
+    """The URL as a message may hold it."""
+    return printable(redact(url))
 
 
 def printable(text: str) -> str:

@@ -57,13 +57,13 @@ class Hub(Backend):
     """huggingface_hub's filesystem, `fs`, gives only the endpoint and the token. Requests go on `http`'s session."""
 
     def __init__(self, fs: Any, http: Any) -> None:
-        from huggingface_hub import constants, utils
+        from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:
             raise ConfigError("hf:// needs the network, but HF_HUB_OFFLINE is set. Unset it, or read a local copy.")
         super().__init__(http)
         self._endpoint: str = fs.endpoint.rstrip("/")
-        self._headers = utils.build_hf_headers(token=fs.token)  # type: ignore[attr-defined]
+        self._token = fs.token
         self._answers = Answers(self.loop)
         self._listings: dict[str, Listing] = {}
         self._commits: dict[_Place, str] = {}
@@ -158,7 +158,8 @@ class Hub(Backend):
         path = f"{kind}{place.repository}/resolve/{place.revision}/{quote(place.path)}"
         url = yarl.URL(f"{self._endpoint}/{path}", encoded=True)
         for _ in range(_MOST_REDIRECTS):  # a repository that was renamed redirects to its new name first
-            async with await self._get(url, 0, 1, allow_redirects=False) as response:
+            # No range, as in huggingface_hub: the Hub may sign it into the address, which then serves no other.
+            async with await self._get(url, method="HEAD", allow_redirects=False) as response:
                 linked, location = response.headers.get("X-Linked-ETag", ""), response.headers.get("Location")
             if _differs(file, linked):
                 raise changed(file)
@@ -169,9 +170,12 @@ class Hub(Backend):
 
     async def _get(self, url: Any, start: int = 0, stop: int | None = None, **options: Any) -> Any:
         import yarl
+        from huggingface_hub import utils
 
         url = yarl.URL(str(url), encoded=True)
-        headers = self._headers if self._is_hub(url) else {}  # the token is not for the CDN
+        headers = {}
+        if self._is_hub(url):  # the token is not for the CDN. It is read each time, since a new login replaces it
+            headers = utils.build_hf_headers(token=self._token)  # type: ignore[attr-defined]
         return await get(await self.fs.set_session(), url, start, stop, headers=headers, **options)
 
     def _is_hub(self, url: Any) -> bool:

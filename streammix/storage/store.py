@@ -106,8 +106,9 @@ class Store:
         for _, backend in list(self._backends.values()):
             backend.close()
 
-    def filesystem(self, url: str) -> Any:
-        return filesystem(url, {} if is_local(url) else self.access.options, self.limits.stall_seconds, self._proxies)
+    def filesystem(self, url: str, check_credentials: bool = False) -> Any:
+        options = {} if is_local(url) else self.access.options
+        return filesystem(url, options, self.limits.stall_seconds, self._proxies, check_credentials)
 
     def stat(self, url: str) -> File | None:
         """The file's size and identity, or None for a folder."""
@@ -116,7 +117,8 @@ class Store:
         return self._ask(url, lambda backend: backend.stat(url))
 
     def listing(self, folder: str) -> Listing:
-        """Of a remote folder."""
+        if is_local(folder):
+            return self._once(folder, lambda: backends.list_local(folder))
         return self._ask(folder, lambda backend: backend.listing(folder), hedge=False)
 
     def ignores_ranges(self, file: File) -> bool:
@@ -150,7 +152,7 @@ class Store:
             private: the local folders that this makes are their owner's alone.
         """
         if not is_local(url):
-            self.retrying(url, lambda: self.filesystem(url).pipe_file(url, data))
+            self.call_filesystem(url, lambda fs: fs.pipe_file(url, data))
             self._backends.clear()  # with the listings that they keep
             return
         path = Path(url)
@@ -171,7 +173,27 @@ class Store:
 
     def retrying(self, url: str, attempt: Callable[[], T]) -> T:
         """The result of `attempt`, or a `StorageError` once its fault proves lasting."""
-        return self._once(url, lambda: self._retries.run(url, lambda _: attempt(), proven=False))
+        return self._once(url, lambda: self._retries.run(url, lambda seconds_left: attempt(), proven=False))
+
+    def call_filesystem(self, url: str, call: Callable[[Any], T]) -> T:
+        """Like `retrying`, for a call that takes the URL's fsspec filesystem."""
+        return self._retry(url, lambda fs, seconds_left: call(fs), proven=False)
+
+    def _retry(self, url: str, call: Callable[[Any, float], T], proven: bool) -> T:
+        def attempt(seconds_left: float) -> T:
+            fs = self.filesystem(url)
+            try:
+                return call(fs, seconds_left)
+            except (StreamMixError, CancelledError):
+                raise
+            except Exception:
+                # Stores refuse an old key in many ways, some with no word of why. So any failure prompts this check.
+                renewed = self.filesystem(url, check_credentials=True)
+                if renewed is fs:
+                    raise
+            return call(renewed, seconds_left)
+
+        return self._once(url, lambda: self._retries.run(url, attempt, proven))
 
     @cached_property
     def _proxies(self) -> Proxies:
@@ -195,7 +217,7 @@ class Store:
     def _read(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
         """Empty if the bytes have been written to `target`, which the cache does not do."""
         if self.cache:
-            return self.cache.read(file.key, file.size, start, stop, lambda a, b: self._fetch(file, a, b))
+            return self.cache.read(file.cache_key, file.size, start, stop, lambda a, b: self._fetch(file, a, b))
         return self._fetch(file, start, stop, target)
 
     def _fetch(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
@@ -227,15 +249,14 @@ class Store:
         return True
 
     def _ask(self, url: str, request: Callable[[Backend], Awaitable[T]], hedge: bool = True, proven: bool = False) -> T:
-        def attempt(seconds: float) -> T:
-            backend = self._backend(url)
+        def attempt(fs: Any, seconds: float) -> T:
+            backend = self._backend(url, fs)
             with backend.seat:
                 return self._races.run(backend.loop, lambda: request(backend), seconds, hedge and backend.may_race)
 
-        return self._once(url, lambda: self._retries.run(url, attempt, proven))
+        return self._retry(url, attempt, proven)
 
-    def _backend(self, url: str) -> Backend:
-        fs = self.filesystem(url)
+    def _backend(self, url: str, fs: Any) -> Backend:
         key = id(fs), url.startswith("hf://") and not url.startswith("hf://buckets/")
         if known := self._backends.get(key):
             return known[1]

@@ -1,12 +1,14 @@
 """Plain HTTP. The requests are made here, on fsspec's session, because its own calls hide the status and headers."""
 
+import re
 from typing import Any
 
 from streammix.internals import clients
 from streammix.storage.answers import Answers, extent_of, get
 from streammix.storage.backends import Backend, Listing
 from streammix.storage.faults import PageError, changed
-from streammix.storage.files import SHARD_NAME, File
+from streammix.storage.files import SHARD_NAME, UNKNOWN_SIZE, File
+from streammix.storage.redirects import secrets_only_for
 
 _BEFORE_A_PAGE = (b"", b"<", b" ", b"\t", b"\r", b"\n", b"\xef")  # some servers call any file text/html
 
@@ -31,8 +33,19 @@ class Http(Backend):
         return File(url, size, tags[0] or tags[1], sent_whole=extent.stop is None)
 
     async def listing(self, folder: str) -> Listing:
-        """The links of its index page. They are of unknown size, and some may be folders."""
-        return Listing([File(link["name"], 0) for link in await clients.entries(self.fs, folder)], [])
+        """The links of its index page. One that does not end in a slash may yet turn out to be a folder."""
+        with secrets_only_for(folder):
+            links = {entry["name"] for entry in await clients.entries(self.fs, folder)}
+        if folder.startswith("https://"):  # a plain link would send the user's headers unencrypted
+            links = {"https://" + link.partition("://")[2] for link in links}
+        listing = Listing([], [])
+        for link in links:
+            name = link.partition("://")[2].removeprefix(folder.partition("://")[2])
+            if not link.endswith("/"):
+                listing.files.append(File(link, UNKNOWN_SIZE))
+            elif re.fullmatch(r"[^/?#]+/", name):
+                listing.folders.append(link.rstrip("/"))
+        return listing
 
     async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
         async def ask() -> Any:

@@ -7,8 +7,8 @@ import pytest
 
 from streammix import IndexedShards, Shards
 from streammix.catalog.counting import BESIDE_SHARDS, Census
+from streammix.catalog.finding import find_shards
 from streammix.errors import ShardError, StorageError
-from streammix.storage.listing import list_files
 from streammix.storage.store import Access, Store
 from tests.support.bucket import Bucket
 from tests.support.shards import tar_bytes, write_source
@@ -18,7 +18,7 @@ STORED = Path(__file__).parent.parent / "stored" / "index-1"
 
 def census(urls, location=None):
     store = Store(Access())
-    return Census(store, list_files(urls, store), location)
+    return Census(store, find_shards(urls, store).files, location)
 
 
 def keys_in(urls, **options):

@@ -74,9 +74,38 @@ def test_odd_names_stay_whole_samples(run):
     assert {key: list(fields) for key, fields in read("in/out")} == expected
 
 
-def test_two_pictures_of_one_name_are_pointed_out(report):
+def test_two_pictures_of_one_name_are_pointed_out(report, refusal):
     put(["in/cat/1.jpg", "in/cat/1.png", "in/cat/2.jpg"])
-    assert "such as cat/1, join two images" in report("shard", "in", "out", "--label")["warnings"][0]
+    assert "such as cat/1, join two images" in report("shard", "in", "out")["warnings"][0]
+    assert "Rename one" in refusal("shard", "in", "labelled", "--label")
+    Path("in/cat/1.png").rename("in/cat/3.png")
+    assert report("shard", "in", "labelled", "--label")["samples"] == 3
+
+
+@pytest.mark.parametrize(
+    "words", ["in in", "in link", "in/*.tar in --prefix sorted-", "in/000000.tar in/ --overwrite", "rows rows"]
+)
+def test_shards_are_not_written_beside_their_input(refusal, words):
+    put({f"in/{'000000' if 'overwrite' in words else 'part'}.tar": tar_bytes([("a.txt", b"")]), "rows/0.jsonl": b"{}"})
+    Path("link").symlink_to("in")
+    before = contents(".")
+    assert "a folder of their own" in refusal("shard", *words.split())
+    assert contents(".") == before
+
+
+def test_each_folder_of_a_tar_or_of_files_becomes_one_sample(run, report, refusal):
+    names = [f"./set/s{number}.0/{name}" for name in ("caption.txt", "Label.cls") for number in range(5)]
+    put({"in.tar": tar_bytes([(name, b"1") for name in sorted(names)]), **dict.fromkeys(names, b"1")})
+    [finding] = report("check", "in.tar")["sources"]["in"]["findings"]
+    assert "`streammix shard --key folder`" in finding["fix"]
+    fields = {"caption.txt": b"1", "label.cls": b"1"}
+    run("shard", "in.tar", "out", "--key", "folder")
+    assert read("out") == [(f"./set/s{number}_0", fields) for number in range(5)]
+    assert run("check", "out", "--strict").status == 0
+    run("shard", "set", "loose", "--key", "folder", "--no-shuffle")
+    assert read("loose") == [(f"s{number}_0", fields) for number in range(5)]
+    assert "lies in no folder" in refusal("shard", "set/s0.0", "other", "--key", "folder")
+    assert "--dots has no effect" in refusal("shard", "in.tar", "other", "--key", "folder", "--dots", "key")
 
 
 def test_dots_may_belong_to_the_field(run):
@@ -177,7 +206,7 @@ def test_nothing_is_overwritten_unasked_and_a_failed_run_changes_nothing(run, re
     put(["out/.streammix-partial-/000007.tar"])  # as a killed run leaves it
     run("shard", "short.jsonl", "out", "--overwrite")
     assert sorted(os.listdir("out")) == [".streammix-index", "000000.tar", "val-000000.tar"]
-    assert read("out") == [("000000000", {"json": b'{"b": 1}'})] * 2
+    assert read("out/*.tar") == [("000000000", {"json": b'{"b": 1}'})] * 2
 
 
 def test_a_replaced_shard_with_the_same_size_and_ends_is_indexed_anew(run):

@@ -25,11 +25,22 @@ def table(**columns):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_folder_of_tables_gives_their_rows(run, name, data):
-    put({f"in/0.{name}": data, f"in/more/[1].{name}": data, "in/README.md": b"", "in/_SUCCESS": b"", "in/.crc": b""})
+    put({f"in/0.{name}": data, f"in/[1].{name}": data, "in/README.md": b"", "in/_SUCCESS": b"", "in/.crc": b""})
     kind = "parquet" if "parquet" in name else "jsonl"
     for out, options in ("told", []), ("given", ["--from", kind, "--no-shuffle"]):
         assert run("shard", "in", out, *options).status == 0
         assert [json.loads(fields["json"])["a"] for _, fields in read(out)] == [1, 2, 3] * 2
+
+
+def test_a_table_gives_the_rows_that_shards_would(report, refusal):
+    put({f"in/{folder}/0.parquet": table(a=[1]) for folder in ("lang=de", "lang=en", "_temporary/0/lang=de")})
+    put({"in/_temporary/0/state.bin": b"", "in/_SUCCESS": b""})
+    report("shard", "in", "out")
+    assert [json.loads(fields["json"]) for _, fields in read("out")] == [{"a": 1, "lang": "de"}, {"a": 1, "lang": "en"}]
+    report("shard", "in", "picked", "--field", "txt=lang")
+    assert [fields for _, fields in read("picked")] == [{"txt": b"de"}, {"txt": b"en"}]
+    put({"splits/train.jsonl": LINES, "splits/test.jsonl": LINES})
+    assert "several splits" in refusal("shard", "splits", "other")
 
 
 def test_documents_and_the_fields_of_samples_stay_files(report):
@@ -56,10 +67,11 @@ def test_both_remedies_for_an_unclear_folder_work(report, refusal, files, sample
 
 def test_tables_that_cannot_be_read_are_pointed_out(report, refusal):
     put({"in/0.csv": b"a\n1\n2", "arrays/0.json.gz": gzip.compress(b'[{"a": 1}, {"a": 2}]'), "cut.parquet": b"PAR1"})
-    assert "became one sample each" in report("shard", "in", "out")["warnings"][0]
+    assert "would become one sample each" in refusal("shard", "in", "out")
+    assert report("shard", "in", "out", "--from", "files")["samples"] == 1
     assert "jq -c" in refusal("shard", "arrays", "other")
     assert "not sound Parquet" in refusal("shard", "cut.parquet", "other")
-    assert "holds no .parquet file" in refusal("shard", "in", "other", "--from", "parquet")
+    assert "is named like parquet" in refusal("shard", "in", "other", "--from", "parquet")
     assert "INPUT mixes" in refusal("shard", "cut.parquet", "arrays", "other")
 
 

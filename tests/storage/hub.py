@@ -58,6 +58,8 @@ class Hub(ExitStack):
             return asked.send(404, X_Error_Code="EntryNotFound")
         contents = _hash("sha256", files[path])
         address = f"{self.cdn.url}/{commit}/{quote(path)}?Expires={self.generation}&Policy=a%2Fb%3D~"
+        if "Range" in asked.headers:  # the Hub signs it into the address
+            address = address.replace("?", f"?Range={quote(asked.headers['Range'])}&")
         return asked.send(302, Location=address, X_Linked_ETag=f'"{contents}"', X_Repo_Commit=commit)
 
     def _tree(self, asked, files, folder):
@@ -76,7 +78,9 @@ class Hub(ExitStack):
 
     def _cdn(self, asked):
         self.calls["cdn"] += 1
-        if "Authorization" in asked.headers or not asked.path.endswith(f"?Expires={self.generation}&Policy=a%2Fb%3D~"):
+        is_other_range = asked.query.get("Range") not in (None, asked.headers["Range"])
+        is_signed = asked.path.endswith(f"Expires={self.generation}&Policy=a%2Fb%3D~") and not is_other_range
+        if "Authorization" in asked.headers or not is_signed:
             return asked.send(403)
         _, commit, path = asked.name.split("/", 2)
         data = self.commits[commit][path]

@@ -75,6 +75,55 @@ def test_without_credentials_the_advice_leads_to_a_public_bucket(monkeypatch, tm
         assert keys("s3://bucket/data", storage_options={"endpoint_url": server.url, "anon": True}) == KEYS
 
 
+@pytest.mark.parametrize("refusal", [refuse(400, "ExpiredToken"), refuse(403, "InvalidAccessKeyId")])
+def test_a_credentials_file_that_is_renewed_is_read_again(monkeypatch, tmp_path, refusal):
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    issued = []
+
+    def renew():
+        issued.append(f"KEY{len(issued)}")
+        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={issued[-1]}\naws_secret_access_key=a")
+
+    with S3(lambda asked: f"={issued[-1]}/" not in asked.headers["Authorization"] and refusal(asked)) as server:
+        options = {"storage_options": {"endpoint_url": server.url}, "index": False, "limits": Limits(retry_seconds=0)}
+        renew()
+        running = Shards("s3://bucket/data/0.tar", **options)
+        renew()
+        assert len(list(running)) == len(KEYS)
+        renew()
+        assert keys("s3://bucket/data/0.tar", **options) == KEYS
+
+
+@pytest.mark.slow
+def test_googles_key_file_is_read_again_once_the_old_key_is_revoked(tmp_path):
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
+    encoding = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    private_key = rsa.generate_private_key(65537, 2048).private_bytes(*encoding).decode()
+    issued = []
+
+    def renew():
+        issued.append(f"key{len(issued)}")
+        account = {"client_email": "a@example.com", "token_uri": f"{server.url}/token/{issued[-1]}"}
+        (tmp_path / "key.json").write_text(json.dumps(account | {"private_key": private_key}))
+
+    def guard(asked):
+        if asked.name.startswith("/token/"):
+            asked.rfile.read(int(asked.headers["Content-Length"]))
+            return asked.send(200, {"access_token": asked.name.removeprefix("/token/"), "expires_in": 3600})
+        return asked.headers["Authorization"] != f"Bearer {issued[-1]}" and asked.send(401)
+
+    with Gcs(guard) as server:
+        renew()
+        options = server.options | {"token": str(tmp_path / "key.json")}
+        source = Shards("gs://bucket/data", index=False, storage_options=options, limits=Limits(retry_seconds=0))
+        renew()
+        assert len(list(source)) == len(KEYS)
+
+
 @pytest.mark.slow
 def test_googles_failed_renewal_is_retried():
     from google.auth.credentials import Credentials

@@ -6,7 +6,8 @@ import pytest
 
 from streammix import Limits, Shards
 from streammix.errors import ConfigError, StorageError
-from tests.storage.hub import Hub
+from streammix.storage.store import Access, Store
+from tests.storage.hub import TOKEN, Hub
 from tests.storage.mixes import contents, loader_of, run, write_kinds
 from tests.storage.scripted import KEYS, SHARD, Asked, keys, times
 from tests.support.runs import take
@@ -85,6 +86,15 @@ def test_a_listing_that_stalls_is_retried_and_then_given_up(hub, fault):
         Shards(SET, storage_options=hub.options, limits=Limits(stall_seconds=0.3, retry_seconds=0.1))
 
 
+def test_a_new_login_is_used_in_a_running_store(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with Store(Access({"endpoint": hub.hub.url})) as store:
+        file = store.stat(f"{SET}/é b/0.tar")
+        monkeypatch.setattr("tests.storage.hub.TOKEN", "hf_renewed")
+        monkeypatch.setenv("HF_TOKEN", "hf_renewed")
+        assert store.read(file, 3, 9) == SHARD[3:9]
+
+
 def test_mistakes_are_named(hub, monkeypatch):
     with pytest.raises(StorageError, match=r"9\.tar was not found"):
         Shards(f"{SET}/counted/9.tar", storage_options=hub.options)
@@ -92,7 +102,7 @@ def test_mistakes_are_named(hub, monkeypatch):
         Shards(SET, storage_options=hub.options | {"token": False})
     with pytest.raises(ConfigError, match="hf://datasets/OWNER/NAME"):
         Shards("hf://datasets/set", storage_options=hub.options)
-    with pytest.warns(UserWarning, match=r"\['revision'\] have no effect"):
+    with pytest.raises(ConfigError, match=r"\['revision'\]. Put the revision in the URL"):
         Shards(f"{SET}/counted", storage_options=hub.options | {"revision": "main"})
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):

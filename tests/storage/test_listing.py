@@ -5,8 +5,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from streammix import Limits, Shards
+from streammix.catalog.finding import find_shards
 from streammix.errors import ConfigError, StorageError
-from streammix.storage.listing import list_files
 from streammix.storage.store import Access, Store
 from tests.support.bucket import Bucket
 from tests.support.shards import tar_bytes
@@ -48,7 +48,7 @@ def found(urls, **options):
 @pytest.mark.parametrize(
     ("pattern", "names"),
     [
-        ("a", ["a/0.tar", "a/1.tgz"]),
+        ("a/deep", ["a/deep/2.tar"]),
         ("*/*.tar", ["a/0.tar", "b c/3 x.tar"]),
         ("**/*.tar", ["5.tar", "a/0.tar", "a/deep/2.tar", "b c/3 x.tar"]),
         ("{5,a/0}.tar", ["5.tar", "a/0.tar"]),
@@ -105,4 +105,4 @@ def test_many_named_files_of_a_bucket_take_one_listing(tree, monkeypatch):
         Flaky().pipe_file(f"/many/{number}.tar", b"x")
     monkeypatch.setattr(Flaky, "info", None)
     with Store(Access()) as store:
-        assert len(list_files("flaky://many/{0..39}.tar", store)) == 40
+        assert len(find_shards("flaky://many/{0..39}.tar", store).files) == 40

@@ -104,12 +104,13 @@ def test_a_roomy_cache_holds_the_copies(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["given"]
 
 
-def test_a_copy_that_has_no_identity_is_not_served_to_a_later_run(monkeypatch):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_copy_that_has_no_identity_is_not_served_to_a_later_run(monkeypatch, tmp_path, cached):
     with Scripted(None) as server:
         for data in b"a" * 5000, b"b" * 5000:
-            monkeypatch.setattr(copies, "_RUN", repr(data[0]))
-            server.answer = lambda asked, data=data: asked.send(200, data)
-            with Store(Access()) as store:
+            monkeypatch.setattr("streammix.storage.files._THIS_RUN", repr(data[0]))
+            server.answer = lambda asked, data=data: asked.send_file(data) if cached else asked.send(200, data)
+            with Store(Access.of(None, tmp_path if cached else None)) as store:
                 assert store.read(store.stat(f"{server.url}/0.tar"), 5, 14) == data[5:14]
 
 

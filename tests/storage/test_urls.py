@@ -101,9 +101,9 @@ def test_a_name_that_really_holds_a_dollar_is_read(shard):
 
 def test_the_advice_for_folders_works_over_http_too(shard, tmp_path):
     with Bucket(tmp_path) as bucket:
-        with pytest.raises(ConfigError, match=r"name each, as in '\{a,b\}/\*\.tar'"):
+        with pytest.raises(ConfigError, match="only in its sub-folders") as refusal:
             Shards(f"{bucket.url}/")
-        assert keys(f"{bucket.url}/é b/*.tar") == KEYS
+        assert keys(str(refusal.value).split("'")[1]) == keys(f"{bucket.url}/é b/*.tar") == KEYS
     with Scripted(lambda asked: asked.send_file() if asked.name == "/0.tar" else asked.send(403)) as server:
         with pytest.raises(StorageError, match="Without an index page, name the shards"):
             Shards(f"{server.url}/*.tar")
@@ -136,12 +136,14 @@ def test_storage_options_that_have_no_effect_are_named(shard, kind):
             Shards([shard, "s3://bucket/data"], index=False, storage_options=server.options)
 
 
-def test_a_cache_that_cannot_work_as_it_is_spelled_says_so(tmp_path):
+def test_a_cache_that_cannot_work_as_it_is_spelled_says_so(tmp_path, monkeypatch):
     for folder in "s3://bucket/cache", 5:
         with pytest.raises(ConfigError, match="cache's folder"):
             Cache(folder)
-    with pytest.warns(UserWarning, match="not expanded"):
+    with pytest.raises(ConfigError, match=r"not expanded.*os\.path\.expandvars"):
         Cache("${SCRATCH}/cache")
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    assert Cache(os.path.expandvars("${SCRATCH}/cache")).folder == f"{tmp_path}/cache"
     with pytest.warns(UserWarning, match="too small"):
         Cache(tmp_path, "1kB")
 

@@ -45,8 +45,9 @@ KINDS = {
     "uneven-fields": _Kind(
         "warning",
         "fields that only some samples have",
-        'The default collate refuses such a batch. Make the samples alike with to_tuple("jpg;png", ...) or map, or '
-        'drop the odd ones with fields= and on_error="skip".',
+        "The default collate refuses such a batch. If each folder is one sample, as with s1/text.txt and s1/label.cls, "
+        "regroup the tars with `streammix shard --key folder`. Otherwise make the samples alike with "
+        'to_tuple("jpg;png", ...) or map, or name the fields that you need in fields=, with on_error="skip".',
     ),
     "nested-tar": _Kind(
         "warning",

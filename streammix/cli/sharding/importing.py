@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from streammix.cli.common.fields import is_image
 from streammix.cli.common.output import status
 from streammix.cli.sharding.inputs import is_clutter, walk
+from streammix.cli.sharding.kinds import KeyEnd
 from streammix.errors import ConfigError, SampleError, ShardError
 from streammix.formats.expanding import Damage, Expanded
 from streammix.formats.tar.headers import decode_name
@@ -19,7 +20,6 @@ from streammix.formats.tar.walk import Boundary, Files, Unreadable, Walker
 from streammix.plan.order import shuffled
 from streammix.settings import Limits
 from streammix.storage.files import File, is_local, redact
-from streammix.storage.listing import list_files
 from streammix.storage.store import Store
 
 T = TypeVar("T")
@@ -40,18 +40,26 @@ class Imported:
 
 
 def from_files(
-    inputs: list[str], out: str, first_dot: bool, label: bool, names: list[str] | None, seed: int | None
+    inputs: list[str],
+    out: str,
+    key_end: KeyEnd,
+    label: bool,
+    names: list[str] | None,
+    seed: int | None,
+    keeps_tables: bool,
 ) -> Imported:
-    """Files whose paths differ only in their extensions make one sample."""
+    """Files whose paths differ only in their extensions make one sample, or else the files of one folder do.
+
+    Args:
+        keeps_tables: the user has said that a table or an archive is a file like any other.
+    """
     root = Path(inputs[0]).expanduser()
     if len(inputs) > 1 or not is_local(inputs[0]) or not root.is_dir():
         given = redact(" ".join(inputs))
         raise ConfigError(
             f"Files are taken from one local folder, but got {given:.200}. Put them in one, or link them."
         )
-    if root.resolve() == Path(out).resolve():
-        raise ConfigError(f"INPUT and OUT are both {root}. Write the shards to a folder of their own.")
-    groups: _Groups[None] = _Groups(first_dot, str(root))
+    groups: _Groups[None] = _Groups(key_end, str(root))
     size, limit = 0, Limits().member_bytes
     with status(f"Listing {root}"):
         paths = list(walk(root, {Path(out).resolve()}))
@@ -73,13 +81,19 @@ def from_files(
             advance(sum(map(len, fields.values())))
             yield keys[place], fields | ({"cls": b"%d" % classes[keys[place].partition("/")[0]]} if classes else {})
 
-    twins = [key for key in keys if sum(is_image(field) and "." not in field for field in groups.samples[key]) > 1]
-    warning = "{:,} sample(s), such as {}, join two images of one name. If these are different pictures, rename one."
-    warnings = [warning.format(len(twins), twins[0])] if 0 < len(twins) < len(keys) else []
-    if tables := [key for key in keys if all(map(_TABLE.fullmatch, groups.samples[key]))]:
-        warnings.append(
-            f"{len(tables):,} table(s) or archive(s), such as {tables[0]}, became one sample each. For a sample of "
-            "each row, convert them to JSON Lines or Parquet; for one of each member, unpack them."
+    warnings = []
+    doubled = [key for key in keys if sum(is_image(field) and "." not in field for field in groups.samples[key]) > 1]
+    if 0 < len(doubled) < len(keys):
+        problem = f"{len(doubled):,} sample(s), such as {doubled[0]}, join two images of one name"
+        if classes:  # a sample of a class is one picture, so training would take one of the two
+            raise SampleError(f"{problem}, so one of them would get no label of its own. Rename one.")
+        warnings.append(f"{problem}. If these are different pictures, rename one.")
+    tables = [key for key in keys if all(map(_TABLE.fullmatch, groups.samples[key]))]
+    if tables and not keeps_tables:
+        raise ConfigError(
+            f"{len(tables):,} table(s) or archive(s), such as {tables[0]}, would become one sample each. If that is "
+            "meant, add --from files. For a sample of each row, convert them to JSON Lines or Parquet; for one of each "
+            "member, unpack them; if they only describe the other files, move them away."
         )
     return Imported(read, size, classes, groups.skipped, warnings)
 
@@ -87,11 +101,11 @@ def from_files(
 class _Groups(Generic[T]):
     """Members by key and field, each with its name and where its bytes are."""
 
-    def __init__(self, first_dot: bool, where: str) -> None:
+    def __init__(self, key_end: KeyEnd, where: str) -> None:
         self.samples: dict[str, dict[str, tuple[str, T]]] = defaultdict(dict)
         self.skipped: list[str] = []
         self._stems: dict[str, str] = {}
-        self._first_dot, self._where = first_dot, where
+        self._key_end, self._where = key_end, where
 
     def add(self, name: str, place: T) -> bool:
         *folders, base = name.split("/")
@@ -99,7 +113,14 @@ class _Groups(Generic[T]):
         if "." not in base.strip(".") or any(map(is_clutter, parts)) or re.match(r"__[^/]*__/", name):
             self.skipped.append(name)
             return False
-        stem, suffix = re.split(r"\." if self._first_dot else r"\.(?=[^.]*(?:\.gz)?$)", base, maxsplit=1)
+        if self._key_end is KeyEnd.FOLDER:
+            if len(parts) < 2:
+                raise SampleError(f"In {self._where}, {name} lies in no folder. Move it away, or leave --key out.")
+            stem, suffix = folders.pop(), base
+        elif self._key_end is KeyEnd.FIRST_DOT:
+            stem, suffix = base.split(".", 1)
+        else:
+            stem, suffix = re.split(r"\.(?=[^.]*(?:\.gz)?$)", base, maxsplit=1)
         key, field = "/".join([*folders, stem.replace(".", "_")]), suffix.lower()
         sample = self.samples[key]
         if field in sample or self._stems.setdefault(key, stem) != stem:
@@ -128,15 +149,14 @@ def _classes(groups: _Groups[None], names: list[str] | None) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
 
 
-def from_tars(inputs: list[str], store: Store, first_dot: bool) -> Imported:
+def from_tars(files: list[File], store: Store, key_end: KeyEnd) -> Imported:
     """Gathers each sample's members from anywhere in its tar, through a temporary file."""
-    files = list_files(inputs, store)
     skipped: list[str] = []
 
     def read(advance: Advance) -> Samples:
         for file in files:
             with tempfile.TemporaryFile() as spool:
-                for groups in _spooled(store, file, first_dot, spool):
+                for groups in _spooled(store, file, key_end, spool):
                     skipped.extend(groups.skipped)
                     spool.flush()
                     for key, members in groups.samples.items():
@@ -146,10 +166,10 @@ def from_tars(inputs: list[str], store: Store, first_dot: bool) -> Imported:
     return Imported(read, sum(file.size for file in files), skipped=skipped)
 
 
-def _spooled(store: Store, file: File, first_dot: bool, spool: Any) -> Iterator[_Groups[tuple[int, int]]]:
+def _spooled(store: Store, file: File, key_end: KeyEnd, spool: Any) -> Iterator[_Groups[tuple[int, int]]]:
     """The members of each tar in the file (`cat` may have joined several), by their size and place in `spool`."""
     source, walker = Expanded(store, file, _CHUNK), Walker(file.shown, 0, store.limits)
-    groups: _Groups[tuple[int, int]] = _Groups(first_dot, file.shown)
+    groups: _Groups[tuple[int, int]] = _Groups(key_end, file.shown)
     while data := source.read(_CHUNK):
         for event in walker.feed(data):
             if isinstance(event, Files):
@@ -159,7 +179,7 @@ def _spooled(store: Store, file: File, first_dot: bool, spool: Any) -> Iterator[
                         spool.write(memoryview(event.data)[start:stop])
             elif isinstance(event, Boundary):
                 yield groups
-                groups = _Groups(first_dot, file.shown)
+                groups = _Groups(key_end, file.shown)
             elif isinstance(event, Unreadable) and groups.add(name := decode_name(event.name), (0, 0)):
                 raise ShardError(f"{file.shown}: member {name} {event.why}.")
             elif isinstance(event, Damage):

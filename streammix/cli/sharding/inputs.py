@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from streammix.catalog.finding import FoundShards, find_shards
 from streammix.cli.sharding.kinds import Input
 from streammix.errors import ConfigError
 from streammix.storage.files import SHARD_NAME, is_local
-from streammix.storage.listing import list_files, normal_url
+from streammix.storage.listing import look_up, normal_url
 from streammix.storage.store import Store
 
 _PACKED = r"(\.(gz|bz2|xz|zstd?))?$"
@@ -34,24 +35,13 @@ def kind_of(inputs: list[str], out: str, store: Store) -> Input:
     return kinds[inputs[0]]
 
 
-def row_files(inputs: list[str], kind: Input, out: str, store: Store) -> list[Path]:
-    """The named files, and those of that kind in the named folders and below."""
+def find_inputs(inputs: list[str], kind: Input, store: Store) -> FoundShards:
+    """The tars or the files of rows that INPUT means, by the rule of `Shards`."""
+    if kind is Input.TARS:
+        return find_shards(inputs, store, "tar")
     if not all(map(is_local, inputs)):
         raise ConfigError("Rows are read from a disk, not from a URL. Download them first, or give the URL to Shards.")
-    paths = []
-    for word in inputs:
-        if not (folder := Path(normal_url(word))).is_dir():
-            paths += [Path(file.url) for file in list_files(word, store)]
-            continue
-        found = [path for path in _data_in(folder, out) if _NAMES[kind].search(path.name)]
-        if not found:
-            raise ConfigError(f"{word} holds no .{kind} file. If they are named otherwise, give '{word}/*'.")
-        if kind is Input.JSONL:  # beside .jsonl files, a .json file describes them
-            found = [path for path in found if not _JSON.search(path.name)] or found
-        paths += found
-    if twice := [path for path, times in Counter(paths).items() if times > 1]:
-        raise ConfigError(f"{twice[0]} is named twice, which would repeat its rows. Name it once.")
-    return paths
+    return find_shards(inputs, store, kind.value)
 
 
 def walk(folder: Path, barred: set[Path]) -> Iterator[Path]:
@@ -77,11 +67,16 @@ def _kind_of(word: str, out: str, store: Store) -> Input:
             f"The name of {word} does not tell what it is. Add --from jsonl, parquet or tars. To store files as they "
             "are, give their folder."
         )
-    return _by_name(list_files(word, store)[0].url) or Input.TARS
+    kinds = (_by_name(file.url) for match in look_up(word, store) for file in match.files)
+    return next(filter(None, kinds), Input.TARS)
 
 
 def _kind_in(folder: Path, word: str, out: str) -> Input:
     paths = _data_in(folder, out)
+    # Spark's _temporary/ and Delta's _delta_log/ do not make a folder of rows one of files.
+    visible = [path for path in paths if "/_" not in f"/{path.relative_to(folder)}"]
+    if all(_by_name(path.name) in (Input.JSONL, Input.PARQUET) for path in visible):
+        paths = visible or paths
     stems = Counter((path.parent, path.name.partition(".")[0]) for path in paths)
     held: dict[Input, list[Path]] = {}
     for path in paths:
@@ -93,8 +88,7 @@ def _kind_in(folder: Path, word: str, out: str) -> Input:
     if documents and not any(map(_holds_rows, documents[:: len(documents) // 8 + 1])):
         held[Input.JSONL] = [path for path in held[Input.JSONL] if not _JSON.search(path.name)]
     for kind, found in held.items():
-        # A folder of tars means those at its top, as it does to Shards.
-        if len(found) == len(paths) and (kind is not Input.TARS or all(path.parent == folder for path in found)):
+        if len(found) == len(paths):
             return kind
     for kind, found in held.items():
         if 2 * len(found) > len(paths) or any(path.parent == folder and path not in documents for path in found):

@@ -1,6 +1,6 @@
 """What INPUT may be. `--help` needs it, so it imports nothing slow."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Input(StrEnum):
@@ -8,3 +8,11 @@ class Input(StrEnum):
     JSONL = "jsonl"
     PARQUET = "parquet"
     TARS = "tars"
+
+
+class KeyEnd(Enum):
+    """Where the key ends and the field begins, in a name such as `s1/a.left.png`."""
+
+    FIRST_DOT = auto()  # s1/a, left.png
+    EXTENSION = auto()  # s1/a_left, png
+    FOLDER = auto()  # s1, a.left.png

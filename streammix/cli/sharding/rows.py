@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xopen import xopen
 
+from streammix.catalog.finding import FoundShards
 from streammix.cli.common.fields import is_image, why_undecodable
 from streammix.cli.sharding.importing import Advance, Imported, Samples
 from streammix.errors import ConfigError, SampleError
@@ -26,7 +27,7 @@ class Row(NamedTuple):
 Reader = Callable[[Path, list[str], Advance], Iterator[Row]]  # the list has the columns that are needed, if not all are
 
 
-def from_rows(paths: list[Path], reader: Reader, picks: list[str], key_column: str | None) -> Imported:
+def from_rows(found: FoundShards, reader: Reader, picks: list[str], key_column: str | None) -> Imported:
     """Each row is a sample: whole as the field `json`, or just the columns that `picks` name."""
     columns = {}
     for pick in picks:
@@ -36,10 +37,18 @@ def from_rows(paths: list[Path], reader: Reader, picks: list[str], key_column: s
         columns[name.lower()] = column
     needed = [*columns.values(), *filter(None, [key_column])] if columns else []
 
+    def rows(advance: Advance) -> Iterator[tuple[Path, Row]]:
+        for file in found.files:
+            path, from_folders = Path(file.url), found.partitions.get(file.url.rpartition("/")[0], {})
+            stored = [column for column in needed if column not in from_folders]
+            for row in reader(path, stored, advance):
+                if from_folders:
+                    row = Row(row.place, row.values | from_folders | row.values)
+                yield path, row
+
     def read(advance: Advance) -> Samples:
         keys: set[str] = set()
-        rows = ((path, row) for path in paths for row in reader(path, needed, advance))
-        for count, (path, row) in enumerate(rows):
+        for count, (path, row) in enumerate(rows(advance)):
             with _naming(path, row.place):
                 fields = {name: _field(name, column, row) for name, column in columns.items()} or {"json": _whole(row)}
                 if key_column is None:
@@ -50,7 +59,7 @@ def from_rows(paths: list[Path], reader: Reader, picks: list[str], key_column: s
                     keys.add(key)
             yield key, fields
 
-    return Imported(read, sum(path.stat().st_size for path in paths))
+    return Imported(read, sum(file.size for file in found.files))
 
 
 def json_lines(path: Path, needed: list[str], advance: Advance) -> Iterator[Row]:

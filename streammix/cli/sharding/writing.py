@@ -16,6 +16,7 @@ from streammix.errors import ConfigError, SampleError, ShardError, StreamMixErro
 from streammix.formats.tar.headers import RECORD, padded
 from streammix.storage.faults import MissingError
 from streammix.storage.files import SHARD_NAME, is_http, is_local, redact
+from streammix.storage.filesystems import family_of
 from streammix.storage.listing import normal_url
 from streammix.storage.store import Store, concurrently
 
@@ -38,6 +39,15 @@ class Destination:
             raise ConfigError(
                 f"{redact(self.folder)} already holds {min(self._earlier)}. Pass --overwrite to replace its "
                 f"{len(self._earlier):,} shard(s), or --prefix to write beside them."
+            )
+
+    def refuse_as_input(self, folders: list[str]) -> None:
+        """Shards beside their input would make the folder serve each sample twice."""
+        out = _real_name(self.folder)
+        if any(_real_name(folder) == out for folder in set(folders)):
+            raise ConfigError(
+                f"INPUT and OUT are both in {redact(self.folder)}, which would then hold each sample twice. Write the "
+                "shards to a folder of their own."
             )
 
     def write(self, source: Imported, most_bytes: int, most_samples: int) -> Report:
@@ -102,7 +112,7 @@ class Destination:
 
     def _names_in(self, folder: str) -> list[str]:
         with suppress(MissingError):
-            found = self._store.retrying(folder, lambda: self._store.filesystem(folder).ls(folder, detail=False))
+            found = self._store.call_filesystem(folder, lambda fs: fs.ls(folder, detail=False))
             return [posixpath.basename(path) for path in found]
         return []
 
@@ -110,15 +120,22 @@ class Destination:
         if is_local(old):
             os.replace(old, new)
         else:  # the copy is atomic, and the original goes with the rest of the staging folder
-            self._store.retrying(new, lambda: self._store.filesystem(new).cp_file(old, new))
+            self._store.call_filesystem(new, lambda fs: fs.cp_file(old, new))
 
     def _remove(self, url: str) -> None:
-        self._store.retrying(url, lambda: self._store.filesystem(url).rm_file(url))
+        self._store.call_filesystem(url, lambda fs: fs.rm_file(url))
 
     def _clear_staging(self) -> None:
         concurrently(lambda name: self._remove(f"{self._staging}/{name}"), self._names_in(self._staging), 8)
         with suppress(OSError):
             os.rmdir(self._staging)
+
+
+def _real_name(folder: str) -> tuple[str, str]:
+    """The same for a link to it, and for `s3a://` as for `s3://`."""
+    url = normal_url(folder)
+    path = os.path.realpath(url) if is_local(url) else url.partition("://")[2]
+    return family_of(url), path.rstrip("/")
 
 
 def _shards(samples: Samples, most_bytes: int, most_samples: int, seen: Counter[str]) -> Iterator[tuple[bytes, int]]:
