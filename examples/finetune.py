@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from streammix import Collate, Loader, Mix, Shards
+from streammix import Loader, Mix, Shards
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNTS = {"sums": 1, "sorting": 1}  # rows in a batch
@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> None:
         .pack_tokens(LENGTH, field="ids", also={"labels": IGNORED}, whole=True, pad_token=tokenizer.pad_token_id)
         for task in COUNTS
     }
-    mix = Mix(sources, COUNTS, steps_per_epoch=args.steps, collate_fn=Collate())
+    mix = Mix(sources, COUNTS, steps_per_epoch=args.steps)
 
     torch.manual_seed(0)
     if args.pretrained:

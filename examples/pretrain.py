@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from streammix import Collate, Loader, Mix, Shards
+from streammix import Loader, Mix, Shards
 
 LENGTH = 64
 COUNTS = {"prose": 3, "code": 1}  # rows in each rank's batch. All rows are full, so these are the shares of tokens.
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
         .pack_tokens(LENGTH, field="ids", separator=tokenizer.eos_token_id)
         for name, url in urls.items()
     }
-    mix = Mix(sources, COUNTS, steps_per_epoch=1000, collate_fn=Collate())
+    mix = Mix(sources, COUNTS, steps_per_epoch=1000)
     loader = Loader(mix, num_workers=args.workers, gather_state=True)
 
     torch.manual_seed(0)
@@ -67,7 +67,10 @@ def main(args: argparse.Namespace) -> None:
 
     while step < args.steps:
         for batch in loader:
-            loss = parallel(batch["ids"], position_ids=batch["position_ids"], labels=batch["ids"]).loss
+            ids, positions = batch["ids"], batch["position_ids"]
+            labels = ids.masked_fill(positions == 0, -100)  # no document's end predicts the next one's beginning
+            # Given no mask and no cache, transformers keeps attention within each document, by the position_ids.
+            loss = parallel(ids, position_ids=positions, labels=labels, use_cache=False).loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -187,3 +187,62 @@ def test_a_language_model_takes_packed_rows_through_the_trainers_collator(hf, tm
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before / 2
+
+
+def packed_chats(**also):
+    """Each row has two chats of 6 tokens, and 4 of padding."""
+    chats = [
+        {"input_ids": (ids := list(range(2 + n, 8 + n))), "labels": ids, "attention_mask": [1] * 6} for n in range(8)
+    ]
+    return Stream(chats, split=True).pack_tokens(16, field="input_ids", also={"labels": -100, **also}, whole=True)
+
+
+def without(*fields):
+    return lambda row: {name: value for name, value in row.items() if name not in fields}
+
+
+@pytest.mark.parametrize("case", ["tokenizer", "collator", "cache", "own mask", "own collate_fn", "no document_ids"])
+def test_packed_chats_do_not_attend_to_each_other(hf, tmp_path, case):
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForLanguageModeling, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, unk_token="w1"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+    rows = packed_chats(attention_mask=0) if case.startswith("own") else packed_chats()
+    if case == "no document_ids":
+        rows = rows.map(without("document_ids"))
+    mix = Mix([rows], [2], steps_per_epoch=2, collate_fn=Collate() if case == "own collate_fn" else None)
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False) if case == "collator" else None
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, seen = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)), []
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(dict(inputs)), with_kwargs=True)
+    arguments = hf.arguments(tmp_path, max_steps=1, save_strategy="no", use_cache=case == "cache")
+    trainer = hf.MixTrainer(model, arguments, collator, train_dataset=mix, processing_class=tokenizer)
+    trainer.train()
+    trainer.evaluate(mix)
+
+    for inputs in seen[:2]:  # of training and of evaluation
+        with torch.no_grad():
+            second_chat = model(**inputs).logits[:, 6:12]
+            torch.testing.assert_close(second_chat, model(inputs["input_ids"][:, 6:12]).logits)
+
+
+def test_a_model_that_cannot_keep_packed_chats_apart_is_refused_and_the_remedy_trains(hf, tmp_path):
+    from transformers import BertConfig, BertForMaskedLM, BloomConfig, BloomForCausalLM, GPT2Config, GPT2LMHeadModel
+
+    def train(model, rows, **options):
+        arguments = hf.arguments(tmp_path, max_steps=1, save_strategy="no")
+        return hf.MixTrainer(model, arguments, train_dataset=Mix([rows], [2], steps_per_epoch=2, **options)).train()
+
+    def tokens_alone(rows):
+        return {name: torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels")}
+
+    sizes = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    for model, options, why in [
+        (BloomForCausalLM(BloomConfig(**sizes)), {}, "BloomForCausalLM takes no position_ids"),
+        (BertForMaskedLM(BertConfig(**sizes)), {}, "BertForMaskedLM is not a causal model"),
+        (GPT2LMHeadModel(GPT2Config(**sizes)), {"collate_fn": tokens_alone}, "batch has no position_ids"),
+    ]:
+        with pytest.raises(ConfigError, match=why):
+            train(model, packed_chats(), **options)
+        assert train(model, packed_chats().map(without("position_ids", "document_ids")), **options).global_step == 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from streammix.errors import ConfigError
+from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.run.collator import CollateFn, Collator
 from streammix.run.iterable import BatchStream, job_of
 from streammix.run.lane import Drawn
@@ -40,25 +41,31 @@ class TrainersCollator:
         return not _is_ours(name) and (self.kept is None or name in self.kept)
 
 
-def for_model(mix: BatchStream, fallback: TrainersCollator) -> BatchStream:
+def for_model(mix: BatchStream, fallback: TrainersCollator, packed_rows: PackedRows | None) -> BatchStream:
     """The same mix, whose batches are `Inputs`. `fallback` collates them unless the mix has a way of its own."""
     job = job_of(mix)
     blueprint = job.supply.blueprint
     inner = Collator(fallback, False, blueprint.sources) if job.collator.is_default else job.collator
-    return BatchStream(replace(job, collator=_ForModel(inner, blueprint.until == "once" and blueprint.pad)))
+    return BatchStream(
+        replace(job, collator=_ForModel(inner, packed_rows, blueprint.until == "once" and blueprint.pad))
+    )
 
 
 class _ForModel(Collator):
     """A copy of `inner` that drops the padding first, and our fields afterwards."""
 
-    def __init__(self, inner: Collator, padded: bool) -> None:
+    def __init__(self, inner: Collator, packed_rows: PackedRows | None, padded: bool) -> None:
         vars(self).update(vars(inner))
+        self._packed_rows = packed_rows
         self._padded = padded
 
     def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
         drawn = _without_padding(drawn) if self._padded else drawn
         batch, layouts = super().__call__(drawn, seed) if drawn.samples else (None, {})
-        return Inputs(_without_ours(batch), sum(map(len, drawn.samples.values()))), layouts
+        batch = _without_ours(batch)
+        if self._packed_rows:
+            batch = self._packed_rows.separated(chain.from_iterable(drawn.samples.values()), batch)
+        return Inputs(batch, sum(map(len, drawn.samples.values()))), layouts
 
 
 def _without_padding(drawn: Drawn) -> Drawn:

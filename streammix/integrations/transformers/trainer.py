@@ -17,6 +17,7 @@ from streammix.errors import ConfigError, StateError
 from streammix.integrations.transformers import arguments
 from streammix.integrations.transformers.collating import TrainersCollator, for_model
 from streammix.integrations.transformers.feeding import EvaluationPass, TrainingLoader
+from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.internals.trainers import model_inputs
 from streammix.run.iterable import BatchStream, job_of
 
@@ -141,8 +142,9 @@ class MixTrainer(Trainer):  # type: ignore[misc]
             raise ConfigError(
                 "The mix has a collate_fn or by_source=True, and the Trainer a data_collator. Leave one of them out."
             )
-        kept = model_inputs(self) if self.args.remove_unused_columns else None
-        return for_model(mix, TrainersCollator(self.data_collator, kept))
+        inputs = model_inputs(self)
+        kept = inputs if self.args.remove_unused_columns else None
+        return for_model(mix, TrainersCollator(self.data_collator, kept), PackedRows.for_model(self.model, inputs))
 
     def _resume(self, loader: Loader, checkpoint: Path) -> None:
         if not (checkpoint / TRAINER_STATE_NAME).exists():
