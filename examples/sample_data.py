@@ -69,7 +69,7 @@ def chats(draw: random.Random) -> None:
 
 def speech(draw: random.Random) -> None:
     """Recordings of a tone, with the times and texts of their segments."""
-    import soundfile
+    import av
 
     for language in ("en", "de"):
         with TarWriter(str(new(f"speech/{language}/0000.tar"))) as shard:
@@ -77,7 +77,11 @@ def speech(draw: random.Random) -> None:
                 times = np.cumsum([0] + [draw.uniform(0.5, 4) for _ in range(10)])
                 cuts = [{"start": times[n], "end": times[n + 1], "text": "la"} for n in range(10)]
                 tone = np.sin(np.arange(times[-1] * 16_000) / 8) / 2
-                soundfile.write(flac := io.BytesIO(), tone, 16_000, format="FLAC")
+                frame = av.AudioFrame.from_ndarray(tone[None], "dbl", "mono")
+                frame.sample_rate = 16_000
+                with av.open(flac := io.BytesIO(), "w", "flac") as file:
+                    stream = file.add_stream("flac", 16_000, layout="mono")
+                    file.mux([*stream.encode(frame), *stream.encode(None)])
                 shard.write({"__key__": f"{number:04d}", "flac": flac.getvalue(), "json": {"segments": cuts}})
 
 

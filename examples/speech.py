@@ -11,10 +11,10 @@ import argparse
 import io
 import random
 import subprocess
+import wave
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 import webdataset
 from torch import nn
@@ -28,7 +28,18 @@ STRIDE, BLANK = 5, 10  # the model names a digit, or a blank, for every five fra
 
 def speak(digits: list[int], language: str, speed: int) -> np.ndarray:
     command = ["espeak-ng", "--stdout", "-v", language, "-s", str(speed), " ".join(map(str, digits))]
-    return soundfile.read(io.BytesIO(subprocess.run(command, capture_output=True, check=True).stdout))[0]
+    with wave.open(io.BytesIO(subprocess.run(command, capture_output=True, check=True).stdout)) as spoken:
+        return np.frombuffer(spoken.readframes(spoken.getnframes()), np.int16)
+
+
+def as_wav(sound: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as wav:
+        wav.setnchannels(1)
+        wav.setsampwidth(2)
+        wav.setframerate(RATE)
+        wav.writeframes(sound.tobytes())
+    return file.getvalue()
 
 
 def write_recordings(path: Path, language: str) -> None:
@@ -39,12 +50,11 @@ def write_recordings(path: Path, language: str) -> None:
             sounds = [speak(digits, language, draw.randint(160, 220)) for digits in said]
             times = np.cumsum([0, *map(len, sounds)]) / RATE
             cuts = [{"start": times[n], "end": times[n + 1], "digits": digits} for n, digits in enumerate(said)]
-            soundfile.write(flac := io.BytesIO(), np.concatenate(sounds), RATE, format="FLAC")
-            shard.write({"__key__": f"{number:04d}", "flac": flac.getvalue(), "json": cuts})
+            shard.write({"__key__": f"{number:04d}", "wav": as_wav(np.concatenate(sounds)), "json": cuts})
 
 
 def utterances(recording: dict):
-    sound, rate = recording["flac"]
+    sound, rate = recording["wav"]
     for cut in recording["json"]:
         # A copy, so that an utterance that waits for its batch does not keep the whole recording in memory.
         yield {"audio": sound[0, round(cut["start"] * rate) : round(cut["end"] * rate)].clone(), "text": cut["digits"]}

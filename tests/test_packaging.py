@@ -22,7 +22,7 @@ EXTRAS = {
     "azure": "import adlfs",
     "hf": "import huggingface_hub.hf_file_system, streammix.storage.hub",
     "parquet": "import pyarrow.parquet, streammix.formats.parquet.groups",
-    "audio": "import soundfile",
+    "audio": "import av",
     "serve": "import prometheus_client, streammix.service.server",
 }
 

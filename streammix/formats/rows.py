@@ -1,6 +1,5 @@
 """What the formats share whose samples are rows of named columns."""
 
-import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -12,11 +11,6 @@ from streammix.formats.protocol import Sample
 ROW_BYTES = 400  # of memory for a row's dict and key
 FLAW = "__flaw__"  # why a sample cannot be served, after "it". It keeps its place, since the index has counted it
 _CHANGEABLE = frozenset((dict, list, np.ndarray))
-_FILE_STARTS = re.compile(
-    rb"(?P<jpg>\xff\xd8)|(?P<png>\x89PNG)|(?P<gif>GIF8)|(?P<tiff>II\*\0|MM\0\*)|(?P<webp>RIFF.{4}WEBP)|(?P<bmp>BM.{4}\0{4})"
-    rb"|(?P<wav>RIFF.{4}WAVE)|(?P<flac>fLaC)|(?P<ogg>OggS)|(?P<mp3>ID3|\xff[\xf2\xf3\xfa\xfb])",
-    re.DOTALL,
-)
 
 
 def sound(sample: Sample) -> Sample:
@@ -29,14 +23,6 @@ def sound(sample: Sample) -> Sample:
 def own_copy(row: Sample) -> Sample:
     """Of a row that is kept for later passes, since a stage may change its lists and arrays in place."""
     return {name: deepcopy(value) if type(value) in _CHANGEABLE else value for name, value in row.items()}
-
-
-def embedded_file(value: Any) -> tuple[str, bytes] | None:
-    """The extension and the bytes, if this is an image or audio as the Hugging Face Hub stores them."""
-    if type(value) is not dict or value.keys() != {"bytes", "path"} or type(value["bytes"]) is not bytes:
-        return None
-    known = _FILE_STARTS.match(value["bytes"])  # the path is often missing, or wrong
-    return (known and known.lastgroup) or str(value["path"]).rpartition(".")[2].lower(), value["bytes"]
 
 
 def lacking(columns: Sequence[str], present: Iterable[str]) -> str | None:

@@ -1,14 +1,15 @@
-"""The decode stage: webdataset's decoders, less the ones that unpickle, and with a bound on expansion."""
+"""The decode stage: webdataset's decoders, less the ones that unpickle, with ours for media and bounds on expansion."""
 
-import gzip
-import io
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from streammix.errors import ConfigError
-from streammix.formats.rows import embedded_file
+from streammix.pipeline.expansion import gunzip, read_npy, read_npz
 from streammix.pipeline.fields import Fields, checked_dict
-from streammix.pipeline.media import Audio, Tensors, check_expansion
+from streammix.pipeline.kinds import holds_hub_files, hub_extension, is_hub_file
+from streammix.pipeline.media import Audio, Images, Tensors
+from streammix.settings import Limits
 
 Handler = str | Callable[[str, bytes], Any]
 
@@ -18,42 +19,54 @@ _SPECS: dict[str, Callable[[int], Callable[[str, bytes], Any]]] = {"audio": Audi
 
 class Decode:
     def __init__(
-        self, handlers: Iterable[Handler], only: str | Iterable[str] | None, allow_pickle: bool, expanded_bytes: int
+        self, handlers: Iterable[Handler], only: str | Iterable[str] | None, allow_pickle: bool, limits: Limits
     ) -> None:
         from webdataset import autodecode
 
-        self._handlers: list[Callable[[str, bytes], Any]] = []
-        for handler in handlers:
-            if isinstance(handler, str) and handler in autodecode.imagespecs:
-                handler = autodecode.ImageHandler(handler)
-            elif isinstance(handler, str) and handler in _SPECS:
-                handler = _SPECS[handler](expanded_bytes)
-            if isinstance(handler, str) or not callable(handler):
-                specs = ", ".join([*autodecode.imagespecs, *_SPECS])
-                raise ConfigError(f"decode takes functions of (name, data) and the specs {specs}, but got {handler!r}.")
-            self._handlers.append(handler)
-        self.is_custom = not all(isinstance(one, autodecode.ImageHandler | Audio | Tensors) for one in self._handlers)
+        self._handlers = [_handler(given, limits) for given in handlers]
+        self.is_custom = not all(isinstance(one, Images | Audio | Tensors) for one in self._handlers)
         choices = () if not only else Fields.of(only, "only").choices
         self._only = None if only is None else {name.lower() for choice in choices for name in choice}
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
+        self._basic.update(npy=read_npy, npz=partial(read_npz, most=limits.expanded_bytes))
         self._continue = autodecode.Continue
-        self._expanded_bytes = expanded_bytes
+        self._expanded_bytes = limits.expanded_bytes
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         decoded = dict(checked_dict(sample))
         for field, value in sample.items():
-            file = (field, value) if type(value) is bytes else embedded_file(value)
-            if file and not field.startswith("__") and (self._only is None or field.lower() in self._only):
+            is_file = type(value) is bytes or holds_hub_files(value)
+            if is_file and not field.startswith("__") and (self._only is None or field.lower() in self._only):
                 try:
-                    decoded[field] = self._decode("." + file[0], file[1])
+                    decoded[field] = self._decode_field(field, value)
                 except Exception as error:
                     error.add_note(f"in field {field!r}")
                     raise
         return decoded
 
+    def _decode_field(self, field: str, value: Any) -> Any:
+        if type(value) is bytes:
+            return self._decode("." + field, value)
+        if type(value) is list:
+            return self._decode_listed(value)
+        return self._decode_hub_file(value)
+
+    def _decode_listed(self, value: Any) -> Any:
+        """A file that no handler takes stays as it is, for a later stage."""
+        if type(value) is list:
+            return [self._decode_listed(one) for one in value]
+        if not is_hub_file(value):
+            return value
+        decoded = self._decode_hub_file(value)
+        return value if decoded is value["bytes"] else decoded
+
+    def _decode_hub_file(self, file: dict[str, Any]) -> Any:
+        takes_sound = not all(isinstance(one, Images | Tensors) for one in self._handlers)
+        return self._decode("." + hub_extension(file, may_be_sound=takes_sound), file["bytes"])
+
     def _decode(self, name: str, data: bytes) -> Any:
         if name.endswith(".gz") and data.startswith(b"\x1f\x8b"):
-            name, data = name.removesuffix(".gz"), self._expand(data)
+            name, data = name.removesuffix(".gz"), gunzip(data, self._expanded_bytes)
         for handler in self._handlers:
             result = handler(name, data)
             if isinstance(result, self._continue):
@@ -63,9 +76,16 @@ class Decode:
         basic = self._basic.get(name.rpartition(".")[2])
         return basic(data) if basic else data
 
-    def _expand(self, data: bytes) -> bytes:
-        expanded = io.BytesIO()
-        with gzip.open(io.BytesIO(data)) as stream:
-            while expanded.write(stream.read(1 << 20)):
-                check_expansion(expanded.tell(), self._expanded_bytes)
-        return expanded.getvalue()
+
+def _handler(given: Handler, limits: Limits) -> Callable[[str, bytes], Any]:
+    from webdataset.autodecode import imagespecs
+
+    if callable(given):
+        return given
+    if isinstance(given, str) and given in imagespecs:
+        library, numbers, mode = imagespecs[given]
+        return Images(library, numbers, mode, limits.image_pixels)
+    if isinstance(given, str) and given in _SPECS:
+        return _SPECS[given](limits.expanded_bytes)
+    specs = ", ".join([*imagespecs, *_SPECS])
+    raise ConfigError(f"decode takes functions of (name, data) and the specs {specs}, but got {given!r}.")

@@ -114,17 +114,18 @@ class Staged:
         """Decode the fields that are still bytes, by their extension: `cls`, `txt`, `json`, `npy` and so on.
 
         A column of `bytes` and `path`, as the Hugging Face Hub stores images and audio, is decoded by its content.
+        So is a list of them. Images come upright and in 8 bits, with the pixels that `decode_image` crops.
 
         Args:
             handlers: an image spec of webdataset's ("pil", "rgb8", "torchrgb", ...), without which images stay bytes;
-                "audio", for flac, wav, mp3, ogg and opus as `(float32 tensor [channels, frames], rate)`; "pth", for
+                "audio", for flac, wav, mp3, m4a and more, as `(float32 tensor [channels, frames], rate)`; "pth", for
                 tensors in pth and pt, loaded without running code; or functions of `(name, data)` that return None for
                 the fields that are not theirs.
             only: the fields to decode now, so that one can filter on `json` before paying for the image.
             allow_pickle: decode `pkl`, `pickle`, `pyd` and `pth` too, which runs whatever code they hold.
             threads, on_error: as for `map`.
         """
-        decode = Decode(handlers, only, allow_pickle, self._source.pipeline.limits.expanded_bytes)
+        decode = Decode(handlers, only, allow_pickle, self._source.pipeline.limits)
         return self._then(Stage.of("decode", decode, custom=decode.is_custom, threads=threads, on_error=on_error))
 
     @stage_method

@@ -61,7 +61,7 @@ CASES = {
     "bad JSON": (tar_bytes([("a.json", b"{")]), "undecodable", "JSONDecodeError"),
     "bad label": (tar_bytes([("a.cls", b"cat")]), "undecodable", "a.cls"),
     "no samples": (named("README"), "no-samples", "KEY.jpg"),
-    "dots": (named("take 2.0.mp3", "take 2.1.mp3"), "dotted-name", "field '0.mp3' of sample 'take 2'"),
+    "dots": (named("take 2.0.bin", "take 2.1.bin"), "dotted-name", "field '0.bin' of sample 'take 2'"),
     "nested tar": (tar_bytes([("a.tar", SOUND)]), "nested-tar", "index=True"),
     "pickle": (named("a.pkl"), "pickle", "allow_pickle"),
     "macOS": (named("d/._a.txt", "d/a.txt", "d/.DS_Store"), "ignored-member", "d/.DS_Store"),

@@ -5,6 +5,7 @@ from PIL import Image
 
 from tests.cli.test_shard import put, read
 from tests.pipeline.test_images import saved, scene, with_alpha
+from tests.pipeline.test_pixels import decoded, encoded, grey_tiff
 
 
 def test_large_images_are_shrunk_and_all_else_is_copied(report):
@@ -35,6 +36,31 @@ def test_large_images_are_shrunk_and_all_else_is_copied(report):
         error = np.asarray(old.convert(new.mode).resize(new.size, Image.LANCZOS), float) - np.asarray(new)
         assert np.abs(error).mean() < 4
     assert np.unique(Image.open(io.BytesIO(written["pair.png"]))).tolist() == [0, 7]
+
+
+def test_a_shrunk_image_decodes_to_the_same_picture(report):
+    ramp = np.linspace(0, 65535, 200).astype("<u2")
+    drawing = np.zeros((2, 200, 3), np.uint8)
+    drawing[:, 100:] = 1, 2, 3
+    files = {
+        "deep.png": encoded(ramp[None]),
+        "twelve.tiff": grey_tiff(12, b"\x80\x08\0" * 100, width=200),
+        "inverted.tiff": grey_tiff(16, ramp.tobytes(), white_is_zero=True, width=200),
+        "signed.tiff": grey_tiff(16, (ramp ^ 0x8000).tobytes(), signed=True, width=200),
+        "keyed.png": encoded(drawing, transparency=(1, 2, 3)),
+        "wavelets.jp2": saved("JPEG2000"),
+        "turned.tiff": saved("TIFF", orientation=6),
+        "rare.tga": saved("TGA"),
+    }
+    put({f"in/{name}": data for name, data in files.items()})
+    warnings = " ".join(report("shard", "in", "out", "--max-side", 100)["warnings"])
+    assert "copied as they are, such as rare.tga" in warnings
+    written = {f"{key}.{field}": data for key, fields in read("out") for field, data in fields.items()}
+    assert written.pop("rare.tga") == files["rare.tga"]
+    for name, data in written.items():
+        old, new = decoded(files[name], "pil"), decoded(data, "pil")
+        assert max(new.size) == 100
+        assert np.abs(np.asarray(old.resize(new.size, Image.LANCZOS), float) - np.asarray(new)).mean() < 2
 
 
 def test_it_says_when_there_was_nothing_to_shrink(report):

@@ -50,7 +50,8 @@ def decoded(data, size=48, seed=0, most_pixels=10**6, **options):
 
 def psnr(sample, data):
     height, width, top, left, rows, columns, flipped = sample["box"].tolist()
-    whole = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA").convert("RGB")
+    whole = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    whole = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
     assert whole.size == (width, height)
     part = whole.crop((left, top, left + columns, top + rows)).resize(sample["image"].shape[:0:-1], Image.BILINEAR)
     error = np.asarray(part, float)[:, :: -1 if flipped else 1] - sample["image"].permute(1, 2, 0).numpy()
@@ -86,7 +87,8 @@ FILES = {
     "turned PNG": saved("PNG", orientation=6),
     "turned WebP": saved("WEBP", orientation=8),
     "WebP with alpha": saved("WEBP", "RGBA", with_alpha()),
-    **{kind: saved(kind) for kind in ("WEBP", "GIF", "BMP", "TIFF", "PPM")},
+    **{kind: saved(kind) for kind in ("WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")},
+    "bare JPEG 2000": saved("JPEG2000", no_jp2=True),
 }
 
 
@@ -184,10 +186,12 @@ def test_harmless_blemishes_change_nothing(blemish, either_platform):
         assert decoded(blemish(data), crop=crop)["image"].equal(decoded(data, crop=crop)["image"])
 
 
-@pytest.mark.parametrize("kind", ["4:2:0", "restarts", "grey", "CMYK", "progressive", "alpha", "WEBP", "GIF", "BMP"])
+@pytest.mark.parametrize(
+    "kind", ["4:2:0", "restarts", "grey", "CMYK", "progressive", "alpha", "WEBP", "GIF", "BMP", "JPEG2000"]
+)
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9", bytes(3000)], ids=["cut", "cut and closed", "zeros"])
 def test_a_cut_file_is_an_error_or_shows_only_rows_that_are_whole(kind, ending, either_platform, monkeypatch):
-    if ending and (kind in ("WEBP", "GIF", "BMP") or (kind == "progressive" and not jpeg.simplejpeg)):
+    if ending and (kind in ("WEBP", "GIF", "BMP", "JPEG2000") or (kind == "progressive" and not jpeg.simplejpeg)):
         pytest.skip("nothing in the file or its decoder tells")
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     data = FILES[kind]
@@ -209,6 +213,40 @@ def test_damage_that_the_decoder_reports_is_an_error():
     for damaged in (data[:at] + b"surplus bytes, lots" + data[at:], data[: at - 30] + data[at:]):
         with pytest.raises(ValueError, match="Corrupt JPEG data"):
             decoded(damaged, (20, 80))
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "restarts", "grey", "CMYK", "progressive"])
+def test_spare_bytes_before_the_end_change_no_crop(kind, either_platform):
+    data, rng = FILES[kind], np.random.default_rng(0)
+    spares = [b"\x55" * count for count in (1, 3, 8, 9, 600)] + [rng.bytes(40).replace(b"\xff", b"\xff\0")]
+    if kind != "progressive":
+        spares += [b"\xff\x37", b"spare bytes, with a false marker \xff\xc4 among them"]
+    for spare in spares:
+        for seed, options in enumerate([{}, *[{"crop": "random"}] * 3]):
+            padded = decoded(data[:-2] + spare + data[-2:], seed=seed, **options)
+            assert padded["image"].equal(decoded(data, seed=seed, **options)["image"])
+
+
+def test_a_jpeg_whose_codes_end_in_zeros_may_be_padded_with_more(either_platform):
+    files = [saved(image=scene(width, 16).convert("L"), subsampling="4:4:4") for width in range(8, 200, 8)]
+    ending_in_zeros = [data for data in files if data[-3] == 0]
+    assert ending_in_zeros
+    for data in ending_in_zeros:
+        size = Image.open(io.BytesIO(data)).size[::-1]
+        assert decoded(data[:-2] + bytes(50), size)["image"].equal(decoded(data, size)["image"])
+
+
+def test_a_jpeg_of_too_many_scans_is_refused_until_the_limit_is_raised(either_platform, monkeypatch):
+    data, pixels = saved(mode="L", image=Image.new("L", (64, 64)), progressive=True), 64 * 64
+    assert not decoded(data + b"\xff\xda" * 100, most_pixels=pixels)["image"].any()  # a trailer has no scans
+    comment = b"\xff\xfe\0\4\xff\xd9"  # which is no end
+    repeated = data[:-2] + comment + data[data.rindex(b"\xff\xda") : -2] * 500 + data[-2:]
+    with pytest.raises(ValueError, match=r"more scans than the limit of 32.*image_pixels"):
+        decoded(repeated, most_pixels=pixels)
+    monkeypatch.setattr("streammix.pipeline.images.pictures._SCANS_AT_THE_LIMIT", 3)  # the sound file has 6
+    with pytest.raises(ValueError, match="more scans"):
+        decoded(data, most_pixels=pixels)
+    assert not decoded(data, most_pixels=2 * pixels)["image"].any()
 
 
 def test_a_png_is_held_to_its_checksums():

@@ -1,33 +1,30 @@
-"""decode("audio") and decode("pth")."""
+"""decode("pth"), arrays, and the Hub's columns of files."""
 
 import io
 import os
-import struct
-import sys
 import zipfile
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-import soundfile
 import torch
 
-from streammix import Collate, Limits, Loader, Mix, Shards, Stream
-from streammix.errors import ConfigError, SampleError
+from streammix import Limits, Shards, Stream
+from streammix.errors import SampleError
+from tests.support.pictures import IMAGE_KINDS, picture
 from tests.support.shards import tar_bytes
-
-RATE = 16_000
-TONES = (0.4 * np.sin(np.arange(2 * RATE)[:, None] * [0.05, 0.2])).astype("f")
-FORMATS = {"wav": {}, "flac": {}, "mp3": {}, "ogg": {}, "opus": {"format": "OGG", "subtype": "OPUS"}}
-
-
-def recording(extension, frames=TONES, **options):
-    soundfile.write(file := io.BytesIO(), frames, RATE, **({"format": extension} | FORMATS[extension] | options))
-    return file.getvalue()
+from tests.support.sounds import KINDS, RATE, by_ffmpeg, by_libsndfile, recording, without_length
 
 
 def saved(value):
     torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
     return file.getvalue()
 
 
@@ -36,58 +33,32 @@ def decoded(field, data, *handlers, **options):
     return sample[field]
 
 
-@pytest.mark.parametrize("extension", FORMATS)
-@pytest.mark.parametrize("channels", [1, 2])
-def test_audio_is_channels_by_frames_with_its_rate(extension, channels):
-    sound, rate = decoded(f"mic.{extension}", recording(extension, TONES[:, :channels]), "audio")
-    assert (sound.shape, sound.dtype, rate, type(rate)) == ((channels, len(TONES)), torch.float32, RATE, int)
-    assert sound.is_contiguous()
-    assert np.abs(sound.numpy() - TONES.T[:channels]).mean() < (1e-4 if extension in ("wav", "flac") else 0.02)
-
-
-@pytest.mark.parametrize("extension", FORMATS)
-def test_a_cut_recording_is_an_error_and_not_a_shorter_one(extension):
-    data = recording(extension, np.random.default_rng(0).uniform(-0.5, 0.5, (6 * RATE, 1)))
-    with pytest.raises(SampleError, match=r"cut off|no sound audio"):
-        decoded(extension, data[: len(data) * 2 // 3], "audio")
-
-
-def test_a_wav_that_was_written_to_a_pipe_is_read_whole():
-    data = recording("wav")
-    unknown = struct.pack("<I", 0xFFFFFFFF)
-    piped = data[:4] + unknown + data[8:40] + unknown + data[44:]
-    assert torch.equal(decoded("wav", piped, "audio")[0], decoded("wav", data, "audio")[0])
-
-
-def test_recordings_are_padded_in_workers_from_a_mix_file_and_bad_ones_replaced(tmp_path):
-    members = [(f"{n}.flac", recording("flac", TONES[: 100 * n, :1])) for n in (1, 2, 3)] + [("4.flac", b"junk")]
-    (tmp_path / "a.tar").write_bytes(tar_bytes(members))
-    (tmp_path / "m.toml").write_text('[sources.a]\nurls = "a.tar"\ncount = 6\non_error = "skip"')
-    stages = {"a": lambda source: source.decode("audio", threads=2).map_dict(flac=lambda pair: pair[0])}
-    mix = Mix.from_file(tmp_path / "m.toml", stages, collate_fn=Collate(pad={"flac": 0}))
-    with Loader(mix, num_workers=1) as loader:
-        batch = next(iter(loader))
-    assert batch["flac"].shape == (6, 1, 300)
-    assert batch["flac_length"].tolist() == [100 * int(key) for key in batch["__key__"]]
-    assert "no sound audio file" in loader.skips()[0].why
-
-
 def test_what_expands_past_the_limit_is_refused(tmp_path):
-    stored, deflated = zipfile.ZipFile(io.BytesIO(saved(torch.zeros(RATE)))), io.BytesIO()
-    with zipfile.ZipFile(deflated, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in stored.namelist():
-            archive.writestr(name, stored.read(name))
-    for name, data in [("a.flac", recording("flac", np.zeros(RATE))), ("a.pth", deflated.getvalue())]:
+    stored = zipfile.ZipFile(io.BytesIO(saved(torch.zeros(RATE))))
+    np.savez_compressed(arrays := io.BytesIO(), np.zeros(RATE))
+    for name, data in [
+        ("a.flac", by_libsndfile("FLAC", np.zeros(RATE))),
+        ("a.flac", without_length(by_libsndfile("FLAC", np.zeros(RATE)))),
+        ("a.pth", zipped({name: stored.read(name) for name in stored.namelist()})),
+        ("a.npz", arrays.getvalue()),
+    ]:
         (tmp_path / "a.tar").write_bytes(tar_bytes([(name, data)]))
         with pytest.raises(SampleError, match="expands to over 1,000 bytes"):
             list(Shards(tmp_path / "a.tar", limits=Limits(expanded_bytes=1000)).decode("audio", "pth"))
         assert len(list(Shards(tmp_path / "a.tar").decode("audio", "pth"))) == 1
 
 
-def test_without_soundfile_the_extra_is_named_at_once(monkeypatch):
-    monkeypatch.setitem(sys.modules, "soundfile", None)
-    with pytest.raises(ConfigError, match=r"streammix\[audio\]"):
-        Stream([], split=True).decode("audio")
+@pytest.mark.parametrize("kind", ["npy", "npz"])
+def test_an_array_whose_header_claims_too_much_is_skipped(tmp_path, kind):
+    np.save(good := io.BytesIO(), np.arange(3))
+    np.lib.format.write_array_header_1_0(
+        bad := io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": (10**15,)}
+    )
+    files = [file.getvalue() if kind == "npy" else zipped({"x.npy": file.getvalue()}) for file in (good, bad)]
+    (tmp_path / "a.tar").write_bytes(tar_bytes([(f"{key}.{kind}", file) for key, file in enumerate(files)]))
+    assert [sample["__key__"] for sample in Shards(tmp_path, on_error="skip").decode()] == ["0"]
+    with pytest.raises(SampleError, match="header claims 8,000,000,000,000,000 bytes"):
+        list(Shards(tmp_path).decode())
 
 
 @pytest.mark.parametrize("field", ["pth", "latent.pt"])
@@ -110,8 +81,31 @@ def test_a_pth_runs_code_only_by_the_remedy(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_the_hubs_audio_column_is_told_by_its_content(tmp_path):
-    rows = [{"audio": {"bytes": recording(extension), "path": None}} for extension in FORMATS]
+def hub_rows(tmp_path, rows):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    sounds = [row["audio"] for row in Shards(tmp_path / "a.parquet").decode("audio")]
-    assert [(sound.shape, rate) for sound, rate in sounds] == [((2, len(TONES)), RATE)] * len(FORMATS)
+    return Shards(tmp_path / "a.parquet", shuffle=False)
+
+
+@pytest.mark.parametrize("path", [None, "wrong.txt"])
+def test_the_hubs_columns_are_told_by_their_content(tmp_path, path):
+    sounds = [{"file": {"bytes": recording(extension), "path": path}} for extension in KINDS]
+    assert [len(row["file"][0]) for row in hub_rows(tmp_path, sounds).decode("pil", "audio")] == [1] * len(KINDS)
+    images = [{"file": {"bytes": picture(format=kind), "path": path}} for kind in IMAGE_KINDS]
+    assert [row["file"].size for row in hub_rows(tmp_path, images).decode("audio", "pil")] == [(20, 12)] * len(images)
+
+
+def test_a_list_of_files_is_decoded_by_the_stage_that_takes_them(tmp_path):
+    image, sound = {"bytes": picture(), "path": None}, {"bytes": recording("flac"), "path": None}
+    source = hub_rows(tmp_path, [{"images": [None, image], "turns": [[], [image]], "clips": [sound], "tags": ["a"]}])
+    [row] = source.decode("pil").decode("audio")
+    assert (row["images"][0], row["images"][1].size, row["turns"][1][0].size) == (None, (20, 12), (20, 12))
+    assert (row["clips"][0][1], row["tags"]) == (RATE, ["a"])
+
+
+def test_a_hub_file_of_another_kind_is_bytes_and_a_damaged_one_an_error(tmp_path):
+    for data in b"%PDF-1.7", by_ffmpeg("mp4", "aac", video=True):
+        [row] = hub_rows(tmp_path, [{"file": {"bytes": data, "path": None}}]).decode("pil", "audio")
+        assert row["file"] == data
+    for path in "a.jpg", "a.m4a":
+        with pytest.raises(SampleError, match="in field 'file'"):
+            list(hub_rows(tmp_path, [{"file": {"bytes": b"<html>", "path": path}}]).decode("pil", "audio"))

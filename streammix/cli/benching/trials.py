@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from PIL import ImageOps
 
 from streammix.cli.common.arguments import ALONE
-from streammix.cli.common.fields import is_image, open_image, payloads
+from streammix.cli.common.fields import DEFAULT_LIMITS, extension, is_image, payloads
 from streammix.cli.common.output import Report
 from streammix.errors import ConfigError
 from streammix.loader import Loader
 from streammix.mix import Mix, supply_of
 from streammix.mixfile import MixFile
 from streammix.pipeline.decoding import Decode
+from streammix.pipeline.images.pictures import read_image
 from streammix.run import collate
 from streammix.run.collator import Collator
 from streammix.run.iterable import BatchStream, job_of
@@ -37,7 +38,7 @@ def trials_of_file(open_mix: Callable[..., Mix], mix_file: MixFile, decode: str 
         yield "hand-over", endless(collate_fn=_collate)
         return
     try:
-        Decode([] if decode == "none" else [decode], None, False, 1)
+        Decode([] if decode == "none" else [decode], None, False, DEFAULT_LIMITS)
     except ConfigError as error:
         raise ConfigError(f"--decode takes none or a spec: {error}") from None
     handler = partial(_resized, resize) if resize else decode
@@ -89,7 +90,10 @@ def measure(mix: BatchStream, workers: int, seconds: float, weighs: bool) -> Rep
 
 
 def _resized(side: int, field: str, data: bytes) -> Any:
-    return np.array(ImageOps.fit(open_image(data).convert("RGB"), (side, side))) if is_image(field) else None
+    if not is_image(field):
+        return None
+    image = read_image(data, "RGB", DEFAULT_LIMITS.image_pixels, extension(field))
+    return np.array(ImageOps.fit(image, (side, side)))
 
 
 def _weigh(samples: list[Any]) -> int:

@@ -16,7 +16,7 @@ from streammix.formats.protocol import Advance, Sample, ShardFormat
 from streammix.formats.rows import FLAW
 from streammix.pipeline.fields import Fields
 from streammix.plan.layout import DEFAULT_BUFFER
-from streammix.settings import byte_size
+from streammix.settings import Limits, byte_size
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, redact
 from streammix.storage.listing import relative_names
@@ -56,6 +56,7 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
     required = Fields.of(source["fields"], "fields") if "fields" in source else None
     shards, total = ShardSet.of(source), _Tally()
     (folder, names), stored = relative_names(shards.files), sum(file.size for file in shards.files)
+    decoding = shards.access.limits if decode else None
     with Store(shards.access) as store, progress_bar("Checking", stored) as advance:
         joins = [Pairing.of(shards, join) for join in source.get("joins", ())]
 
@@ -63,13 +64,13 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
             tally, keys = _Tally(), [list[Any]() for _ in joins]
 
             def look_at(sample: Sample) -> None:
-                _inspect_sample(sample, names[shard], required, decode, tally, shards.format.has_rows)
+                _inspect_sample(sample, names[shard], required, decoding, tally, shards.format.has_rows)
                 for join, found in zip(joins, keys, strict=True) if FLAW not in sample else ():
                     found.append(sample.get(join.twins.own_key))
 
             _inspect(store, shards.format, advance, shards.files[shard], names[shard], tally, look_at)
             for join, found in zip(joins, keys, strict=True):
-                join.inspect(shard, names[shard], found, decode, tally.findings)
+                join.inspect(shard, names[shard], found, decoding, tally.findings)
             return tally
 
         tallies = concurrently(inspect, range(len(names)), threads)
@@ -120,8 +121,9 @@ def _inspect(
 
 
 def _inspect_sample(
-    sample: Sample, shard: str, required: Fields | None, decode: bool, tally: _Tally, is_row: bool
+    sample: Sample, shard: str, required: Fields | None, decoding: Limits | None, tally: _Tally, is_row: bool
 ) -> None:
+    """`decoding` holds the limits under which the fields are decoded, if they are."""
     key, fields, add = sample["__key__"], payloads(sample), tally.findings.add
     tally.samples += 1
     if FLAW in sample:
@@ -130,7 +132,7 @@ def _inspect_sample(
         add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
     for field, data in fields.items():
         tally.add_field(field, 1, len(data))
-        if decode and (why := why_undecodable(field, data)):
+        if decoding and (why := why_undecodable(field, data, decoding)):
             add("undecodable", f"{shard}: {key}.{field} ({why})")
     if (amount := sum(map(len, fields.values()))) > _LARGE_SAMPLE:
         add("large-sample", f"{shard}: {key} has {size(amount)}")

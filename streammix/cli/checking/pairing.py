@@ -8,6 +8,7 @@ from streammix.cli.checking.findings import Findings
 from streammix.cli.common.fields import payloads, why_undecodable
 from streammix.errors import ShardError
 from streammix.mixfile import Join
+from streammix.settings import Limits
 from streammix.storage.faults import MissingError
 from streammix.storage.store import Store
 
@@ -22,7 +23,7 @@ class Pairing(NamedTuple):
             return cls(Twins(shards, ShardSet.of(join.twins), join.on, False), join.missing)
         return cls(*join)
 
-    def inspect(self, shard: int, name: str, keys: list[Any], decode: bool, findings: Findings) -> None:
+    def inspect(self, shard: int, name: str, keys: list[Any], decoding: Limits | None, findings: Findings) -> None:
         try:
             with Store(self.twins.shards.access) as store:
                 rows, problems = self.twins.read(store, shard)
@@ -36,7 +37,7 @@ class Pairing(NamedTuple):
                 example = f", whose keys are like {next(iter(rows))!r}" if rows else ""
                 kind = "no-twin" if self.missing == "raise" else "unjoined"
                 findings.add(kind, f"{name}: {key!r} is not in {shown}{example}")
-            elif decode:
+            elif decoding:
                 for field, data in payloads(rows[key]).items():
-                    if why := why_undecodable(field, data):
+                    if why := why_undecodable(field, data, decoding):
                         findings.add("undecodable", f"{shown}: {key}.{field} ({why})")

@@ -1,22 +1,24 @@
 """Look into a field's bytes by its extension, without torch and without unpickling."""
 
-import io
 import json
 from collections.abc import Callable, Mapping
 from datetime import date
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
-from streammix.formats.rows import embedded_file
+from streammix.pipeline.audio import read_audio
+from streammix.pipeline.containers import has_pyav
+from streammix.pipeline.expansion import gunzip, read_npy, read_npz
+from streammix.pipeline.images.pictures import describe_image, image_extensions, open_picture
+from streammix.pipeline.kinds import holds_hub_files, hub_extension, is_hub_file, is_sound
+from streammix.settings import Limits
 
-_IMAGES = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"}
-# By content, since a PNG is often named .jpg; but not every format, since Pillow hands EPS to another program.
-_FORMATS = {format for suffix, format in Image.registered_extensions().items() if suffix[1:] in _IMAGES}
-_TEXTS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), str),
+DEFAULT_LIMITS = Limits()
+_TEXTS: dict[str, Callable[[bytes], object]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),
 }
@@ -25,7 +27,27 @@ _TEXTS: dict[str, Callable[[str], object]] = {
 class Value(bytes):
     """A row's value as bytes, which knows the extension that a tar's member would have."""
 
-    extension = "txt"
+    @cached_property
+    def extension(self) -> str:
+        return "txt"
+
+
+class _HubFile(Value):
+    file: dict[str, Any]
+
+    @cached_property
+    def extension(self) -> str:
+        return hub_extension(self.file)
+
+
+class _HubFiles(Value):
+    """A list of files, end to end."""
+
+    files: list[bytes]
+
+    @cached_property
+    def extension(self) -> str:
+        return ""
 
 
 def payloads(sample: Mapping[str, Any]) -> dict[str, bytes]:
@@ -36,10 +58,15 @@ def payloads(sample: Mapping[str, Any]) -> dict[str, bytes]:
 def _payload(value: Any) -> bytes | None:
     if type(value) is bytes:
         return value
-    if embedded := embedded_file(value):
-        data = Value(embedded[1])
-        data.extension = embedded[0]
+    if is_hub_file(value):
+        data = _HubFile(value["bytes"])
+        data.file = value
         return data
+    if holds_hub_files(value):
+        files = [file for one in value if holds_hub_files(one) for file in files_in(_payload(one) or b"")]
+        joined = _HubFiles(b"".join(files))
+        joined.files = files
+        return joined
     if isinstance(value, np.ndarray) and value.ndim != 1:
         return None
     plain = value.tolist() if isinstance(value, np.ndarray) else value
@@ -47,39 +74,55 @@ def _payload(value: Any) -> bytes | None:
     return Value(str(plain).encode(errors="backslashreplace")) if shown else None
 
 
+def files_in(data: bytes) -> list[bytes]:
+    """Of a payload, which is one file unless it is a Hub column that lists several."""
+    return data.files if isinstance(data, _HubFiles) else [data]
+
+
 def extension(field: str, data: object = None) -> str:
     return data.extension if isinstance(data, Value) else field.rpartition(".")[2]
 
 
 def is_image(field: str, data: object = None) -> bool:
-    return extension(field, data) in _IMAGES
+    return extension(field, data) in image_extensions()
 
 
-def open_image(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=sorted(_FORMATS))
-
-
-def why_undecodable(field: str, data: bytes) -> str | None:
-    """Judges images, text, labels and JSON as `decode` would. Other fields pass."""
+def why_undecodable(field: str, data: bytes, limits: Limits = DEFAULT_LIMITS) -> str | None:
+    """Judges images, sound, arrays, text, labels and JSON by the code that `decode` runs. Other fields pass."""
     try:
-        if is_image(field, data):
-            open_image(data).load()
-        elif parse := _TEXTS.get(extension(field, data)):
-            parse(data.decode())
-    except UnidentifiedImageError:
-        return "it is not an image"
-    except Exception as error:  # each of Pillow's decoders has its own classes
-        return f"{type(error).__name__}: {error!s:.200}"
+        for file in files_in(data):
+            _decode(field, file, limits)
+    except MemoryError:
+        raise
+    except Exception as error:  # each decoder has its own classes
+        return f"{type(error).__name__}: {error!s:.300}"
     return None
+
+
+def _decode(field: str, data: bytes, limits: Limits) -> None:
+    if extension(field, data) == "gz" and data.startswith(b"\x1f\x8b"):
+        field, data = field.removesuffix(".gz"), gunzip(data, limits.expanded_bytes)
+    kind = extension(field, data)
+    if kind in image_extensions():
+        open_picture(data, limits.image_pixels, kind).whole()
+    elif kind in _TEXTS:
+        _TEXTS[kind](data)
+    elif kind == "npy":
+        read_npy(data)
+    elif kind == "npz":
+        read_npz(data, limits.expanded_bytes)
+    elif is_sound(kind, data) and has_pyav():
+        read_audio(data, limits.expanded_bytes)
 
 
 def preview(field: str, value: Any, longest: int) -> str:
     data = value if isinstance(value, bytes) else _payload(value) or b""
     if why := why_undecodable(field, data):
         return f"undecodable: {why}"
+    if isinstance(data, _HubFiles):
+        return f"{len(data.files):,} file(s), first {preview(field, data.files[0], longest)}"
     if is_image(field, data):
-        image = open_image(data)
-        return f"{image.format} {image.width} x {image.height} {image.mode}"
+        return describe_image(data, extension(field, data))
     if extension(field, data) not in _TEXTS:
         return f"{len(data):,} bytes"
     text = " ".join(data[: 8 * longest].decode(errors="ignore").split())

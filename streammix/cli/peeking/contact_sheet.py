@@ -10,8 +10,10 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from streammix.cli.common.fields import is_image, open_image, payloads, preview
+from streammix.cli.common.fields import DEFAULT_LIMITS, extension, files_in, is_image, payloads, preview
 from streammix.errors import ConfigError
+from streammix.pipeline.images.crops import Box
+from streammix.pipeline.images.pictures import open_picture
 from streammix.storage.files import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#00805e", "#a8508a", "#8a6d00", "#555555")  # told apart by colour-blind eyes too
@@ -64,16 +66,16 @@ def _columns(counts: list[int]) -> int:
 
 
 def _picture(sample: Sample) -> Image.Image | None:
-    for field, data in payloads(sample).items():
+    """Its first image, as the decoding stages see it, and no larger than a tile."""
+    for field, payload in payloads(sample).items():
+        data = files_in(payload)[0]
         if is_image(field, data):
-            with suppress(Exception):  # its card says why
-                image = open_image(data)
-                if image.mode.startswith(("I", "F")):  # 16-bit and float images would clip to white
-                    image = image.convert("F")
-                    low, high = image.getextrema()
-                    image = image.point(lambda level, a=low, b=high: (level - a) * (255 / (b - a or 1)))
-                image.thumbnail((_LARGE_TILE, _LARGE_TILE))
-                return image.convert("RGB")
+            with suppress(ValueError):  # its card says why
+                picture = open_picture(data, DEFAULT_LIMITS.image_pixels, extension(field, data))
+                scale = min(1, _LARGE_TILE / max(picture.size))
+                height, width = (max(1, round(side * scale)) for side in picture.size)
+                planes = picture.part(Box(0, 0, *picture.size), (height, width), False)()
+                return Image.fromarray(planes.transpose(1, 2, 0))
     return None
 
 

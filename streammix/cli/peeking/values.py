@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 
 from streammix.cli.common.fields import payloads, preview
+from streammix.pipeline.images.pixels import converted
+from streammix.pipeline.kinds import holds_hub_files
 from streammix.run.figures import Origin
 
 
@@ -47,12 +49,16 @@ def as_stored(sample: Any, origin: Origin) -> dict[str, Any]:
         if picture := _picture(value):
             picture.save(file := io.BytesIO(), "PNG", compress_level=0)
             stored[f"{field}.png"] = file.getvalue()
-        elif payloads({field: value}) and (isinstance(value, bytes | Mapping) or field in ("cls", "txt")):
+        elif payloads({field: value}) and (_is_stored_form(value) or field in ("cls", "txt")):
             stored[field] = value
         else:
             plain = "cls" if type(value) is int else "txt" if type(value) is str else None
             stored[plain if plain and plain not in stored else f"{field}.txt"] = _text(described(field, value, 120))
     return stored
+
+
+def _is_stored_form(value: Any) -> bool:
+    return isinstance(value, bytes | Mapping) or holds_hub_files(value)
 
 
 def _text(value: Any) -> bytes:
@@ -62,7 +68,11 @@ def _text(value: Any) -> bytes:
 def _picture(value: Any) -> Image.Image | None:
     """Arrays other than uint8 are stretched, since they may have been normalised."""
     if isinstance(value, Image.Image):
-        return value.convert("RGB")
+        if value.mode not in ("I", "F"):
+            return converted(value, "RGB")
+        value = np.asarray(value, np.float32)
+    if type(value) is list and value and isinstance(value[0], Image.Image):
+        return _picture(value[0])
     if isinstance(value, torch.Tensor) and value.ndim in (2, 3):
         value = (value if value.dtype == torch.uint8 else value.float()).detach().cpu().numpy()
     if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or value.dtype.kind not in "uf" or not value.size:
@@ -74,4 +84,4 @@ def _picture(value: Any) -> Image.Image | None:
     if pixels.dtype != np.uint8:
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
         pixels = ((pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))).round().astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]).convert("RGB")
+    return converted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), "RGB")

@@ -8,23 +8,26 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from streammix.cli.common.fields import is_image
+from streammix.cli.common.fields import extension, is_image
 from streammix.cli.sharding.importing import Advance, Imported, Samples
-from streammix.pipeline.images.crops import Box
 from streammix.pipeline.images.jpeg import START
-from streammix.pipeline.images.pictures import loaded, open_picture
+from streammix.pipeline.images.pictures import image_extension_of, loaded, open_picture
+from streammix.pipeline.images.pixels import converted, in_sixteen_bits
 
 _QUALITY = 90
 _MOST_PIXELS = 250_000_000  # more than a reader takes, since such pictures need shrinking most
 _NOTES = {
     "damaged": "{:,} image(s) cannot be decoded, and were copied as they are, such as {}",
     "animated": "{:,} image(s) have several frames, and were copied as they are, such as {}.",
+    "rare": "{:,} image(s) are of a kind that is not written again, and were copied as they are, such as {}.",
     "mask": "{:,} image(s), such as {}, were taken for masks, and shrunk without blending their values.",
 }
 
@@ -78,7 +81,7 @@ def _shrink(key: str, fields: dict[str, bytes], side: int) -> Shrunk:
             if fields[field].startswith(START):
                 kind, fields[field] = _jpeg(fields[field], side)
             else:
-                kind, fields[field] = _other(fields[field], side, len(images) > 1)
+                kind, fields[field] = _other(fields[field], extension(field), side, len(images) > 1)
             notes += [(kind, f"{key}.{field}")] if kind else []
         except (ValueError, OSError, SyntaxError) as error:
             notes.append(("damaged", f"{key}.{field}: {error}. `streammix check` lists the damaged ones."))
@@ -92,7 +95,7 @@ def _jpeg(data: bytes, side: int) -> tuple[str | None, bytes]:
     if not (size := _fitted(width, height, side)):
         return None, data
     shrink = max(shrink for shrink in picture.shrinks if shrink == 1 or max(height, width) >= 2 * side * shrink)
-    image = Image.fromarray(picture.decoder(Box(0, 0, height, width).covering(shrink), shrink)())
+    image = Image.fromarray(picture.whole(shrink))
     image = image.resize(size, Image.Resampling.LANCZOS, (0, 0, width / shrink, height / shrink))
     original = JpegImageFile(io.BytesIO(data))
     if original.mode == "CMYK":
@@ -100,15 +103,33 @@ def _jpeg(data: bytes, side: int) -> tuple[str | None, bytes]:
     return "shrunk", _encoded(image.convert("L") if original.mode == "L" else image, "JPEG", original.info)
 
 
-def _other(data: bytes, side: int, has_sibling: bool) -> tuple[str | None, bytes]:
-    image = loaded(data, _MOST_PIXELS)
+def _other(data: bytes, suffix: str, side: int, has_sibling: bool) -> tuple[str | None, bytes]:
+    image = loaded(data, _MOST_PIXELS, suffix)
     if not (size := _fitted(*image.size, side)):
         return None, data
     if getattr(image, "is_animated", False):
         return "animated", data
+    if image_extension_of(data) is None:
+        return "rare", data
     is_mask = image.mode in ("1", "P") or (has_sibling and len(image.getbands()) == 1)
-    smaller = image.resize(size, Image.Resampling.NEAREST if is_mask else Image.Resampling.LANCZOS)
-    return "mask" if is_mask else "shrunk", _encoded(smaller, image.format, image.info)
+    smaller = _resized(image, size, is_mask)
+    return "mask" if is_mask else "shrunk", _encoded(smaller, image.format, smaller.info)
+
+
+def _resized(image: Image.Image, size: tuple[int, int], is_mask: bool) -> Image.Image:
+    """It keeps its depth and its transparency, in a form that Pillow writes and that decodes to the same picture."""
+    method = Image.Resampling.NEAREST if is_mask else Image.Resampling.LANCZOS
+    if "transparency" in image.info and not is_mask:  # one colour stands for it, which blending would lose
+        return converted(image, "RGBA").resize(size, method)
+    levels = None
+    with suppress(ValueError):  # 32 bits, which are resized as they are
+        levels = in_sixteen_bits(image)
+    if levels is None:
+        return image.resize(size, method)
+    wide = Image.fromarray(levels.astype(np.int32)).resize(size, method)
+    smaller = Image.fromarray(np.asarray(wide).clip(0, 0xFFFF).astype(np.uint16))
+    smaller.info = image.info
+    return smaller
 
 
 def _fitted(width: int, height: int, side: int) -> tuple[int, int] | None:

@@ -66,7 +66,7 @@ class DecodeImage:
         if taken := [name for name in (self._to, self._box) if name in sample and name != field]:
             raise ValueError(f"it has a field {taken[0]!r} already; name another in decode_image's to= or box=")
         size = _size(self._size(sample), self._most_pixels) if callable(self._size) else self._size
-        picture = open_picture(_file_in(sample, field), self._most_pixels)
+        picture = open_picture(_file_in(sample, field), self._most_pixels, field.rpartition(".")[2])
         if rng is not None and self._crop == "random":
             box = random_box(picture.size, self._scale, self._ratio, rng)
         else:
@@ -97,6 +97,8 @@ def _file_in(sample: Mapping[str, Any], field: str) -> bytes:
         value = value.get("bytes", value)
     if value is None:
         raise ValueError(f"its field {field!r} is empty")
+    if isinstance(value, list):
+        raise TypeError(f'its field {field!r} is a list, not one file; decode("pil") takes a list of images')
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(
             f"its field {field!r} is a {type(value).__name__}, not a file's bytes; if decode made it so, "

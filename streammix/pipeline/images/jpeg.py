@@ -8,6 +8,7 @@ Where the optional wheel `turbojpeg` is installed, the rows above the crop and t
 The pixels are the same.
 """
 
+import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,11 @@ _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _NO_LENGTH = {0x00, 0x01, 0xFF, *range(0xD0, 0xD9)}
 _MARGIN, _LEAST_CROPPED = 4, 32  # columns; the decoder blends colours in another way at an edge, and in a narrow strip
+_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # any but a restart, so it ends a scan's coded pixels
+_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(?!d[0-7])")
+_MOST_TRIMS = 10  # the decoder does not count the spare bytes that it has read ahead, which are 8 at most
+_ENDING_ZEROS = 4  # so many may be the codes of flat colour
+_ZEROS_AND_END = bytes(_ENDING_ZEROS + 1) + _END
 # Each channel's sampling factors, for grey, colour and CMYK.
 _SAMPLINGS = {
     bytes(factors)
@@ -79,13 +85,14 @@ class Jpeg(NamedTuple):
         except (ValueError, IndexError, struct.error):
             raise ValueError("the JPEG is cut or damaged in its header") from None
         scan = data[start : at - 3] + b"\0\x3f\0" if is_one_scan else data[start:at]  # some phones leave these three 0
+        # The zeros of an unfinished download would decode to a pattern.
+        may_be_unfinished = is_one_scan and (not data.endswith(_END) or data.endswith(_ZEROS_AND_END))
         return cls(
             (height, width),
             orientation or UPRIGHT,
             b"".join([*kept[:place], frame[:5]]),
             b"".join([frame[7:], *kept[place + 1 :], scan]),
-            # The zeros of an unfinished download would decode to a pattern.
-            _without_zeros(data[at:]) if is_one_scan and not data.endswith(_END) else memoryview(data)[at:],
+            _without_zeros(data[at:].removesuffix(_END)) if may_be_unfinished else memoryview(data)[at:],
             simplejpeg is not None and kind <= _PROGRESSIVE and bits == 8 and frame[11::3] in _SAMPLINGS,
             is_one_scan,
             # The complaint about the rows left over also comes of damage between restarts, and CMYK is not
@@ -95,10 +102,25 @@ class Jpeg(NamedTuple):
             8 * (int.from_bytes(frame[11:12]) >> 4),
         )
 
+    def count_scans(self, most: int) -> int:
+        """Each scan is a pass over the whole picture, though it may take only a few bytes. It stops above `most`."""
+        scans, at = 1, 0
+        while not self.is_one_scan and scans <= most:
+            marker = _MARKER.search(self.coded, at)
+            if marker is None or marker[0] == _END:
+                break
+            scans += marker[0][1] == _SCAN
+            at = marker.end()
+            if marker[0][1] not in _NO_LENGTH:
+                at += int.from_bytes(self.coded[at : at + 2])
+        return scans
+
     def for_pillow(self) -> bytes:
         """Pillow notices that pixels are missing only if no end marker follows. Its decoder looks 8 bytes ahead."""
-        coded = bytes(self.coded).partition(_END)[0] + b"\xff\0" * 8 if self.is_one_scan else self.coded
-        return self._header(self.size[0]) + coded
+        if not self.is_one_scan:
+            return self._header(self.size[0]) + self.coded
+        marker = _MARKER.search(self.coded)
+        return self._header(self.size[0]) + self.coded[: marker.start() if marker else None] + b"\xff\0" * 8
 
     def decoder(self, part: Box, shrink: int) -> Callable[[], np.ndarray]:
         """What gives that part of the picture at 1 / `shrink` of its size, as RGB with any strides."""
@@ -119,28 +141,40 @@ class Jpeg(NamedTuple):
         header, is_whole = self._header(rows), rows == self.size[0]
 
         def decode() -> np.ndarray:
-            pixels = np.empty(shape, np.uint8)
-            try:
+            pixels, coded = np.empty(shape, np.uint8), self.coded
+            for _ in range(_MOST_TRIMS):
                 try:
-                    strictly(header + self.coded, buffer=pixels)
+                    strictly(header + coded, buffer=pixels)
+                    return pixels[wanted]
                 except ValueError as error:  # its first complaint, raised after the last row
-                    if "extraneous bytes" not in str(error):
-                        raise
-                    if is_whole:  # harmless only if an encoder padded with zeros
-                        strictly(header + _without_zeros(bytes(self.coded).partition(_END)[0]), buffer=pixels)
-            except ValueError as error:
-                raise ValueError(f"the JPEG is cut or damaged ({error})") from None
-            return pixels[wanted]
+                    complaint = str(error)
+                if not is_whole and "extraneous bytes" in complaint:  # the rows that were left out
+                    return pixels[wanted]
+                trimmed = self._without_spare_bytes(bytes(coded), complaint)
+                if trimmed is None:
+                    break
+                coded = trimmed
+            raise ValueError(f"the JPEG is cut or damaged ({complaint})")
 
         return decode
+
+    def _without_spare_bytes(self, coded: bytes, complaint: str) -> memoryview | None:
+        """Some encoders leave bytes between the last pixel and the end marker. None if the complaint is of others."""
+        last_scan = 0 if self.is_one_scan else coded.partition(_END)[0].rfind(b"\xff\xda") + 2
+        marker = _MARKER.search(coded, last_scan)
+        if marker is None:
+            return None
+        if marker[0] != _END and self.is_one_scan:  # spare bytes that look like a marker
+            return _without_zeros(coded[: marker.start()])
+        spare = _SPARE_BYTES.search(complaint)
+        return _without_zeros(coded[: marker.start() - int(spare[1])]) if spare else None
 
     def _header(self, rows: int) -> bytes:
         return self.before_height + rows.to_bytes(2) + self.after_height
 
 
 def _without_zeros(coded: bytes) -> memoryview:
-    kept = coded.rstrip(b"\0")
-    return memoryview(kept + b"\0" * kept.endswith(b"\xff") + _END)  # a zero belongs after each 0xff
+    return memoryview(coded[: len(coded.rstrip(b"\0")) + _ENDING_ZEROS] + _END)
 
 
 def _orientation(tiff: bytes) -> Orientation | None:

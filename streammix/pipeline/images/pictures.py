@@ -1,21 +1,38 @@
 """Open an image file of any kind, by what it holds and not by its name."""
 
 import io
-import struct
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
-from streammix.pipeline.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Box, Orientation, Size
+from streammix.pipeline.images.crops import Box, Orientation, Size
 from streammix.pipeline.images.jpeg import START, Jpeg
+from streammix.pipeline.images.pixels import converted, orientation_of, upright
 from streammix.pipeline.images.resizing import resizer
 from streammix.storage.faults import describe
 
 T = TypeVar("T")
 
-_KINDS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")  # none of which runs a program
+# Pillow's formats that are told by their content, each with the usual extension of its files. None runs a program.
+_KINDS = {
+    "JPEG": "jpg",
+    "PNG": "png",
+    "WEBP": "webp",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tiff",
+    "AVIF": "avif",
+    "JPEG2000": "jp2",
+    "PPM": "ppm",
+}
+# Pillow knows these too. The first two can start Ghostscript, and it cannot decode the others.
+_NEVER_OPENED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_SCANS_AT_THE_LIMIT = 32  # of a JPEG of the most pixels. Encoders write about 10, and a smaller picture may have more
 
 
 class Picture(NamedTuple):
@@ -33,6 +50,10 @@ class Picture(NamedTuple):
         """As `Jpeg.decoder`."""
         return self.stored.decoder(part, shrink) if isinstance(self.stored, Jpeg) else self.stored[part.slices].view
 
+    def whole(self, shrink: int = 1) -> np.ndarray:
+        """All pixels as they are stored, at 1 / `shrink`."""
+        return self.decoder(Box(0, 0, *self.orientation.turn(self.size)).covering(shrink), shrink)()
+
     def part(self, box: Box, size: Size, flipped: bool) -> Callable[[], np.ndarray]:
         """What gives the upright `box` at `size`, as [RGB, height, width] with any strides."""
         orientation = self.orientation
@@ -46,39 +67,90 @@ class Picture(NamedTuple):
         return planes(resize(decode())).view
 
 
-def open_picture(data: bytes, most_pixels: int) -> Picture:
+@cache
+def image_extensions() -> dict[str, str]:
+    """Pillow's format for each extension that `decode` takes for an image's."""
+    registered = {suffix[1:]: kind for suffix, kind in Image.registered_extensions().items()}
+    registered.pop("pfm", None)  # floats, such as depths
+    readable = {suffix: kind for suffix, kind in registered.items() if kind in Image.OPEN and kind not in _NEVER_OPENED}
+    return readable | {extension: kind for kind, extension in _KINDS.items()}
+
+
+def image_extension_of(data: bytes) -> str | None:
+    """The usual extension, if Pillow takes these bytes for an image."""
+    kind = _kind_of(data)
+    return _KINDS[kind] if kind else None
+
+
+def open_picture(data: bytes, most_pixels: int, extension: str = "") -> Picture:
     """Raises ValueError for a file that is damaged, too large or no image. `part` may still find damage."""
     if not data.startswith(START):
-        image = loaded(data, most_pixels)
+        image = loaded(data, most_pixels, extension)
         return _whole(image, orientation_of(image))
     jpeg = Jpeg.of(data)
     _check_size(jpeg.size, most_pixels)
+    if not jpeg.is_one_scan:
+        _check_scans(jpeg, most_pixels)
     if not jpeg.is_common:
         return _whole(loaded(jpeg.for_pillow(), most_pixels), jpeg.orientation)
     return Picture(jpeg.orientation.turn(jpeg.size), jpeg.orientation, jpeg)
 
 
-def loaded(data: bytes, most_pixels: int) -> Image.Image:
-    """By Pillow, but under our limit and whatever a program has set in Pillow's globals."""
-    Image.init()
-    known = (Image.OPEN[kind] for kind in _KINDS if kind in Image.OPEN)
-    opener = next((opener for opener, accepts in known if accepts and accepts(data[:16]) is True), None)
-    if opener is None:
-        raise ValueError(f"it is no image of a known kind ({', '.join(_KINDS)}), but begins with {data[:24]!r}")
+def read_image(data: bytes, mode: str, most_pixels: int, extension: str = "") -> Image.Image:
+    """The whole image, upright, in Pillow's mode "L", "RGB" or "RGBA". Its pixels are those that crops are cut from."""
+    if data.startswith(START):
+        picture = open_picture(data, most_pixels)
+        image, orientation = Image.fromarray(picture.whole()), picture.orientation
+        with suppress(Exception):  # Pillow gives up on some headers that the decoder has passed over
+            image.info = JpegImageFile(io.BytesIO(data)).info
+    else:
+        image = loaded(data, most_pixels, extension)
+        orientation = orientation_of(image)
+    return upright(converted(image, mode), orientation)
+
+
+def loaded(data: bytes, most_pixels: int, extension: str = "") -> Image.Image:
+    """By Pillow, but under our limit and whatever a program has set in Pillow's globals.
+
+    A rarer kind, such as TGA, is opened only if `extension` names it, since many have no signature.
+    """
+    kind = _known_kind_of(data, extension)
+    opener = Image.OPEN[kind][0]
     image = _sound(lambda: opener(io.BytesIO(data), ""))
     _check_size((image.height, image.width), most_pixels)
     _sound(image.verify)  # a PNG's checksums, which loading leaves out
     image = opener(file := _File(data), "")
-    file.loading = True
+    # OpenJPEG reads on until the file ends, so there a cut shows only in that no end marker follows the last tile.
+    file.loading = kind != "JPEG2000"
+    if kind == "JPEG2000" and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\x90\0\x0a"):
+        raise ValueError("the image is cut or damaged (the file ends inside the picture)")
     _sound(image.load)
     return image
 
 
-def orientation_of(image: Image.Image) -> Orientation:
-    try:
-        return EXIF_ORIENTATIONS.get(image.getexif().get(EXIF_TAG, 1), UPRIGHT)
-    except (SyntaxError, ValueError, TypeError, struct.error):  # broken, so shown as it is stored
-        return UPRIGHT
+def describe_image(data: bytes, extension: str = "") -> str:
+    """A sound image's kind, and its size and mode as they are stored."""
+    if data.startswith(START):
+        data = Jpeg.of(data).for_pillow()
+    image = Image.OPEN[_known_kind_of(data, extension)][0](io.BytesIO(data), "")
+    return f"{image.format} {image.width} x {image.height} {image.mode}"
+
+
+def _known_kind_of(data: bytes, extension: str) -> str:
+    named = image_extensions().get(extension)
+    kind = _kind_of(data) or (None if named in _KINDS else named)
+    if kind is None:
+        raise ValueError(f"it is no image of a known kind ({', '.join(_KINDS)}), but begins with {data[:24]!r}")
+    return kind
+
+
+def _kind_of(data: bytes) -> str | None:
+    Image.init()
+    for kind in _KINDS:
+        _, accepts = Image.OPEN.get(kind, (None, None))
+        if accepts and accepts(data[:16]) is True:
+            return kind
+    return None
 
 
 class _File(io.BytesIO):
@@ -109,11 +181,15 @@ def _check_size(size: Size, most_pixels: int) -> None:
         )
 
 
+def _check_scans(jpeg: Jpeg, most_pixels: int) -> None:
+    height, width = jpeg.size
+    most = _SCANS_AT_THE_LIMIT * most_pixels // (height * width)
+    if jpeg.count_scans(most) > most:
+        raise ValueError(
+            f"the JPEG has more scans than the limit of {most:,} for its {width:,} x {height:,} pixels; "
+            "Limits(image_pixels=...) allows more"
+        )
+
+
 def _whole(image: Image.Image, orientation: Orientation) -> Picture:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # converting would clip, not scale
-    elif image.mode in ("I", "F"):
-        raise ValueError("the image has 32 bits a pixel, and so no known white; decode it in a map")
-    image.info.pop("transparency", None)  # or Pillow warns that it is lost
-    pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    return Picture(orientation.turn((image.height, image.width)), orientation, pixels)
+    return Picture(orientation.turn((image.height, image.width)), orientation, np.asarray(converted(image, "RGB")))

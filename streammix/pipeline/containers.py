@@ -1,0 +1,70 @@
+"""Open a sound or video file with FFmpeg, through PyAV, so that it reads that file and nothing else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+# FFmpeg's demuxers that we allow, each with the usual extension of its files. All hold their own data, unlike
+# playlists, concat scripts and image sequences.
+EXTENSIONS = {
+    "aac": "aac",
+    "aiff": "aiff",
+    "amr": "amr",
+    "asf": "wma",
+    "au": "au",
+    "caf": "caf",
+    "flac": "flac",
+    "ircam": "ircam",
+    "matroska": "webm",
+    "mov": "m4a",
+    "mp3": "mp3",
+    "nistsphere": "sph",
+    "ogg": "ogg",
+    "voc": "voc",
+    "w64": "w64",
+    "wav": "wav",
+}
+_OPTIONS = {
+    "format_whitelist": ",".join(EXTENSIONS),
+    "protocol_whitelist": "none",  # there is none of that name, so no file or URL can be opened
+    "max_probe_packets": "1",  # or the search for another codec in a WAV's samples takes ten times the decoding
+}
+
+
+def has_pyav() -> bool:
+    return find_spec("av") is not None
+
+
+@contextmanager
+def open_container(file: IO[bytes]) -> Iterator["InputContainer"]:
+    """FFmpeg tells the kind by the content. Its errors, those inside the block too, are raised as ValueError."""
+    import av
+
+    try:
+        container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
+    except av.FFmpegError as error:
+        kinds = ", ".join(sorted(EXTENSIONS.values()))
+        raise ValueError(f"it is damaged, or of no kind that is read ({kinds}): {error.strerror}") from None
+    with container:
+        for stream in container.streams:
+            if stream.codec_context is not None:
+                # A decoder with threads hangs in a child that inherits it through fork, and they save no CPU time.
+                stream.codec_context.thread_count = 1
+        try:
+            yield container
+        except av.FFmpegError as error:
+            raise ValueError(f"the file is cut off or damaged ({error.strerror})") from None
+
+
+def demuxer_of(container: "InputContainer") -> str:
+    """A key of `EXTENSIONS`."""
+    return container.format.name.partition(",")[0]
+
+
+def has_video(container: "InputContainer") -> bool:
+    """An album's cover does not count."""
+    return any(not stream.disposition & stream.disposition.attached_pic for stream in container.streams.video)

@@ -1,0 +1,52 @@
+"""Decoders of fields that can be far larger in memory than they are stored, each with a bound."""
+
+import gzip
+import io
+import math
+import zipfile
+
+import numpy as np
+
+
+def check_expansion(size: float, most: int) -> None:
+    if size > most:
+        raise ValueError(f"it expands to over {most:,} bytes; the shards' Limits(expanded_bytes=...) allows more")
+
+
+def check_zip(data: bytes, most: int) -> None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        packed = [one.file_size for one in archive.infolist() if one.compress_type != zipfile.ZIP_STORED]
+    check_expansion(sum(packed), most)
+
+
+def gunzip(data: bytes, most: int) -> bytes:
+    expanded = io.BytesIO()
+    with gzip.open(io.BytesIO(data)) as stream:
+        while expanded.write(stream.read(1 << 20)):
+            check_expansion(expanded.tell(), most)
+    return expanded.getvalue()
+
+
+def read_npy(data: bytes) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(io.BytesIO(data))
+    except MemoryError as error:
+        _blame_header(error, len(data))
+        raise
+
+
+def read_npz(data: bytes, most: int) -> dict[str, np.ndarray]:
+    check_zip(data, most)
+    try:
+        return dict(np.load(io.BytesIO(data)))
+    except MemoryError as error:
+        _blame_header(error, max(most, len(data)))
+        raise
+
+
+def _blame_header(error: MemoryError, held: int) -> None:
+    """NumPy allocates what a header claims before it reads. If the file can hold that much, memory is really short."""
+    shape, dtype = getattr(error, "shape", ()), np.dtype(getattr(error, "dtype", np.uint8))
+    claimed = math.prod(shape) * dtype.itemsize
+    if claimed > held:
+        raise ValueError(f"the array is cut or damaged: its header claims {claimed:,} bytes") from None
