@@ -58,10 +58,13 @@ class Loader:
         self._blueprint = self._job.supply.blueprint
         self._workers = max(1, whole_number("num_workers", dataloader_options.get("num_workers", 0), 0))
         self._options = checked_options(dataloader_options | {"device": device})
+        self._keeps_workers = dataloader_options.get("persistent_workers", True)
         self._live: Workers | None = None
         self._start: State | int = 0  # a loaded state, or a step
         self._run: Run | None = None
-        self._named_epoch: int | None = None  # under until="once"
+        self._named_epoch: int | None = None  # by set_epoch
+        self._first_epoch = 0  # where it begins, unless it has loaded a state or was moved by seek
+        self._first_shares: tuple[int, ...] | None = None  # from set_weights, before the first batch
         self._finishes_epoch = self._warned = self._placed = False
         self._figures, self._shown = Figures(self._blueprint.sources), repr(mix)
         self._blueprint.lane_count(Topology(workers=self._workers))
@@ -75,6 +78,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iter() that is never used, as Lightning makes, changes nothing.
+        self._check_ranks()
         state = self._current().state()
         done = state.epoch_step if self._finishes_epoch else 0
         self._finishes_epoch = False
@@ -83,7 +87,11 @@ class Loader:
             return
         if not done:
             self._current().begin_epoch()
+        if not self._keeps_workers:
+            self.close()  # those of an epoch that was left early
         yield from self._batches(range(done, len(self)))
+        if not self._keeps_workers:
+            self.close()
 
     def _one_pass(self, state: State, done: int) -> Iterator[Any]:
         """Under until="once": the rest of a loaded pass, or else a whole one."""
@@ -117,16 +125,12 @@ class Loader:
         return vars(self) | {"_live": None}
 
     def set_epoch(self, epoch: int) -> None:
-        """Accepted for the trainers that call it. Epochs advance by themselves, and this never moves the loader."""
-        if self._blueprint.until == "once":
-            self._named_epoch = whole_number("epoch", epoch, 0)
-        elif epoch and not self._placed:
-            self._placed = True
-            warnings.warn(
-                f"set_epoch({epoch}) does not move a Loader, which is about to serve epoch 0. To go on with a run, "
-                f"call loader.load_state_dict(state), or without a state loader.seek({epoch} * len(loader)).",
-                stacklevel=2,
-            )
+        """Have a new loader begin with this epoch.
+
+        It does not move one that has served a batch, loaded a state or been moved by `seek`: epochs then advance by
+        themselves.
+        """
+        self._named_epoch = whole_number("epoch", epoch, 0)
 
     def seek(self, step: int) -> None:
         """Go to a step without a state: exactly for computable sources, while the others begin a fresh pass."""
@@ -158,7 +162,10 @@ class Loader:
         if self._blueprint.until == "once":
             raise ConfigError('until="once" serves each sample once, so it has no weights to change.')
         run = self._current()
-        step = run.steer(shares_of(self._blueprint.recipe.names, amounts, *supply.terms))
+        shares = shares_of(self._blueprint.recipe.names, amounts, *supply.terms)
+        step = run.steer(shares)
+        if not self._placed:
+            self._first_shares = shares
         self._start = self._start if run.steps else run.state()  # in case it is planned again
         return step
 
@@ -206,6 +213,9 @@ class Loader:
     def reset(self) -> None:
         """Go back to step 0."""
         self.close()
+        self._first_epoch, self._first_shares = 0, None
+        if self._blueprint.until != "once":
+            self._named_epoch = 0
         self._start, self._run, self._finishes_epoch = 0, None, False
 
     def close(self) -> None:
@@ -218,9 +228,19 @@ class Loader:
     def _topology(self) -> Topology:
         return Topology(*self._job.ranks.current(), self._workers)
 
+    def _check_ranks(self) -> None:
+        self._job.ranks.check()
+        began, now = self._current().topology, self._topology()
+        if began != now:
+            raise ConfigError(
+                f"This loader began as rank {began.rank} of {began.world_size}, and is now rank {now.rank} of "
+                f"{now.world_size}. Start the process group before the first batch, or call loader.reset() after it."
+            )
+
     def _go_to(self, start: State | int) -> None:
         run = self._plan(start)
         self.close()
+        self._first_epoch, self._first_shares = 0, None
         if isinstance(start, State) and self._blueprint.until == "once":
             self._blueprint = self._job.supply.blueprint_for(start)  # later passes end as the loaded one does
         self._start, self._run, self._finishes_epoch, self._placed = start, run, True, True
@@ -235,17 +255,35 @@ class Loader:
 
     def _current(self) -> Run:
         """Planned as late as possible, since a loader is often made before the process group."""
-        if self._run is None or (not self._run.steps and self._run.topology != self._topology()):
+        is_stale = self._run is not None and not self._run.steps and self._run.topology != self._topology()
+        epoch = self._epoch_to_begin_with()
+        if epoch != self._first_epoch or (epoch and is_stale):
+            self._begin_with(epoch)
+        elif is_stale:
+            self._run = None
+        if self._run is None:
             self._run = self._plan(self._start)
         return self._run
+
+    def _epoch_to_begin_with(self) -> int:
+        if self._placed or self._blueprint.until == "once":
+            return self._first_epoch
+        if self._named_epoch is not None:
+            return self._named_epoch
+        return self._job.epochs.chosen or 0
+
+    def _begin_with(self, epoch: int) -> None:
+        step = epoch * len(self)
+        run = self._plan(step)
+        self._start, self._run, self._first_epoch = step, run, epoch
+        if self._first_shares is not None:
+            run.steer(self._first_shares)
+            self._start = run.state()
 
     def _next(self) -> Parcel | None:
         began, run = time.perf_counter(), self._current()
         try:
             if self._live is None:
-                self._job.ranks.warn_if_unsplit()
-                if self._blueprint.until != "once":
-                    self.set_epoch(self._job.epoch.get())  # the mix's own moves only a plain DataLoader
                 self._live, self._placed = Workers(run, self._options), True
             if (parcel := self._live.receive()) is None:
                 return None

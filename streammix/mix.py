@@ -96,10 +96,9 @@ class Mix(BatchStream):
             warnings.warn('steps_per_epoch sets the epoch\'s length, so until="shortest" has no effect.', stacklevel=2)
         for name, source in named.items():
             if source.only_alone:
-                warnings.warn(
+                raise ConfigError(
                     f"{name!r} was given {' and '.join(source.only_alone)}, but in a mix only the mix's own apply. "
-                    "Pass them to Mix.",
-                    stacklevel=2,
+                    "Pass them to Mix instead."
                 )
         terms, recipe, sizes = terms_and_recipe(list(named), counts, weights, batch_size, batch_length, one_source)
         blueprint = Blueprint(

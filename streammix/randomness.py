@@ -1,6 +1,7 @@
 """Lend the global generators of `random`, NumPy and torch to users' functions, and put them back afterwards."""
 
 import os
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ def snapshot() -> Snapshot:
     return random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
 
 
+def fingerprint() -> object:
+    """It changes with any draw."""
+    python, numpy, pytorch = snapshot()
+    return python, pickle.dumps(numpy), pytorch.numpy().tobytes()
+
+
 def restore(saved: Snapshot) -> None:
     random.setstate(saved[0])
     np.random.set_state(saved[1])
@@ -39,9 +46,14 @@ def resume(draws: int | Snapshot) -> None:
     reseed(draws) if isinstance(draws, int) else restore(draws)
 
 
+def is_borrowed() -> bool:
+    """Whether this thread is running a user's function whose results must repeat."""
+    return bool(getattr(_thread, "lent", None))
+
+
 @contextmanager
 def borrowed() -> Iterator[None]:
-    outermost = not getattr(_thread, "lent", None)
+    outermost = not is_borrowed()
     with _lock if outermost else nullcontext():
         saved = snapshot()
         if outermost:

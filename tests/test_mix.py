@@ -139,16 +139,10 @@ def test_every_start_method_gives_the_same_batches_and_a_new_order_each_epoch(da
     assert len(epochs[0]) == len(epochs[1]) == 5
     assert not {sample[0] for batch in epochs[0] for sample in batch[:5]} & {s[0] for b in epochs[1] for s in b[:5]}
     assert [batch[5:] for batch in epochs[0]] != [batch[5:] for batch in epochs[1]]
+    mix.set_epoch(0)
     with Loader(mix, **options) as loader:
         assert list(loader) == epochs[0]
         assert [batch[:5] for batch in loader] == [batch[:5] for batch in epochs[1]]
-
-
-def test_a_forgotten_set_epoch_is_pointed_out():
-    mix = Mix([range(9)], [3], collate_fn=list)
-    first = list(mix)
-    with pytest.warns(UserWarning, match="epoch 0 again.*set_epoch"):
-        assert list(mix) == first
 
 
 def test_random_numbers_in_map_repeat_differ_by_lane_and_leave_the_trainer_alone(data):

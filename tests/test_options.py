@@ -1,5 +1,6 @@
 """An option that cannot take effect says so, and the remedies that messages name work when they are followed."""
 
+import os
 import warnings
 
 import pytest
@@ -26,15 +27,33 @@ def small():
     [
         (lambda: Mix([Shards("a", rank=1, world_size=2).decode()], [2]), "rank= and world_size=, but in a mix"),
         (lambda: Mix([Shards("a", seed=3)], [2]), "seed=, but in a mix"),
-        (lambda: Mix([range(9)], [2], until="shortest", steps_per_epoch=3), 'until="shortest" has no effect'),
-        (lambda: Loader(small(), num_workers=1, persistent_workers=False), "always live on"),
-        (lambda: Loader(small(), generator=torch.Generator()), "Pass seed= to the mix"),
+        (lambda: Mix([Stream(range(9), split=True, world_size=1)], [2]), "world_size=, but in a mix"),
+        (lambda: Shards("a").join(Shards("a", rank=1, world_size=2)), "Pass them to the first source"),
+        (lambda: Shards("a", seed=1).join(Shards("a", seed=2)), "Pass them to the first source"),
+        (lambda: Loader(small(), generator=torch.Generator()), "pass seed= to the mix"),
     ],
 )
-def test_an_option_without_effect_warns_at_the_users_line(make, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_an_option_that_would_be_ignored_is_refused(make, message):
+    with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_steps_per_epoch_wins_over_until_with_a_warning_at_the_users_line():
+    with pytest.warns(UserWarning, match='until="shortest" has no effect') as caught:
+        assert len(Mix([range(9)], [2], until="shortest", steps_per_epoch=3)) == 3
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_workers_that_are_not_persistent_start_anew_and_give_the_same_batches():
+    def epochs(**options):
+        mix = Mix([Shards("a").map(lambda sample: (sample["__key__"], os.getpid()))], [8], collate_fn=list)
+        with Loader(mix, num_workers=1, **options) as loader:
+            keys, workers = zip(*(sample for batch in take(loader, 4) for sample in batch), strict=True)
+        return keys, len(set(workers))
+
+    keys, workers = epochs()
+    assert workers == 1
+    assert epochs(persistent_workers=False) == (keys, 2)
 
 
 @pytest.mark.parametrize(

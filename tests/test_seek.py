@@ -1,4 +1,4 @@
-"""Going to a step without a state, and loops that try that through set_epoch."""
+"""Going to a step without a state, and to an epoch through set_epoch."""
 
 import random
 
@@ -68,16 +68,40 @@ def test_a_wrong_step_is_refused_and_moves_nothing(step):
 
 
 @pytest.mark.parametrize("told", ["loader", "mix"])
-def test_set_epoch_on_a_new_loader_warns_and_its_remedy_gives_that_epoch(told):
-    mix = Mix([range(9)], [2], collate_fn=list)
-    unbroken, loader, mended = Loader(mix), Loader(mix), Loader(mix)
-    epochs = [unbroken.set_epoch(epoch) or list(unbroken) for epoch in range(8)]
-    with pytest.warns(UserWarning, match=r"load_state_dict\(state\), or without a state loader.seek\(7 \* len"):
-        (loader if told == "loader" else mix).set_epoch(7)
-        assert list(loader) == epochs[0]
-    mended.seek(7 * len(mended))
-    mended.set_epoch(7)
-    assert list(mended) == epochs[7]
-    (resumed := Loader(mix)).load_state_dict(loader.state_dict())
-    resumed.set_epoch(1)
+def test_set_epoch_moves_only_a_new_loader(told):
+    def make(epoch=None):
+        mix = Mix([range(9)], [2], collate_fn=list)
+        loader = Loader(mix)
+        loader.state_dict()
+        if epoch is not None:
+            (loader if told == "loader" else mix).set_epoch(epoch)
+        return loader
+
+    unbroken = make()
+    epochs = [list(unbroken) for _ in range(9)]
+    restarted = make(7)
+    assert list(restarted) == epochs[7]
+    restarted.set_epoch(2)
+    assert list(restarted) == epochs[8]
+    (sought := make(7)).seek(0)
+    assert list(sought) == epochs[0]
+    (resumed := make(7)).load_state_dict(sought.state_dict())
+    resumed.set_epoch(5)
     assert list(resumed) == epochs[1]
+
+
+def test_the_epochs_that_a_mix_counts_for_itself_never_move_a_loader():
+    mix = Mix([range(9)], [2], collate_fn=list)
+    first, second = list(mix), list(mix)
+    assert list(Loader(mix)) == first != second
+
+
+def test_set_epoch_keeps_weights_that_were_set_before_and_counts_in_the_ranks_that_come_later(monkeypatch):
+    loader = Loader(Mix([range(40), range(100, 140)], weights=[1, 1], batch_size=4, collate_fn=list))
+    loader.set_weights([0, 1])
+    loader.set_epoch(3)
+    assert loader.state_dict()["step"] == 3 * 20
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert min(next(iter(loader))) >= 100
+    assert loader.state_dict()["step"] == 3 * 10 + 1

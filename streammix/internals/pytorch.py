@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data._utils import pin_memory, worker
 
 
@@ -17,6 +18,12 @@ def stop_workers(batches: Any) -> bool:
     if had := hasattr(batches, "_shutdown_workers"):
         batches._shutdown_workers()
     return had
+
+
+def mesh_groups() -> list[tuple[str, int]]:
+    """The dimension's name and the size of each process group that a device mesh has made."""
+    groups = [group for group in dist.distributed_c10d._world.pg_map if group.group_desc.startswith("mesh_")]
+    return [(group.group_desc.removeprefix("mesh_"), group.size()) for group in groups]
 
 
 @contextmanager

@@ -48,10 +48,16 @@ class Entries:
             raise ConfigError("An epoch's length needs a source with a len() and a count above 0, but there is none.")
         return recipe.epoch_length(samples, world_size, until)
 
+    @property
+    def split_themselves(self) -> bool:
+        """Whether all were told their ranks, as a `DistributedSampler` is."""
+        told = [sampler for sampler in self.samplers.values() if _replicas_of(sampler) not in (None, 1)]
+        return len(told) == len(self.sources)
+
     def check_split(self, world_size: int) -> None:
         """Refuses the torch samplers that would give several ranks the same samples."""
         for which, sampler in self.samplers.items():
-            replicas = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
+            replicas = _replicas_of(sampler)
             if replicas in (None, 1) and world_size > 1:
                 raise ConfigError(
                     f"Sampler {which}, a {type(sampler).__name__}, does not split itself among the {world_size} ranks, "
@@ -63,6 +69,10 @@ class Entries:
                     f"Sampler {which} splits itself among {replicas} ranks, but the datasets would be split among "
                     f"{world_size}. Pass its rank= and world_size= to the FixedCountSampler too."
                 )
+
+
+def _replicas_of(sampler: object) -> int | None:
+    return getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
 
 
 def listed(what: str, entries: object) -> list[Any]:

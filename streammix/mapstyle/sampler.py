@@ -1,7 +1,5 @@
 """Fixed counts for random-access data, through torch's `batch_sampler`."""
 
-import sys
-import warnings
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +12,7 @@ from msgspec.structs import replace
 from torch.utils.data import Sampler
 
 from streammix.errors import ConfigError, StateError
+from streammix.internals.callers import STATEFUL_DATALOADER, is_called_from
 from streammix.mapstyle.entries import LONGEST, Entries
 from streammix.mapstyle.passes import SamplerPasses, shuffled_indices
 from streammix.mapstyle.position import FORMAT, Base, Position, SamplerState, Setup
@@ -93,6 +92,7 @@ class FixedCountSampler(Sampler[Batch]):
         self._next = Position()
         self._chosen = self._loaded = False  # whether `_next` came from set_epoch, and from a state
         self._run: _Run | None = None
+        self._is_within_epoch = False  # an iteration has begun and has not given its last batch
         self._length(self._world_size() if world_size else 1)
 
     def __len__(self) -> int:
@@ -101,7 +101,8 @@ class FixedCountSampler(Sampler[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         # A DataLoader calls iter() twice for an epoch, so only the first batch moves the sampler on.
-        self._ranks.warn_if_unsplit()
+        if not self._entries.split_themselves:
+            self._ranks.check()
         start = self._upcoming()
         ended = start.step == len(self) and not self._chosen
         self._run = _Run(start.start_of(start.epoch + 1) if ended else start)
@@ -111,14 +112,13 @@ class FixedCountSampler(Sampler[Batch]):
         """Choose the next iteration's epoch. Naming the epoch of a loaded state keeps its place."""
         epoch = whole_number("epoch", epoch, 0)
         if self._loaded and epoch < self._next.epoch:
-            warnings.warn(
+            raise ConfigError(
                 f"set_epoch({epoch}) goes back before the loaded state, which is in epoch {self._next.epoch}. Start "
-                "the loop at that epoch, or leave set_epoch out.",
-                stacklevel=2,
+                "the loop at that epoch, or leave set_epoch out."
             )
         if epoch != self._next.epoch:
             self._next, self._loaded = self._next.start_of(epoch), False
-        self._chosen, self._run = True, None
+        self._chosen, self._run, self._is_within_epoch = True, None, False
         for sampler in self._entries.samplers.values():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -131,7 +131,7 @@ class FixedCountSampler(Sampler[Batch]):
                 know that, since the DataLoader draws ahead. Only torchdata's `StatefulDataLoader` may leave it out,
                 since it asks right after each draw.
         """
-        if batches_done is None and "torchdata.stateful_dataloader" not in sys.modules:
+        if batches_done is None and not is_called_from(STATEFUL_DATALOADER):
             raise ConfigError(
                 "A DataLoader draws ahead, so state_dict needs the number of batches that have arrived. Count them as "
                 "enumerate(loader, 1) does, or use torchdata's StatefulDataLoader and save its state."
@@ -177,6 +177,7 @@ class FixedCountSampler(Sampler[Batch]):
                     "generator as in that run, or pass its dataset instead."
                 )
         self._next, self._chosen, self._loaded, self._run = position, False, True, None
+        self._is_within_epoch = False
 
     def _upcoming(self) -> Position:
         if self._entries.samplers and self._next.entropy is None:
@@ -185,9 +186,17 @@ class FixedCountSampler(Sampler[Batch]):
         return self._next
 
     def _iterate(self, run: _Run) -> Iterator[Batch]:
+        if self._is_within_epoch and (self._world_size() > 1 or self._entries.split_themselves):
+            raise ConfigError(
+                "The sampler's last iteration was left unfinished. If only some ranks made it, as a look at one batch "
+                "does, they would now be in another epoch than the rest. Call sampler.set_epoch(epoch) before "
+                "each epoch."
+            )
+        steps = len(self) - run.start.step
         self._next, self._chosen, self._loaded = run.start.start_of(run.start.epoch + 1), False, False
         for batch in self._batches(run.start):
             run.yielded += 1
+            self._is_within_epoch = run.yielded < steps
             if self._entries.samplers:
                 run.checksums.append(_checksum(batch))
             yield batch

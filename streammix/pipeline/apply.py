@@ -4,7 +4,7 @@ import copy
 import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,6 +18,7 @@ from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.pipeline.items import REJECTED, Context, Gap, Item, Operator
 from streammix.pipeline.stage import Stage
+from streammix.pipeline.stray import StrayDraws
 from streammix.plan.order import derive
 from streammix.readers.reader import Part
 from streammix.storage.files import printable
@@ -35,9 +36,24 @@ class Step:
     context: Context
     stream: int  # which of a sample's generators it gets
     is_recut: bool  # a later stage can serve a part of what this one gives
+    stray_draws: StrayDraws | None = None  # if nothing else seeds the global generators for it
 
     def apply(self, item: Item) -> Any:
         """What becomes of the item's value."""
+        stray = self.stray_draws
+        if stray is None or not stray.are_possible or self.stage.threads > 1:
+            return self._result(item)
+        seed = self.stray_seed(item)
+        with stray.seeded(seed):
+            result = self._result(item)
+        if self.stage.kind == "many" and type(result) is not Gap:
+            return stray.seeding_each(result, seed)
+        return result
+
+    def stray_seed(self, item: Item) -> int:
+        return derive(item.seed(self.context.rng_seed), self.label, item.tokens)
+
+    def _result(self, item: Item) -> Any:
         stage, value, began = self.stage, item.value, perf_counter()
         try:
             if item.part and stage.kind == "many":
@@ -195,14 +211,39 @@ class ApplyOnThreads:
         step.context.on_close.append(lambda: self._pool.shutdown(wait=False, cancel_futures=True))
 
     def take(self, most: int) -> list[Item] | None:
-        pending = self._pending
-        while len(pending) < most + self._ahead and (self._ahead or not pending):
-            if (items := self._upstream.take(most + self._ahead - len(pending))) is None:
-                break
-            pending += [(i, None if type(i.value) is Gap else self._pool.submit(self._step.apply, i)) for i in items]
+        pending, stray = self._pending, self._step.stray_draws
+        if stray is None or not stray.are_possible:
+            for items in self._inputs(most):
+                self._submit(items)
+        elif len(pending) < most:
+            self._apply_seeded([item for items in self._inputs(most) for item in items], stray)
         taken = [pending.popleft() for _ in range(min(most, len(pending)) if self._ahead else len(pending))]
         with randomness.aside():
             for item, result in taken:
                 if result:
                     item.value = result.result()
         return [item for item, _ in taken] or None
+
+    def _inputs(self, most: int) -> Iterator[list[Item]]:
+        held = len(self._pending)
+        while held < most + self._ahead and (self._ahead or not held):
+            items = self._upstream.take(most + self._ahead - held)
+            if items is None:
+                return
+            held += len(items)
+            yield items
+
+    def _submit(self, items: list[Item]) -> None:
+        for item in items:
+            result = None if type(item.value) is Gap else self._pool.submit(self._step.apply, item)
+            self._pending.append((item, result))
+
+    def _apply_seeded(self, items: list[Item], stray: StrayDraws) -> None:
+        """All calls end before the generators are given back, or they would draw from the trainer's."""
+        inputs = [item for item in items if type(item.value) is not Gap]
+        if not inputs:
+            self._submit(items)
+            return
+        with stray.seeded(self._step.stray_seed(inputs[0]), len(inputs)):
+            self._submit(items)
+            wait([result for _, result in self._pending if result])

@@ -13,7 +13,8 @@ from streammix.pipeline.apply import Apply, ApplyInPhases, ApplyOnThreads, Step
 from streammix.pipeline.flatten import Flatten
 from streammix.pipeline.items import ENTERED, Context, Gap, Item, Operator
 from streammix.pipeline.packing import packer
-from streammix.pipeline.stage import Pipeline, StageKind
+from streammix.pipeline.stage import Pipeline, Stage, StageKind
+from streammix.pipeline.stray import StrayDraws
 from streammix.plan.deal import Window
 from streammix.readers.reader import PART, Reader, Seat
 from streammix.storage.files import printable
@@ -22,10 +23,18 @@ from streammix.storage.files import printable
 _OPERATORS: dict[StageKind, Callable[[Operator, Step], Operator]] = {"many": Flatten, "packed": packer}
 
 
-def steps_of(pipeline: Pipeline, context: Context) -> list[Step]:
+def steps_of(pipeline: Pipeline, context: Context, in_lane: bool = True) -> list[Step]:
+    """Outside a lane, the global generators are the caller's to seed."""
     streams = accumulate((stage.randomness == "rng" for stage in pipeline.stages), initial=0)
     recut = (Pipeline(pipeline.stages[place + 1 :]).recuts for place in count())
-    return list(map(Step, pipeline.stages, pipeline.labels, repeat(context), streams, recut))
+    strays = [StrayDraws() if in_lane and _is_unseeded(stage, context) else None for stage in pipeline.stages]
+    return list(map(Step, pipeline.stages, pipeline.labels, repeat(context), streams, recut, strays))
+
+
+def _is_unseeded(stage: Stage, context: Context) -> bool:
+    """Whether a user's function would find the global generators as the process left them."""
+    is_ours = stage.phases is not None
+    return not is_ours and (stage.threads > 1 or (stage.randomness == "rng" and not context.draws))
 
 
 def chain(operator: Operator, steps: Sequence[Step], by_batch: bool, shares_draws: bool = False) -> Operator:
@@ -56,7 +65,7 @@ def chain(operator: Operator, steps: Sequence[Step], by_batch: bool, shares_draw
 def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_drop: str) -> list[Any]:
     """For samples whose place no other can take. `no_drop` ends the error for a stage that drops one."""
     with closing(context):
-        chain(Given(items), steps_of(pipeline, context), by_batch=True).take(len(items))
+        chain(Given(items), steps_of(pipeline, context, in_lane=False), by_batch=True).take(len(items))
     for item in items:
         if type(item.value) is Gap:
             name = "transform" if pipeline.labels == ["transform"] else "A map"

@@ -3,7 +3,6 @@
 import io
 import math
 import pickle
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +11,16 @@ import msgspec
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streammix.errors import StateError
+from streammix.errors import ConfigError, StateError
 from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import Count
 from streammix.plan.state import State, check_state, seal, unseal
 from streammix.run.collator import Collator
+from streammix.run.epochs import EpochCounter, Turn
 from streammix.run.handover import refusing_unpicklable
 from streammix.run.lane import Supply
 from streammix.run.layouts import LayoutWatch
-from streammix.run.ranks import Ranks, SharedEpoch
+from streammix.run.ranks import Ranks
 from streammix.run.run import Parcel, Run
 
 
@@ -32,8 +32,7 @@ class Job:
     collator: Collator
     ranks: Ranks
     layouts: LayoutWatch = field(default_factory=LayoutWatch)
-    epoch: SharedEpoch = field(default_factory=SharedEpoch)
-    finished: SharedEpoch = field(default_factory=SharedEpoch)  # 1 once a plain DataLoader has served that epoch
+    epochs: EpochCounter = field(default_factory=EpochCounter)
 
 
 class BatchStream(IterableDataset[Any]):
@@ -48,9 +47,11 @@ class BatchStream(IterableDataset[Any]):
         return length_of(self._job.supply.blueprint, Topology(*self._job.ranks.current()))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that a plain DataLoader serves next. `Loader` needs no such call."""
-        self._job.epoch.set(epoch)
-        self._job.finished.set(0)
+        """Choose the epoch that a plain DataLoader serves, or that a new `Loader` begins with.
+
+        Without this call each iteration is the next epoch, on one rank. After it, only another call moves the epoch.
+        """
+        self._job.epochs.choose(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         return _Epoch(self._job)
@@ -81,7 +82,10 @@ class _Epoch:
     def __init__(self, job: Job) -> None:
         self._job, self._once = job, job.supply.blueprint.until == "once"
         self._topology, step = job.ranks.in_worker()
-        epoch = 0 if self._once else job.epoch.get()
+        turn = Turn(0) if self._once else job.epochs.begin()
+        epoch = turn.epoch
+        # Not refused at once, since torchdata may yet load a state into it.
+        self._needs_set_epoch = self._topology.world_size > 1 and bool(turn.iteration)
         start = job.supply.blueprint.start(self._topology, epoch)
         self._begin(step, epoch, start)
 
@@ -95,17 +99,15 @@ class _Epoch:
         return self
 
     def __next__(self) -> Any:
+        if self._needs_set_epoch:
+            raise ConfigError(
+                f"This mix is iterated again, on one of {self._topology.world_size} ranks. It cannot tell whether the "
+                "others have gone on to the next epoch too. Call mix.set_epoch(epoch) before each epoch, or use "
+                "streammix.Loader, which needs no such call."
+            )
         if self._step >= self._length:
             self._parcels = None
-            if self._step % self._topology.workers == 0 and not self._once:
-                self._job.finished.set(1)
             raise StopIteration
-        if self._step == 0 and self._job.finished.get():
-            warnings.warn(
-                f"This mix serves epoch {self._epoch} again, with the same batches. Call mix.set_epoch(epoch) before "
-                "each epoch, or use streammix.Loader, which needs no such call.",
-                stacklevel=2,
-            )
         # Put back only after a success: a generator that has raised would end the epoch early, without a word.
         parcels, self._parcels = self._parcels, None
         parcels = parcels or self._run.batches(self._step - self._run.steps)
@@ -141,6 +143,14 @@ class _Epoch:
                 f"StatefulDataLoader resumes only with the rank, workers and counts that it saved ({saved.topology}; "
                 f"now {self._topology}). streammix.Loader can change them."
             )
+        chosen = self._job.epochs.chosen
+        if chosen is not None and chosen < saved.epoch:
+            raise StateError(
+                f"set_epoch({chosen}) goes back before the loaded state, which is in epoch {saved.epoch}. Start the "
+                "loop at that epoch."
+            )
+        self._job.epochs.go_on_with(saved.epoch + 1)
+        self._needs_set_epoch = False
         self._begin(saved.next_step, saved.epoch, saved.start)
 
 

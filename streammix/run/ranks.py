@@ -1,7 +1,6 @@
-"""Which rank and worker this is, and the epoch that a plain DataLoader's workers follow."""
+"""Which rank and worker this is."""
 
 import os
-import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -13,18 +12,8 @@ from streammix.plan.blueprint import Topology
 from streammix.plan.deal import Deal
 from streammix.plan.packed import digest
 from streammix.plan.state import State, merged
-from streammix.run.shared import SharedNumbers
+from streammix.run.launchers import accelerate_problem, launcher_problem, mesh_problem
 from streammix.settings import whole_number
-
-# What launchers set. Sweeps of independent runs set them too, so they are never adopted.
-_LAUNCHERS_SIZES = (
-    *("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS", "HOROVOD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"),
-    *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "MP_PROCS"),
-)
-_LAUNCHERS_RANKS = (
-    *("SLURM_PROCID", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK"),
-    *("PALS_RANKID", "ALPS_APP_PE", "LOCAL_RANK"),
-)
 
 
 def has_process_group() -> bool:
@@ -57,10 +46,11 @@ class Ranks:
             raise ConfigError(f"Give rank and world_size together or not at all, but got {rank} and {world_size}.")
         self.given = None if rank is None else _checked(rank, world_size)
         self._inherited: tuple[int, int] | None = None
+        self._inherited_problem: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so it is told what its parent sees.
-        return {"given": self.given, "_inherited": self.current()}
+        return {"given": self.given, "_inherited": self.current(), "_inherited_problem": self._problem()}
 
     def current(self) -> tuple[int, int]:
         if self.given:
@@ -79,25 +69,28 @@ class Ranks:
             )
         return _checked(int(rank), int(world_size))
 
-    def warn_if_unsplit(self) -> None:
-        """Call it when iteration starts, since the process group may come late."""
-        if self.given or has_process_group() or self.current() != (0, 1):
-            return
-        for names, alone in ((_LAUNCHERS_SIZES, 1), (_LAUNCHERS_RANKS, 0)):
-            for name in names:
-                if (value := os.environ.get(name, "")).isdecimal() and int(value) > alone:
-                    warnings.warn(
-                        f"{name}={value} says that there are several ranks, but neither a process group nor RANK and "
-                        "WORLD_SIZE do, so all of them get the same batches. Pass rank= and world_size=, or "
-                        "world_size=1 if the runs are independent.",
-                        stacklevel=2,
-                    )
-                    return
+    def check(self) -> None:
+        """Refuses ranks that would get the wrong data. Call it at `iter()`, since the process group may come late."""
+        problem = self._problem()
+        if problem:
+            raise ConfigError(problem)
+
+    def _problem(self) -> str | None:
+        if self._inherited and get_worker_info():
+            return self._inherited_problem
+        is_split = self.current()[1] > 1
+        if not has_process_group():
+            return None if self.given or is_split else launcher_problem()
+        if not is_split or dist.get_world_size() == 1:
+            return None
+        if self.given:
+            return accelerate_problem()
+        return accelerate_problem() or mesh_problem()
 
     def in_worker(self) -> tuple[Topology, int]:
         """The topology as seen from inside a DataLoader, and this worker's number."""
         if not (info := get_worker_info()) or not info.id:
-            self.warn_if_unsplit()
+            self.check()
         return Topology(*self.current(), info.num_workers if info else 1), info.id if info else 0
 
 
@@ -106,14 +99,3 @@ def _checked(rank: object, world_size: object) -> tuple[int, int]:
     if pair[0] >= pair[1]:
         raise ConfigError(f"rank must be below world_size, but they are {rank} and {world_size}.")
     return pair
-
-
-class SharedEpoch:
-    def __init__(self, epoch: int = 0) -> None:
-        self._cell = SharedNumbers([epoch])
-
-    def get(self) -> int:
-        return self._cell[0]
-
-    def set(self, epoch: int) -> None:
-        self._cell[0] = whole_number("epoch", epoch, 0)

@@ -1,9 +1,20 @@
-"""Numbers in shared memory, since persistent workers never see a plain attribute change."""
+"""Numbers and bytes in shared memory, since persistent workers never see a plain attribute change."""
 
+import fcntl
 import multiprocessing
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from typing import Any
+
+from streammix.internals.sharedctypes import descriptor_of
+
+_LENGTH_BYTES = 4
+
+_threads_lock = threading.RLock()  # a lock on a file keeps only other processes out
+os.register_at_fork(after_in_child=lambda: globals().update(_threads_lock=threading.RLock()))
 
 
 class SharedNumbers:
@@ -25,3 +36,40 @@ class SharedNumbers:
 
     def write(self, start: int, values: Sequence[int]) -> None:
         self._cells[start : start + len(values)] = values
+
+
+class SharedBytes:
+    """Up to `size` bytes. Call `read` and `write` within `locked()`."""
+
+    def __init__(self, size: int, content: bytes) -> None:
+        self._size = size
+        self._cells: Any = multiprocessing.RawArray("c", _LENGTH_BYTES + size)
+        self.write(content)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if get_spawning_popen():
+            return super().__reduce_ex__(protocol)
+        with self.locked():
+            return SharedBytes, (self._size, self.read())
+
+    def copy(self) -> "SharedBytes":
+        with self.locked():
+            return SharedBytes(self._size, self.read())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Unlike multiprocessing's locks, it works under every start method, and a killed process lets go of it."""
+        descriptor = descriptor_of(self._cells)
+        with _threads_lock:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(descriptor, fcntl.LOCK_UN)
+
+    def read(self) -> bytes:
+        length = int.from_bytes(self._cells[:_LENGTH_BYTES])
+        return bytes(self._cells[_LENGTH_BYTES : _LENGTH_BYTES + length])
+
+    def write(self, content: bytes) -> None:
+        self._cells.raw = len(content).to_bytes(_LENGTH_BYTES) + content

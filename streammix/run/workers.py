@@ -2,7 +2,6 @@
 
 import os
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streammix.errors import ConfigError, StreamMixError
 from streammix.internals.pytorch import pinned, stop_workers
+from streammix.plan.order import derive
 from streammix.run.devices import Ahead, as_current, checked_device, has_streams
 from streammix.run.handover import Handover, unmap_batches
 from streammix.run.run import Parcel, Run
@@ -25,6 +25,7 @@ _REFUSED = {
     "shuffle": "the sources shuffle themselves",
     "drop_last": "the mix decides how an epoch ends",
     "collate_fn": "pass it to the mix",
+    "generator": "pass seed= to the mix",
 }
 
 
@@ -38,14 +39,10 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
             raise ConfigError(f"Loader takes no {option}=: {why}.")
     if not options.get("in_order", True):
         raise ConfigError("Loader takes no in_order=False: the order of batches would depend on timing.")
-    if not options.pop("persistent_workers", True) and options.get("num_workers"):
-        warnings.warn("A Loader's workers always live on between epochs. close() stops them.", stacklevel=3)
-    if options.get("generator") is not None:
-        warnings.warn("A generator does not choose a Loader's batches. Pass seed= to the mix.", stacklevel=3)
+    options.pop("persistent_workers", None)  # the Loader starts and stops them itself
     if options.get("timeout") and not options.get("num_workers"):
         raise ConfigError("timeout= is for waiting on workers. Set num_workers, or leave it out.")
-    # A generator of its own, or starting the workers would draw from the trainer's.
-    options = {"generator": torch.Generator(), **options, "batch_size": None, "collate_fn": _same}
+    options |= {"batch_size": None, "collate_fn": _same}
     try:
         DataLoader([], **options)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
@@ -64,8 +61,11 @@ class Workers:
     def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
         keep_freed_batches()
         device = (options := dict(options)).pop("device")
+        # It seeds the workers. Without one of their own, starting them would draw from the trainer's.
+        state = run.state()
+        generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
         with as_current(device):
-            live = iter(DataLoader(_Turns(run), **options))
+            live = iter(DataLoader(_Turns(run), generator=generator, **options))
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
         self.close = weakref.finalize(self, _shut_down, live, os.getpid())
         self.receive: Callable[[], Parcel | None] = partial(_receive, live)  # None once all lanes have ended

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import torch
 from torch.utils.data import Dataset
 
 from streammix.catalog.lookup import Lookup, check_reach
@@ -100,9 +101,24 @@ class IndexedShards(Staged, Dataset[Any]):
         choices = [self._candidates(index) for index in indices]
         samples = self._lookup.read([position for positions in choices for position in positions])
         positions = [self._only(index, found, samples) for index, found in zip(indices, choices, strict=True)]
-        window = Window(Place(), Piece(self._epoch.get(), 0, 0), 0)
-        items = [Item(dict(one := samples[at]), window, 0, one["__url__"], one["__key__"], at) for at in positions]
+        items = []
+        for position, pass_number in zip(positions, self._pass_numbers(len(positions)), strict=True):
+            sample, window = samples[position], Window(Place(), Piece(pass_number, 0, 0), 0)
+            items.append(Item(dict(sample), window, 0, sample["__url__"], sample["__key__"], position))
         return each_through(self._source.pipeline, items, Context(remedy=_REMEDY), _NO_DROP)
+
+    def _pass_numbers(self, count: int) -> list[int]:
+        """They seed the stages with `rng=True`.
+
+        Without `set_epoch` they come from torch's generator, as a transform's draws do. A DataLoader seeds that for
+        each worker and epoch, and a mix for each batch.
+        """
+        if not any(stage.randomness == "rng" for stage in self._source.pipeline.stages):
+            return [0] * count
+        epoch = self._epochs.chosen
+        if epoch is not None:
+            return [epoch] * count
+        return torch.randint(2**62, (count,), device="cpu").tolist()
 
     def _candidates(self, index: int | str) -> list[int]:
         if isinstance(index, str):

@@ -104,13 +104,19 @@ class Shards(Streamed):
         """
         if not isinstance(other, Shards):
             raise ConfigError(f"join takes a Shards, but got {other!r:.80}. Pass Shards(path).")
-        (_, pipeline, only_alone), data, theirs = source_of(other), _data_of(self), _data_of(other)
+        (_, pipeline, _), data, theirs = source_of(other), _data_of(self), _data_of(other)
         if theirs.twins:
             raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
         if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):
             raise ConfigError("join works on stored samples, but a stage before it cuts or pools them. Write it first.")
-        if idle := only_alone + ("shuffle=",) * (data.shuffle > theirs.shuffle):
-            warnings.warn(f"{' and '.join(idle)} have no effect on the source that is joined.", stacklevel=2)
+        their_ranks, their_seed = other._ranks.given, other._seed  # noqa: SLF001
+        if their_ranks not in (None, self._ranks.given) or their_seed not in (0, self._seed):
+            raise ConfigError(
+                "The source that is joined follows the first one, but has its own rank=, world_size= or seed=. Pass "
+                "them to the first source, or in a mix to Mix."
+            )
+        if data.shuffle and not theirs.shuffle:
+            warnings.warn("shuffle= has no effect on the source that is joined.", stacklevel=2)
         twins = Twins(data.shards, theirs.shards, on, pipeline.skips)
         joined = self._then(join_stage(slot(len(data.twins)), missing, pipeline, twins.not_added))
         data = copy.copy(data)

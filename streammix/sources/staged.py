@@ -14,7 +14,7 @@ from streammix.pipeline.feed import Source
 from streammix.pipeline.fields import Fields, MapFields, Rename
 from streammix.pipeline.images.decoder import RATIO, SCALE, DecodeImage, Sides
 from streammix.pipeline.stage import OnError, Pipeline, Stage, StageCall
-from streammix.run.ranks import SharedEpoch
+from streammix.run.epochs import EpochCounter
 from streammix.settings import Limits
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -88,18 +88,21 @@ class Staged:
     """Each stage returns a new source, and they run in the written order."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._epoch = source, SharedEpoch()
+        self._source, self._epochs = source, EpochCounter()
 
     def __repr__(self) -> str:
         return repr(self._source)
 
     def set_epoch(self, epoch: int) -> None:
-        """Outside a mix, choose the pass: its order, and the draws of stages with `rng=True`."""
-        self._epoch.set(epoch)
+        """Outside a mix, choose the pass: its order, and the draws of stages with `rng=True`.
+
+        Without this call each iteration is the next epoch. After it, only another call moves the epoch.
+        """
+        self._epochs.choose(epoch)
 
     def _then(self, *stages: Stage, **changes: Any) -> Self:
         staged, pipeline = copy.copy(self), replace(reduce(Pipeline.then, stages, self._source.pipeline), **changes)
-        vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epoch=SharedEpoch(self._epoch.get()))
+        vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epochs=EpochCounter(self._epochs.chosen))
         return staged
 
     @stage_method
@@ -175,8 +178,8 @@ class Staged:
 
         Args:
             rng: call `fn(sample, rng)` with a NumPy generator that depends only on the seed, the source, the pass and
-                the sample. `fn` must then leave the global generators alone.
-            threads: run it on so many threads, with the same results in the same order. That too rules them out.
+                the sample.
+            threads: run it on so many threads, with the same results in the same order. Only `rng`'s draws repeat.
             on_error: "raise" or "skip", for this stage instead of the source's choice.
         """
         return self._then(Stage.of("map", fn, rng=rng, threads=threads, on_error=on_error))

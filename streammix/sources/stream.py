@@ -25,9 +25,17 @@ class Stream(Streamed):
     Args:
         split: True has every lane run all of it and keep its share of the items, so it must give the same order each
             time. False says that it already splits itself among ranks and workers.
+        rank, world_size: for iterating it alone, as for `Mix`.
     """
 
-    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], *, split: bool) -> None:
+    def __init__(
+        self,
+        source: Iterable[Any] | Callable[[], Iterable[Any]],
+        *,
+        split: bool,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
         if isinstance(source, Staged | str | bytes | Mapping) or not (isinstance(source, Iterable) or callable(source)):
             raise ConfigError(
                 f"Stream takes a generator function or a foreign iterable, but got a {type(source).__name__}."
@@ -39,7 +47,9 @@ class Stream(Streamed):
             )
         if not isinstance(split, bool):
             raise ConfigError(f"split must be True or False, but is {split!r}.")
-        super().__init__(Source(StreamData(source, split), Pipeline()), Ranks(None, None))
+        ranks = Ranks(rank, world_size)
+        only_alone = ("rank=", "world_size=") if ranks.given else ()
+        super().__init__(Source(StreamData(source, split), Pipeline(), only_alone), ranks)
 
 
 def _runs_once(iterator: Iterator[Any]) -> bool:

@@ -1,7 +1,8 @@
 """What `Shards` and `Stream` share: the stages that change the number of samples, and a pass outside a mix."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from torch.utils.data import IterableDataset
 from streammix.pipeline.feed import Source
 from streammix.pipeline.packing import Document, Packing
 from streammix.pipeline.stage import OnError, Pooling, Stage
-from streammix.plan.blueprint import Blueprint
+from streammix.plan.blueprint import Blueprint, Topology
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.plan.quota import Span
 from streammix.plan.recipe import Recipe
@@ -19,6 +20,7 @@ from streammix.run.ranks import Ranks
 from streammix.run.run import Run
 from streammix.settings import byte_size
 from streammix.sources.agreeing import with_stages
+from streammix.sources.alone import Pass
 from streammix.sources.staged import Staged, stage_method
 
 _TAKEN_AT_ONCE = 32
@@ -30,7 +32,10 @@ class Streamed(Staged, IterableDataset[Any]):
         self._ranks, self._seed, self._counted = ranks, seed, counted
 
     def __iter__(self) -> Iterator[Any]:
-        (topology, worker), epoch = self._ranks.in_worker(), self._epoch.get()
+        topology, worker = self._ranks.in_worker()
+        return Pass(partial(self._samples_of, topology, worker), self._epochs, topology.world_size > 1)
+
+    def _samples_of(self, topology: Topology, worker: int, epoch: int) -> Generator[Any, None, None]:
         name = str(epoch)  # a source's seed is derived from its name
         facts, recipe = {name: self._source.facts(self._counted)}, Recipe.of([name], [_TAKEN_AT_ONCE])
         blueprint = Blueprint(facts, recipe, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False)

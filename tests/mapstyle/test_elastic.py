@@ -1,7 +1,6 @@
 """The sampler on other numbers of ranks, and under torchdata's StatefulDataLoader."""
 
 import json
-import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -142,7 +141,7 @@ def test_a_stateful_dataloader_with_workers_goes_on_over_other_ranks():
     assert served + list(alone) == list(stateful())
 
 
-def test_without_torchdata_a_state_needs_the_count(monkeypatch):
-    monkeypatch.delitem(sys.modules, "torchdata.stateful_dataloader")
+def test_a_state_needs_the_count_unless_torchdata_itself_asks():
+    assert stateful().state_dict()
     with pytest.raises(ConfigError, match="needs the number of batches that have arrived"):
         sampler_of(1).state_dict()

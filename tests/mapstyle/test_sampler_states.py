@@ -83,7 +83,7 @@ def test_a_resume_through_a_prefetching_dataloader_gives_the_very_next_batch():
     assert [batch.tolist() for _ in range(2) for batch in loader] == batches[4:]
 
 
-def test_set_epoch_keeps_the_place_of_a_loaded_state_and_warns_when_it_goes_back():
+def test_set_epoch_keeps_the_place_of_a_loaded_state_and_refuses_to_go_back():
     sampler, resumed = FixedCountSampler([20], [4]), FixedCountSampler([20], [4])
     sampler.set_epoch(2)
     epoch = list(sampler)
@@ -93,7 +93,7 @@ def test_set_epoch_keeps_the_place_of_a_loaded_state_and_warns_when_it_goes_back
         resumed.set_epoch(2)
         assert list(resumed) == epoch[done:]
     resumed.load_state_dict(sampler.state_dict(3))
-    with pytest.warns(UserWarning, match="goes back before the loaded state"):
+    with pytest.raises(ConfigError, match="goes back before the loaded state"):
         resumed.set_epoch(0)
 
 

@@ -79,6 +79,7 @@ def test_each_batch_is_decoded_to_the_size_of_its_group(tmp_path, workers):
 
 def test_random_access_draws_by_the_epoch(tmp_path):
     photos = IndexedShards(write(tmp_path)).decode_image("jpg;png", 64, **RANDOM)
+    photos.set_epoch(0)
     first = photos["6"]
     assert psnr(first, file_of(6)) > 40
     assert photos.__getitems__([0, "6"])[1]["image"].equal(first["image"])
