@@ -6,11 +6,14 @@ import os
 import random
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
-from streammix import Loader, Mix, Schedule, Shards, balance
+from streammix import Loader, Mix, Schedule, Shards, Stream, balance
 from streammix.errors import ConfigError, StateError
+from streammix.plan.state import load_state, seal
 from tests.support.runs import run_ranks, stored, take
 from tests.support.shards import write_source
 
@@ -132,6 +135,99 @@ def test_other_weights_in_the_mix_replace_the_live_ones_with_a_warning():
         with pytest.warns(UserWarning, match="replace those that set_weights gave"):
             resumed.load_state_dict(loader.state_dict())
         assert counts_in(take(resumed, 1)[0]) == [0, 0, 8]
+
+
+def as_format_2(state):
+    loaded = load_state(state)
+    return seal(replace(loaded, steering=replace(loaded.steering, over_lanes=False, amounts=())))
+
+
+def by_name(amounts, what="weights", **options):
+    sizes = {"batch_size": 12} if what == "weights" else {}
+    sources = dict.fromkeys(amounts, range(1000))
+    return Loader(Mix(sources, **{what: amounts} | sizes | options, by_source=True))
+
+
+@pytest.mark.parametrize(
+    ("what", "edited", "expected"),
+    [
+        ("weights", {"a": 1, "b": 1, "c": 1, "new": 0}, {"a": 9, "c": 3}),
+        ("weights", {"new": 1.5, "c": 1, "b": 1, "a": 1}, {"new": 4, "a": 6, "c": 2}),
+        ("weights", {"a": 1, "b": 1}, {"a": 12}),
+        ("counts", {"a": 1, "b": 1, "c": 1, "new": 5}, {"a": 3, "c": 1, "new": 5}),
+    ],
+)
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_live_weights_stay_when_sources_are_added_or_removed(what, edited, expected, lanes):
+    loader = by_name({"a": 1, "b": 1, "c": 1}, what)
+    loader.set_weights({"a": 3, "b": 0, "c": 1})
+    for _ in range(2):
+        take(loader, 3)
+        state, loader = stored(loader.state_dict()), by_name(edited, what, lanes=lanes)
+        loader.load_state_dict(state)
+        assert [{name: len(part) for name, part in batch.items()} for batch in take(loader, 3)] == [expected] * 3
+
+
+def test_the_live_weights_of_an_older_state_stay_when_an_idle_source_is_added():
+    loader, resumed = by_name({"a": 1, "b": 2}), by_name({"new": 0, "a": 1, "b": 2})
+    loader.set_weights({"a": 1, "b": 0})
+    take(loader, 3)
+    resumed.load_state_dict(as_format_2(loader.state_dict()))
+    assert list(take(resumed, 1)[0]) == ["a"]
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_rare_sources_get_their_shares_over_many_lanes(live):
+    weights, rare = [0.99, 0.006, 0.004], [0.0, 0.0]
+    ramp = Schedule({0: weights, 10**6: weights, 2 * 10**6: [1, 1, 1]}, ramp=True)
+    with Loader(mix(weights=[1, 0, 0] if live else ramp, lanes=128)) as loader:
+        if live:
+            loader.set_weights(weights)
+        for batch in take(loader, 128 * 20):
+            rare = [
+                off + count - 8 * one for off, count, one in zip(rare, counts_in(batch)[1:], weights[1:], strict=True)
+            ]
+            assert max(map(abs, rare)) < 16
+
+
+def test_many_lanes_each_keep_their_totals_under_erratic_weights():
+    rng, owed = random.Random(0), [0.0] * 9
+    with Loader(mix(lanes=9, steps_per_epoch=9000)) as loader:
+        batches = iter(loader)
+        for step in range(9000):
+            share = rng.random()
+            loader.set_weights([share, 1 - share, 0])
+            owed[step % 9] += 8 * share - counts_in(next(batches))[0]
+            assert abs(owed[step % 9]) < 8
+
+
+@pytest.mark.parametrize("pooled", ["group_by", "sort_by"])
+def test_a_rare_source_gets_its_share_of_small_pools_over_many_lanes(pooled):
+    sources = [getattr(Stream(items, split=True), pooled)(lambda _: 5, pool=8) for items in ([1] * 9000, [-1] * 9000)]
+    size = {"batch_size": 8} if pooled == "group_by" else {"batch_length": 40}
+    job = Mix(sources, weights=[0.99, 0.01], **size, lanes=64, steps_per_epoch=64 * 4, collate_fn=list)
+    served = [number for batch in Loader(job) for number in batch]
+    assert abs(served.count(-1) - 0.01 * len(served)) < 16
+
+
+def test_an_older_state_keeps_its_rounding_on_many_lanes():
+    make = partial(mix, weights=Schedule({0: [0.99, 0.01, 0], 10**6: [0.99, 0.01, 0]}, ramp=True), lanes=16)
+    loader = Loader(make())
+    loader.load_state_dict(as_format_2(loader.state_dict()))
+    assert [counts_in(batch)[1] for batch in take(loader, 16 * 7)] == [0] * 16 * 6 + [1] * 16
+    assert loader.state_dict()["format"] == 2
+
+
+@pytest.mark.parametrize("lanes", [(2, 4), (9, 12)])
+def test_what_is_owed_is_carried_through_changes_of_lanes(lanes):
+    ramp, state, rare = Schedule({0: [0.99, 0.01, 0], 10**6: [0.99, 0.01, 0]}, ramp=True), None, 0
+    for leg in range(40):
+        with Loader(mix(weights=ramp, lanes=lanes[leg % 2])) as loader:
+            if state:
+                loader.load_state_dict(state)
+            rare += sum(counts_in(batch)[1] for batch in take(loader, 12))
+            state = stored(loader.state_dict())
+    assert abs(rare - 40 * 12 * 8 * 0.01) < 16
 
 
 def test_a_ramp_moves_the_counts_linearly_on_every_rank():

@@ -13,7 +13,7 @@ import numpy as np
 
 from streammix.pipeline.items import Item
 from streammix.pipeline.pool import Pool
-from streammix.plan.quota import GOLDEN, ONE
+from streammix.plan.phases import GOLDEN, ONE
 
 Taken = dict[str, list[Item]]
 
@@ -27,6 +27,7 @@ class Order(NamedTuple):
     shares: Mapping[str, int]  # of the sources that take part
     debts: Mapping[str, int]
     quantile: float  # of the lengths; that of the lane's next batch is a golden step further
+    patience: float = 0  # the part of an item that a source is owed before it gives one
 
 
 class Arrangement(ABC):
@@ -90,7 +91,7 @@ class Arrangement(ABC):
         for name in self._active:
             pools[name].trim()
         while amounts:
-            self._behind = name = min(amounts, key=lambda at: (amounts[at] * ONE - order.debts[at]) / order.shares[at])
+            self._behind = name = self._furthest_behind(amounts, order)
             if (room := (pool := pools[name]).room(least)) <= 0:
                 break
             if (number := pool.next_pass()) is None:
@@ -104,6 +105,14 @@ class Arrangement(ABC):
             filled = True
         self._arrange()
         return filled
+
+    def _furthest_behind(self, amounts: Mapping[str, float], order: Order) -> str:
+        margin = order.patience and order.patience * self._typical_amount(amounts)
+        return min(amounts, key=lambda name: ((amounts[name] + margin) * ONE - order.debts[name]) / order.shares[name])
+
+    def _typical_amount(self, amounts: Mapping[str, float]) -> float:
+        """Of one item."""
+        return 1
 
     def _amount(self, name: str, taken: list[Item]) -> float:
         pool = self._pools[name]
@@ -174,6 +183,10 @@ class ByLength(Sorted):
     def _arrange(self) -> None:
         super()._arrange()
         self._runs = None
+
+    def _typical_amount(self, amounts: Mapping[str, float]) -> float:
+        held = sum(self._pools[name].held for name in amounts)
+        return min(self._batch_length, sum(amounts.values()) / held) if held else self._batch_length
 
     def _fitting(self, length: float, most: int) -> int:
         return most if length * most <= self._batch_length else int(self._batch_length // length)

@@ -71,7 +71,8 @@ class Blueprint(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.recipe.ramp:
             recipe["ramp"] = True
         terms = digest(recipe, self.batches, self.batch_length)
-        return Steering(step, state.batch - state.step * state.world_size, terms)
+        amounts = tuple(zip(self.recipe.names, self.recipe.amounts, strict=False))
+        return Steering(step, state.batch - state.step * state.world_size, terms, over_lanes=True, amounts=amounts)
 
     def lane_count(self, topology: Topology) -> int:
         least = topology.world_size * topology.workers

@@ -7,16 +7,23 @@ from itertools import accumulate
 from streammix.plan.blueprint import Blueprint
 from streammix.plan.deal import Cursor
 from streammix.plan.order import derive
-from streammix.plan.quota import GOLDEN, ONE, Quota, phase_step
+from streammix.plan.phases import GOLDEN, phase_step
+from streammix.plan.quota import ONE, Quota
 from streammix.plan.state import State
 from streammix.plan.steering import Change
 
 _LEEWAY = 2  # steps that a source may fall behind another before it takes that one's turn
 _LARGEST_DEBT = 2**62
+_FEW_LANES = 8  # may all round alike, which puts their sum only about as many samples off
+_TOLERATED_DEBT = 6 * ONE  # where there are more
 
 
 class Portions:
-    """Until the run is steered, the deals' spans give the counts. From then on a lane keeps each source's *debt*."""
+    """Until the run is steered, the deals' spans give the counts. From then on a lane keeps each source's *debt*.
+
+    Lanes that went by their debts alone would all round alike: 128 of them, each owing 0.4 samples, would give none.
+    So many lanes round by the batch's phase, as `Quota` does, and go by a debt only once it is large.
+    """
 
     def __init__(self, blueprint: Blueprint, state: State) -> None:
         self._blueprint, self._state, self._steering = blueprint, state, state.steering
@@ -42,18 +49,42 @@ class Portions:
         return self.quotas[name].is_active(batch) if shares is None else bool(shares[name])
 
     def counts(self, batch: int) -> dict[str, int]:
-        """Each is its share rounded down, or up where the debt is greatest."""
+        """Each is its share rounded down or up."""
         if (shares := self.shares(batch)) is None:
             return {name: quota.count(batch) for name, quota in self.quotas.items()}
         counts, debts = {name: share // ONE for name, share in shares.items()}, self.debts
         fractional = [name for name, share in shares.items() if share % ONE]
         for name in fractional:
             debts[name] += shares[name] % ONE
-        fractional.sort(key=debts.__getitem__, reverse=True)
+        if self._rounds_apart:
+            due = self._rounded_up_by_phase(batch, shares)
+            large = {name: debts[name] if abs(debts[name]) > _TOLERATED_DEBT else 0 for name in fractional}
+            fractional.sort(key=lambda name: (large[name], name in due, debts[name]), reverse=True)
+        else:
+            fractional.sort(key=debts.__getitem__, reverse=True)
         for name in fractional[: sum(shares.values()) // ONE - sum(counts.values())]:
             counts[name] += 1
             debts[name] -= ONE
         return counts
+
+    @property
+    def _rounds_apart(self) -> bool:
+        return bool(self._steering and self._steering.over_lanes) and self._state.lanes > _FEW_LANES
+
+    def _rounded_up_by_phase(self, batch: int, shares: Mapping[str, int]) -> set[str]:
+        due, position = set(), batch * phase_step(self._state.lanes) % ONE
+        for name, share in shares.items():
+            is_due, position = divmod(position + share % ONE, ONE)
+            if is_due:
+                due.add(name)
+        return due
+
+    @property
+    def patience(self) -> float:
+        """From 0 to 1, evenly over the lanes: the part of an item that a pool's source is owed before it gives one."""
+        if not self._rounds_apart:
+            return 0
+        return (self._state.batch % self._state.lanes * GOLDEN + ONE // 2) % ONE / ONE
 
     def source(self, batch: int, shares: Mapping[str, int]) -> str:
         """The one source of this step. The ranks' lanes have been through the same steps, so they agree."""

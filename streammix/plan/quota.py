@@ -6,16 +6,13 @@ down or up. The phase advances by a fixed step, chosen to spread evenly over all
 """
 
 from bisect import bisect_left, bisect_right
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streammix.plan.order import Numbers
-
-ONE = 2**31 - 1  # shares are multiples of 1 / ONE; a prime, so that every lane meets every phase
-GOLDEN = 1327217885
-_LARGEST_QUOTIENT = 5
+from streammix.plan.phases import ONE as ONE
+from streammix.plan.phases import phase_step
 
 
 class Span(NamedTuple):
@@ -38,22 +35,6 @@ def spans_from(spans: tuple[Span, ...], batch: int) -> tuple[Span, ...]:
 def even_spans(batch: int) -> tuple[Span, ...]:
     """Counts under which all lanes get equal shares."""
     return (Span(batch, 0, ONE),)
-
-
-def _spreads_evenly(step: int) -> bool:
-    """Whether the continued fraction of step / ONE has only small quotients, as the golden ratio's has."""
-    modulus = ONE
-    while step and modulus // step <= _LARGEST_QUOTIENT:
-        modulus, step = step, modulus % step
-    return modulus == 1
-
-
-@cache
-def phase_step(lanes: int) -> int:
-    step = GOLDEN
-    while not (_spreads_evenly(step) and _spreads_evenly(step * lanes % ONE)):
-        step = (step + GOLDEN) % ONE
-    return step
 
 
 def _floor_sum(count: Any, step: int, offset: Any) -> Any:

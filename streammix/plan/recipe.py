@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import msgspec
 
 from streammix.errors import ConfigError
+from streammix.plan.packed import digest
 from streammix.plan.quota import ONE, Quota, Span, spans_from
 from streammix.settings import whole_number
 
@@ -57,6 +58,8 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: tuple[int, ...]
     shares: tuple[tuple[int, ...], ...]
     ramp: bool = False
+    has_counts: bool = False  # and not weights
+    amounts: tuple[str, ...] = ()  # by source, a digest of its counts or weights as they were given
 
     @classmethod
     def of(
@@ -74,11 +77,16 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
             raise ConfigError("weights need batch_size=, the samples in one rank's batch.")
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         if not isinstance(given, Schedule):
-            return cls(tuple(names), (0,), (shares_of(names, given, what, size),))
-        if given.ramp and counts is not None:
+            ramp, entries = False, [(0, given, "")]
+        else:
+            ramp, entries = given.ramp, [(step, one, f" at step {step}") for step, one in given.entries.items()]
+        if ramp and counts is not None:
             raise ConfigError("ramp=True makes shares that are not whole. Pass the Schedule as weights=.")
-        shares = [shares_of(names, amounts, what, size, f" at step {step}") for step, amounts in given.entries.items()]
-        return cls(tuple(names), tuple(given.entries), tuple(shares), given.ramp)
+        steps = tuple(step for step, _, _ in entries)
+        table = [_checked(names, one, what, where) for _, one, where in entries]
+        shares = tuple(_shares(row, what, size, where) for row, (_, _, where) in zip(table, entries, strict=True))
+        amounts = tuple(digest(what, ramp, _turning_points(steps, column)) for column in zip(*table, strict=True))
+        return cls(tuple(names), steps, shares, ramp, counts is not None, amounts)
 
     def at(self, step: int) -> tuple[int, ...]:
         number = max(0, bisect_right(self.steps, step) - 1)
@@ -128,8 +136,23 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def shares_of(names: Sequence[str], amounts: object, what: str, size: int | None, where: str = "") -> tuple[int, ...]:
     """From a user's counts or weights. `where` names a Schedule's entry, which may leave sources out."""
+    return _shares(_checked(names, amounts, what, where), what, size, where)
+
+
+def _checked(names: Sequence[str], amounts: object, what: str, where: str) -> list[float]:
     listed = _in_order(names, amounts, what, where)
-    ratios = [_amount(what, name, amount, where).as_integer_ratio() for name, amount in zip(names, listed, strict=True)]
+    return [_amount(what, name, amount, where) for name, amount in zip(names, listed, strict=True)]
+
+
+def _turning_points(steps: Sequence[int], amounts: Sequence[float]) -> list[tuple[int, float]]:
+    """One source's entries of a schedule, without those that are there only for the other sources."""
+    return [
+        (step, amounts[place]) for place, step in enumerate(steps) if place == 0 or amounts[place] != amounts[place - 1]
+    ]
+
+
+def _shares(amounts: Sequence[float], what: str, size: int | None, where: str) -> tuple[int, ...]:
+    ratios = [amount.as_integer_ratio() for amount in amounts]
     scale = max(below for _, below in ratios)  # they are powers of two
     exact = [above * scale // below for above, below in ratios]
     if not (total := sum(exact)):

@@ -2,11 +2,11 @@
 
 import warnings
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from streammix.errors import StateError
 from streammix.plan.blueprint import MOST_SPANS, Blueprint, Topology
+from streammix.plan.carrying import carried_steering, with_debts
 from streammix.plan.deal import Deal
 from streammix.plan.itinerary import Itinerary
 from streammix.plan.leftovers import dealt_again, drawn_by_lane, known_cursors, shares_of
@@ -87,13 +87,9 @@ def _counts_changed(blueprint: Blueprint, saved: State, world_size: int) -> bool
 def _resumed(blueprint: Blueprint, saved: State, topology: Topology) -> State:
     saved = replace(saved, sources={name: _restored(blueprint, name, saved) for name in saved.sources})
     state = replace(saved, world_size=topology.world_size, lanes=blueprint.lane_count(topology), sources={})
-    state = _with_steering(blueprint, saved, state)
+    state = replace(state, steering=carried_steering(blueprint, saved, state))
     # Pinned lanes promise the same batches on any world size, though it moves the schedule's batch numbers.
     changed = _counts_changed(blueprint, saved, saved.world_size if blueprint.lanes else topology.world_size)
-    # With one source a step, lanes of different ranks must have been through the same steps.
-    forgiven = (saved.steering and saved.steering.recipe) != (state.steering and state.steering.recipe) or (
-        blueprint.batches == "source" and saved.world_size != state.world_size
-    )
     lanes, lost = state.lanes_of(topology.rank), []
     for name, budget in blueprint.budgets().items():
         if name in saved.sources:
@@ -101,7 +97,7 @@ def _resumed(blueprint: Blueprint, saved: State, topology: Topology) -> State:
         else:
             source = blueprint.fresh(name, budget, state)
         cursors = known_cursors(source, lanes, state, _computable(blueprint, name, source, state))
-        cursors = {lane: replace(cursor, debt=0) for lane, cursor in cursors.items()} if forgiven else cursors
+        cursors = with_debts(blueprint, name, saved, state, cursors)
         deal = replace(source.deal, room=source.deal.room or blueprint.room(name, budget))
         state.sources[name] = replace(source, deal=deal, cursors=cursors, shares=shares_of(source, lanes))
         lost += [name] * (len(cursors) < len(lanes))
@@ -125,21 +121,6 @@ def _restored(blueprint: Blueprint, name: str, saved: State) -> SourceState:
         return replace(source, deal=replace(deal, spans=spans, drawn=b"", past=""))
     spans = recipe.spans(name, saved.step, saved.batch, saved.world_size)
     return replace(source, deal=replace(deal, spans=spans, past=""))
-
-
-def _with_steering(blueprint: Blueprint, saved: State, state: State) -> State:
-    old, new = saved.steering, blueprint.steering(state.step, state)
-    if old and old.recipe == new.recipe:
-        return replace(state, steering=replace(old, offset=new.offset))
-    if old and old.changes:
-        warnings.warn(
-            "The mix has other sources or weights than when the state was saved, so they replace those that "
-            "set_weights gave. Call it again to keep those.",
-            stacklevel=2,
-        )
-    if blueprint.runs_by_totals or (saved.is_steered and saved.lanes == state.lanes):
-        return replace(state, steering=replace(new, since=min(old.since, new.since) if old else new.since))
-    return replace(state, steering=UNSET)
 
 
 def _carried_over(

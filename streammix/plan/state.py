@@ -42,7 +42,7 @@ class State(msgspec.Struct, frozen=True):
     @property
     def format(self) -> int:
         """The oldest whose readers go on with the same batches. They pass over what they do not know."""
-        if self.spread or self.named_epoch is not msgspec.UNSET:
+        if self.spread or self.named_epoch is not msgspec.UNSET or (self.steering and self.steering.over_lanes):
             return 3
         deals = [max(source.layout.format, source.deal.format) for source in self.sources.values()]
         cursors = [at.format for source in self.sources.values() for at in source.cursors.values()]

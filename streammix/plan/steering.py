@@ -22,6 +22,8 @@ class Steering(msgspec.Struct, frozen=True, omit_defaults=True):
     recipe: str  # a digest
     changes: tuple[Change, ...] = ()  # the one in force and those to come; before the first, the recipe holds
     history: str = ""  # a digest of all changes, by which ranks that were steered apart are found out
+    over_lanes: bool = False  # the totals hold over all lanes too: many lanes round apart, and new ones inherit debts
+    amounts: tuple[tuple[str, str], ...] = ()  # each source's name, and its entry of the recipe's `amounts`
 
     def then(self, change: Change, now: int) -> "Steering":
         """With a change that replaces any for its step or later, and without those that are over at step `now`."""
@@ -37,6 +39,8 @@ class Steering(msgspec.Struct, frozen=True, omit_defaults=True):
         return None
 
     def is_sound(self, sources: int) -> bool:
+        if len(self.amounts) not in (0, sources):
+            return False
         return all(one.step < other.step for one, other in pairwise(self.changes)) and all(
             len(shares) == sources and 0 < sum(shares) < 2**56 and not sum(shares) % ONE for _, shares in self.changes
         )

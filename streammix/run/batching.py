@@ -57,7 +57,7 @@ class Batcher:
             return {name: self.part(name, self._sizes.get(name, sys.maxsize), batch)}
         by_length = self._joint.by_length
         count = max(self._sizes.values(), default=sys.maxsize) if by_length else sum(shares.values()) // ONE
-        taken = self._joint.take(Order(count, shares, portions.debts, portions.quantile(batch)))
+        taken = self._joint.take(Order(count, shares, portions.debts, portions.quantile(batch), portions.patience))
         given = {name: sum(item.length for item in items) if by_length else len(items) for name, items in taken.items()}
         portions.settle(shares, given)
         return {name: Picked.of(items) for name, items in taken.items()}

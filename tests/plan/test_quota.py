@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streammix import Schedule
+from streammix.plan.phases import phase_step
 from streammix.plan.quota import ONE, Quota
 from streammix.plan.recipe import Recipe
 
@@ -62,3 +63,8 @@ def test_totals_hold_far_beyond_a_period_of_the_phase():
     counts = rare.by_lane(10**9)
     assert counts.sum() == 10**9
     assert counts.max() - counts.min() < 40
+
+
+def test_the_phase_steps_are_those_that_stored_states_rest_on():
+    steps = {1: 369816645, 2: 382513348, 7: 1347807675, 8: 497678196, 11: 665617057, 16: 568141845}
+    assert {lanes: phase_step(lanes) for lanes in steps} == steps
