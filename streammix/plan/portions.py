@@ -15,7 +15,7 @@ from streammix.plan.steering import Change
 _LEEWAY = 2  # steps that a source may fall behind another before it takes that one's turn
 _LARGEST_DEBT = 2**62
 _FEW_LANES = 8  # may all round alike, which puts their sum only about as many samples off
-_TOLERATED_DEBT = 6 * ONE  # where there are more
+_TOLERATED_DEBT = 11 * ONE  # where there are more. Going by the phase seldom leaves a lane with half as much
 
 
 class Portions:

@@ -47,9 +47,12 @@ def uneven_mixes():
     """Each with the numbers that it holds."""
     filtered = Stream(points(range(40)), split=True).select(lambda one: one["x"] % 2 or one["x"] < 5)
     return {
-        "padded": (Mix([points(range(23)), points(range(50, 53))], [4, 2], until="once"), [*range(23), 50, 51, 52]),
-        "filtered": (Mix([filtered], [3], until="once", pad=False), sorted([0, 2, 4, *range(1, 40, 2)])),
-        "one": (Mix([points([7])], [3], until="once", pad=False), [7]),
+        "padded": (
+            Mix([points(range(23)), points(range(50, 53))], [4, 2], until="once", pad=True),
+            [*range(23), 50, 51, 52],
+        ),
+        "filtered": (Mix([filtered], [3], until="once"), sorted([0, 2, 4, *range(1, 40, 2)])),
+        "one": (Mix([points([7])], [3], until="once"), [7]),
     }
 
 

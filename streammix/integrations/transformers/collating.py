@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from streammix.errors import ConfigError
 from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.run.collator import CollateFn, Collator
 from streammix.run.iterable import BatchStream, job_of
-from streammix.run.lane import Drawn
+from streammix.run.lane import Drawn, LocalSupply
 from streammix.run.layouts import Layouts
 
 
@@ -45,10 +47,12 @@ def for_model(mix: BatchStream, fallback: TrainersCollator, packed_rows: PackedR
     """The same mix, whose batches are `Inputs`. `fallback` collates them unless the mix has a way of its own."""
     job = job_of(mix)
     blueprint = job.supply.blueprint
+    if blueprint.default_pad and not blueprint.pad and isinstance(job.supply, LocalSupply):
+        # An evaluation keeps its ranks in step by itself, so they may end apart, as under pad=False.
+        blueprint = structs.replace(blueprint, default_pad=False)
+        job = replace(job, supply=replace(job.supply, blueprint=blueprint))
     inner = Collator(fallback, False, blueprint.sources) if job.collator.is_default else job.collator
-    return BatchStream(
-        replace(job, collator=_ForModel(inner, packed_rows, blueprint.until == "once" and blueprint.pad))
-    )
+    return BatchStream(replace(job, collator=_ForModel(inner, packed_rows, blueprint.marks_repeats)))
 
 
 class _ForModel(Collator):
