@@ -9,6 +9,7 @@ import cloudpickle
 from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.run.collate import Collate, collate
+from streammix.run.handover import explaining_full_shm, share_early
 from streammix.run.lane import Drawn
 from streammix.run.layouts import Layouts
 from streammix.storage.files import printable
@@ -81,9 +82,13 @@ class Collator:
 
     def _collate(self, samples: dict[str, list[Any]]) -> tuple[Any, Layouts]:
         layouts: Layouts = {}
-        if self._by_source:
-            return {name: self._part({name: samples[name]}, layouts, f"[{name!r}]") for name in samples}, layouts
-        return self._part(samples, layouts, ""), layouts
+        with explaining_full_shm():
+            if self._by_source:
+                batch = {name: self._part({name: samples[name]}, layouts, f"[{name!r}]") for name in samples}
+            else:
+                batch = self._part(samples, layouts, "")
+            share_early(batch)
+        return batch, layouts
 
     def _part(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
         samples = list(chain.from_iterable(groups.values()))

@@ -4,19 +4,20 @@ The batch is pickled into one file. A large tensor has a file of its own, into w
 trainer uses it, so that it is never copied.
 """
 
+import errno
 import io
 import os
 import pickle
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from streammix.errors import ConfigError, SampleError
 from streammix.pipeline.images.trays import stacked_already
@@ -25,15 +26,18 @@ from streammix.run.memfiles import FREE, HELD, SENT, START, MemFile, borrowed, c
 __all__ = [
     "Handover",
     "explaining_full_shm",
+    "explaining_no_room_for_locks",
     "offer_stacked",
     "refusing_unpicklable",
     "room_for",
+    "share_early",
     "stack",
     "unmap_batches",
 ]
 
 _LARGE = 1 << 20  # a smaller tensor is copied, so that keeping it keeps no file
 _MOST_FILES, _MOST_HELD = 64, 8
+_ENLARGE_SHM = "Enlarge it (docker run --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
 
 _handovers: dict[int, "Handover"] = {}  # each worker's, by its process id
 _offered: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by a first row's address
@@ -159,10 +163,46 @@ def explaining_full_shm() -> Iterator[None]:
         if "/torch_" not in str(error) or "No space left" not in str(error):
             raise
         raise ConfigError(
-            "/dev/shm has no room for the tensors that torch passes from a worker. Enlarge it (docker run "
-            "--shm-size=8g; in Kubernetes, an emptyDir with medium: Memory), or use streammix.Loader, which needs "
-            "none unless a collate_fn calls torch's default_collate: streammix.Collate() does that work."
+            f"/dev/shm has no room for the tensors that torch passes from a worker. {_ENLARGE_SHM}, or use "
+            "streammix.Loader, which passes none there unless a collate_fn calls torch's default_collate: "
+            "streammix.Collate() does that work."
         ) from error
+
+
+@contextmanager
+def explaining_no_room_for_locks() -> Iterator[None]:
+    """For the start of a DataLoader's workers. Each lock of their queues takes a page of /dev/shm."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC or error.filename is not None:
+            raise
+        raise ConfigError(
+            f"/dev/shm is full, and workers need some kB there for their locks. {_ENLARGE_SHM}, delete what ended "
+            "programs have left in it, or use num_workers=0."
+        ) from error
+
+
+def share_early(batch: Any) -> None:
+    """In a plain DataLoader's worker, move the batch's tensors to /dev/shm now.
+
+    torch would do so in its queue's thread, where a failure loses the batch and leaves the trainer waiting for it.
+    """
+    if get_worker_info() is not None and os.getpid() not in _handovers:
+        _share_tensors([batch])
+
+
+def _share_tensors(values: Collection[Any]) -> None:
+    may_hold_tensors = (torch.Tensor, dict, list, tuple)
+    if not any(issubclass(kind, may_hold_tensors) for kind in set(map(type, values))):  # quick for lists of tokens
+        return
+    for value in values:
+        if isinstance(value, torch.Tensor) and _is_plain(value):
+            value.untyped_storage().share_memory_()
+        elif isinstance(value, dict):
+            _share_tensors(value.values())
+        elif isinstance(value, list | tuple):
+            _share_tensors(value)
 
 
 class _Ticket:

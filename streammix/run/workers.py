@@ -14,7 +14,7 @@ from streammix.errors import ConfigError, StreamMixError
 from streammix.internals.pytorch import pinned, stop_workers
 from streammix.plan.order import derive
 from streammix.run.devices import Ahead, as_current, checked_device, has_streams
-from streammix.run.handover import Handover, unmap_batches
+from streammix.run.handover import Handover, explaining_no_room_for_locks, unmap_batches
 from streammix.run.run import Parcel, Run
 from streammix.storage.arena import keep_freed_batches
 
@@ -64,7 +64,7 @@ class Workers:
         # It seeds the workers. Without one of their own, starting them would draw from the trainer's.
         state = run.state()
         generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
-        with as_current(device):
+        with as_current(device), explaining_no_room_for_locks():
             live = iter(DataLoader(_Turns(run), generator=generator, **options))
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
         self.close = weakref.finalize(self, _shut_down, live, os.getpid())

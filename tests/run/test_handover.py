@@ -127,6 +127,7 @@ def test_any_tensor_arrives_as_it_was_made():
 
 
 SMALL_SHM = """
+import gc
 from itertools import islice
 import pytest
 from torch.utils.data import DataLoader, default_collate
@@ -136,9 +137,21 @@ from tests.run.test_handover import check, pictures
 
 check(islice(Loader(pictures(), num_workers=2), 10))
 assert len(list(islice(Loader(pictures(collate_fn=list), num_workers=2), 10))) == 10
-for loader in [DataLoader(pictures(), batch_size=None, num_workers=1)]:
+for loader in [
+    DataLoader(pictures(), batch_size=None, num_workers=1, timeout=60),
+    DataLoader(pictures(collate_fn=list), batch_size=None, num_workers=1, timeout=60),
+    Loader(pictures(collate_fn=default_collate), num_workers=1),
+]:
     with pytest.raises(ConfigError, match="--shm-size"):
         next(iter(loader))
+
+with open("/dev/shm/filler", "wb", buffering=0) as filler:
+    del loader
+    gc.collect()  # so that no lock is freed later
+    filler.write(bytes(256 << 10))
+with pytest.raises(ConfigError, match="is full.*num_workers=0"):
+    next(iter(Loader(pictures(), num_workers=8)))
+check(islice(Loader(pictures(), num_workers=0), 2))
 """
 
 
