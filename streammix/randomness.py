@@ -42,6 +42,12 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
 
 
+def scramble() -> None:
+    """Seed the process's own generators by chance."""
+    with _lock:
+        reseed(int.from_bytes(os.urandom(8)))
+
+
 def resume(draws: int | Snapshot) -> None:
     reseed(draws) if isinstance(draws, int) else restore(draws)
 

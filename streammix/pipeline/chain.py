@@ -27,14 +27,13 @@ def steps_of(pipeline: Pipeline, context: Context, in_lane: bool = True) -> list
     """Outside a lane, the global generators are the caller's to seed."""
     streams = accumulate((stage.randomness == "rng" for stage in pipeline.stages), initial=0)
     recut = (Pipeline(pipeline.stages[place + 1 :]).recuts for place in count())
-    strays = [StrayDraws() if in_lane and _is_unseeded(stage, context) else None for stage in pipeline.stages]
+    strays = [StrayDraws() if in_lane and _needs_watching(stage, context) else None for stage in pipeline.stages]
     return list(map(Step, pipeline.stages, pipeline.labels, repeat(context), streams, recut, strays))
 
 
-def _is_unseeded(stage: Stage, context: Context) -> bool:
-    """Whether a user's function would find the global generators as the process left them."""
-    is_ours = stage.phases is not None
-    return not is_ours and (stage.threads > 1 or (stage.randomness == "rng" and not context.draws))
+def _needs_watching(stage: Stage, context: Context) -> bool:
+    is_seeded_with_the_others = context.draws and stage.threads == 1
+    return stage.may_draw_unseeded and not (is_seeded_with_the_others or stage.beside_other_lanes)
 
 
 def chain(operator: Operator, steps: Sequence[Step], by_batch: bool, shares_draws: bool = False) -> Operator:

@@ -47,6 +47,7 @@ class Stage:
     on_error: OnError | None = None  # None leaves it to the source
     settings: Any = None  # for its kind's operator
     phases: Callable[..., Generator[None, None, Any]] | None = None  # `function`, pausing between parts of its work
+    beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
 
     @classmethod
     def of(
@@ -73,6 +74,12 @@ class Stage:
             raise ConfigError(f"With rng=True, {name} calls fn(sample, rng), but {function!r:.80} takes no rng.")
         drawing = custom and threads == 1
         return cls(name, function, kind, "rng" if rng else "global" if drawing else "none", int(threads), on_error)
+
+    @property
+    def may_draw_unseeded(self) -> bool:
+        """Whether it is a user's function for which the global generators are not seeded as a rule."""
+        is_ours = self.phases is not None
+        return not is_ours and (self.randomness == "rng" or self.threads > 1)
 
     @property
     def remedy(self) -> str:

@@ -26,6 +26,8 @@ def outlet(supply: LocalSupply, start: Start, is_compact: bool) -> tuple[Run, Ge
     run = Run(_giving_way(supply), start.state, Topology(0, start.state.lanes))
 
     def batches() -> Generator[Written, None, None]:
+        if any(stage.may_draw_unseeded for source in supply.sources.values() for stage in source.pipeline.stages):
+            randomness.scramble()  # or forked workers, and a server that is started again, would all draw alike
         cursors = CursorWriter(start)
         for parcel in run.batches():
             number, drawn = parcel.number, parcel.drawn._replace(samples=parcel.batch)
@@ -43,12 +45,13 @@ def outlet(supply: LocalSupply, start: Start, is_compact: bool) -> tuple[Run, Ge
 
 def _giving_way(supply: LocalSupply) -> LocalSupply:
     """One stage that may draw has its lane hold the global generators. The other stages must not keep them so."""
-    if not any(source.draws for source in supply.sources.values()):
-        return supply
+    holds_generators = any(source.draws for source in supply.sources.values())
 
     def changed(stage: Stage) -> Stage:
         is_apart = stage.randomness == "global" or stage.threads > 1 or stage.kind not in ("one", "filter", "many")
-        return stage if is_apart else replace(stage, function=_GivingWay(stage.function, stage.kind == "many"))
+        if holds_generators and not is_apart:
+            stage = replace(stage, function=_GivingWay(stage.function, stage.kind == "many"))
+        return replace(stage, beside_other_lanes=True)
 
     sources = {
         name: source._replace(pipeline=replace(source.pipeline, stages=tuple(map(changed, source.pipeline.stages))))

@@ -106,6 +106,18 @@ def test_a_pass_that_was_saved_with_full_batches_keeps_them(folder, keep):
         assert run_ranks(partial(remote, url), 1, 6, state=states)[0] == batches[3:]
 
 
+def test_global_draws_beside_rng_do_not_begin_again_with_a_server_that_was_seeded_alike(folder):
+    def draws():
+        np.random.seed(0)
+        local = make_mix(folder, stage=lambda source: source.map(lambda s, _: s | {"draw": np.random.rand()}, rng=True))
+        with serving(local) as url:
+            return {sample["draw"] for batch in batches_of(remote(url), 2) for sample in batch if "draw" in sample}
+
+    first = draws()
+    assert first
+    assert not first & draws()
+
+
 def test_a_plain_dataloader_follows_set_epoch(folder, url):
     local, mix = make_mix(folder), remote(url)
     local.set_epoch(3)

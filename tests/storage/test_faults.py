@@ -149,6 +149,7 @@ def test_a_shard_replaced_by_one_of_the_same_size_is_named(bucket, tmp_path):
 
 def test_the_parent_and_its_forked_workers_all_go_on_reading(bucket, tmp_path):
     source = Shards(f"{bucket.url}/uncounted", index=False)
+    source.set_epoch(0)
     before = list(source)
     mix = Mix([source], [4], steps_per_epoch=4, collate_fn=list)
     with Loader(mix, num_workers=2, multiprocessing_context="fork", worker_init_fn=lambda _: gc.collect()) as loader:
