@@ -1,21 +1,24 @@
 """The one audio decoder: all of a file's sound as float32 [channels, frames], or an error."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from streammix.pipeline import audio_framing
 from streammix.pipeline.containers import demuxer_of, open_container
-from streammix.pipeline.expansion import check_expansion
+from streammix.pipeline.expansion import check_expansion, expansion_error
 
 if TYPE_CHECKING:
     from av import AudioFrame, AudioStream, Packet
     from av.container import InputContainer
 
 _CHUNK = 1 << 15  # frames that are converted at once, since a call costs more than the frames of one packet
+_JOINED_PACKETS = 64  # of plain samples, which need not be decoded one by one
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 _OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
 _CHECKED_CODECS = ("flac",)  # whose checksums FFmpeg verifies on request
 _LENGTH_IN_HEADER = ("aiff", "au", "flac", "mov", "nistsphere")  # of others, FFmpeg may have guessed it
@@ -34,15 +37,15 @@ def read_audio(data: bytes, most_bytes: int) -> tuple[np.ndarray, int]:
         rest = recording.append(data)
         while rest:
             rest = recording.append(rest)
-    return np.concatenate(recording.chunks, axis=1), recording.rate
+    return recording.samples(), recording.rate
 
 
 class _Recording:
     """The sound of one file, or of several that were joined end to end."""
 
     def __init__(self, most_bytes: int) -> None:
-        self.chunks: list[np.ndarray] = []
-        self.rate = 0
+        self.rate = self._channels = 0
+        self._chunks: list[AudioFrame] = []
         self._most_bytes = most_bytes
         self._bytes = 0
 
@@ -55,10 +58,7 @@ class _Recording:
             rate = _rate_of(stream)
             self._begin(rate, stream.channels)
             packets, rest = self._demux(data, container, rate)
-            if stream.codec_context.name == "vorbis" and demuxer_of(container) == "ogg":
-                frames = _in_chunks(_decoded_vorbis(stream, packets))
-            else:
-                frames = _in_chunks(_decoded(stream, packets, demuxer_of(container) == "mp3"))
+            frames = _frames_of(stream, packets, demuxer_of(container))
             if rate != stream.sample_rate:
                 frames = _resampled(frames, rate)
             length = sum(self._add(frame) for frame in frames)
@@ -66,12 +66,21 @@ class _Recording:
                 raise ValueError(f"the file is cut off or damaged: only {length / rate:.2f} s of it are left")
         return rest
 
+    def samples(self) -> np.ndarray:
+        """Of all the files, once they have been appended."""
+        end = sum(frame.samples for frame in self._chunks)
+        samples = np.empty((self._channels, end), np.float32)
+        while self._chunks:  # from the end, so that each is freed as soon as it is copied
+            frame = self._chunks.pop()
+            _copy_as_floats(frame, samples[:, end - frame.samples : end])
+            end -= frame.samples
+        return samples
+
     def _begin(self, rate: int, channels: int) -> None:
         if not rate or not channels:
             raise ValueError("the file is cut off or damaged in its header")
-        if not self.chunks:
-            self.rate = rate
-            self.chunks.append(np.empty((channels, 0), np.float32))
+        if not self.rate:
+            self.rate, self._channels = rate, channels
 
     def _demux(self, data: bytes, container: "InputContainer", rate: int) -> tuple[list["Packet[Any]"], bytes]:
         """The first file's packets, and the files after it.
@@ -79,29 +88,29 @@ class _Recording:
         Packets tell their length, which a header need not, so too long a sound is refused before any is decoded.
         """
         stream, is_mp3 = container.streams.audio[0], demuxer_of(container) == "mp3"
-        bytes_per_tick = 4 * stream.channels * rate * float(stream.time_base or 0)
-        expected_bytes = float(self._bytes)
+        bytes_per_tick = 4 * stream.channels * rate * float(stream.time_base or 1 / rate)
+        ticks_left = (self._most_bytes - self._bytes) / bytes_per_tick
         packets: list[Packet[Any]] = []
         for packet in container.demux(stream):
             if not packet.size:
                 continue
             # FFmpeg would look for frames in the picture that a joined file's tag holds.
-            if is_mp3 and packets and packet.pos is not None and data[packet.pos] != _MP3_FRAME_START:
+            if is_mp3 and data[packet.pos or 0] != _MP3_FRAME_START and packets and packet.pos:
                 end = audio_framing.mp3_after_tags(data, packet.pos)
                 if end is not None:
                     return packets, _if_sound(data[end:])
-            check_expansion(expected_bytes, self._most_bytes)  # first, since an Ogg's last duration may be nonsense
-            expected_bytes += (packet.duration or 0) * bytes_per_tick
+            if ticks_left < 0:  # before this packet counts, since an Ogg's last duration may be nonsense
+                raise expansion_error(self._most_bytes)
+            ticks_left -= packet.duration or 0
             packets.append(packet)
         return packets, b""
 
     def _add(self, frame: "AudioFrame") -> int:
-        samples = _as_floats(frame)
-        if (frame.sample_rate, len(samples)) != (self.rate, len(self.chunks[0])):
+        if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self._channels):
             raise ValueError(_CHANGES)
-        self._bytes += samples.nbytes
+        self._bytes += 4 * self._channels * frame.samples
         check_expansion(self._bytes, self._most_bytes)
-        self.chunks.append(samples)
+        self._chunks.append(frame)
         return frame.samples
 
 
@@ -120,14 +129,31 @@ def _if_sound(rest: bytes) -> bytes:
     return b""
 
 
-def _decoded(stream: "AudioStream", packets: Sequence["Packet[Any]"], is_mp3: bool) -> Iterator["AudioFrame"]:
+def _frames_of(stream: "AudioStream", packets: Sequence["Packet[Any]"], demuxer: str) -> Iterator["AudioFrame"]:
+    """The decoded sound, in long frames."""
+    codec = stream.codec_context.name
+    if codec.startswith("pcm_") and demuxer == "wav":
+        return _decoded(stream, _joined(packets), False)
+    if codec == "vorbis" and demuxer == "ogg":
+        return _in_chunks(_decoded_vorbis(stream, packets))
+    return _in_chunks(_decoded(stream, packets, demuxer == "mp3"))
+
+
+def _joined(packets: Sequence["Packet[Any]"]) -> Iterator["Packet[Any]"]:
+    from av import Packet
+
+    for start in range(0, len(packets), _JOINED_PACKETS):
+        yield Packet(b"".join(packets[start : start + _JOINED_PACKETS]))
+
+
+def _decoded(stream: "AudioStream", packets: Iterable["Packet[Any]"], is_mp3: bool) -> Iterator["AudioFrame"]:
     from av import InvalidDataError
 
     decoder = stream.codec_context
     if decoder.name in _CHECKED_CODECS:
         decoder.options = {"err_detect": "crccheck+explode"}
     has_begun, failure = False, None
-    for packet in [*packets, None]:  # None asks for what the decoder has held back
+    for packet in chain(packets, [None]):  # None asks for what the decoder has held back
         try:
             frames = decoder.decode(packet)
         except InvalidDataError as error:
@@ -137,10 +163,11 @@ def _decoded(stream: "AudioStream", packets: Sequence["Packet[Any]"], is_mp3: bo
             if has_begun:
                 failure = error
             continue
-        if frames and failure:
-            raise failure
-        has_begun = has_begun or bool(frames)
-        yield from frames
+        for frame in frames:
+            if failure:
+                raise failure
+            has_begun = True
+            yield frame
 
 
 def _decoded_vorbis(stream: "AudioStream", packets: Sequence["Packet[Any]"]) -> Iterator["AudioFrame"]:
@@ -186,18 +213,19 @@ def _resampled(frames: Iterator["AudioFrame"], rate: int) -> Iterator["AudioFram
     yield from resampler.resample(None)
 
 
-def _as_floats(frame: "AudioFrame") -> np.ndarray:
-    """[channels, frames] from -1 to 1, with any strides."""
-    samples: np.ndarray = frame.to_ndarray()
-    if not frame.format.is_planar:
-        samples = samples.reshape(frame.samples, -1).T
-    if samples.dtype.kind == "f":
-        return samples.astype(np.float32, "C", copy=False)
-    floats = samples.astype(np.float32, "C")
-    if samples.dtype.kind == "u":
-        floats -= 128
-    floats *= 2.0 ** (1 - 8 * samples.itemsize)
-    return floats
+def _copy_as_floats(frame: "AudioFrame", target: np.ndarray) -> None:
+    """`target` is [channels, frames]. Integers are scaled to lie from -1 to 1."""
+    format = frame.format
+    dtype = np.dtype(_SAMPLE_TYPES[format.name.removesuffix("p")])
+    if format.is_planar:
+        for channel, plane in zip(target, frame.planes, strict=True):
+            channel[:] = np.frombuffer(plane, dtype, frame.samples)
+    else:
+        target[:] = np.frombuffer(frame.planes[0], dtype, target.size).reshape(frame.samples, -1).T
+    if dtype.kind == "u":
+        target -= 128
+    if dtype.kind != "f":
+        target *= 2.0 ** (1 - 8 * dtype.itemsize)
 
 
 def _is_cut(data: bytes, container: "InputContainer", packets: Sequence["Packet[Any]"], seconds: float) -> bool:

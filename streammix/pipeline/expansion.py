@@ -8,9 +8,13 @@ import zipfile
 import numpy as np
 
 
-def check_expansion(size: float, most: int) -> None:
+def expansion_error(most: int) -> ValueError:
+    return ValueError(f"it expands to over {most:,} bytes; the shards' Limits(expanded_bytes=...) allows more")
+
+
+def check_expansion(size: int, most: int) -> None:
     if size > most:
-        raise ValueError(f"it expands to over {most:,} bytes; the shards' Limits(expanded_bytes=...) allows more")
+        raise expansion_error(most)
 
 
 def check_zip(data: bytes, most: int) -> None:
