@@ -7,6 +7,9 @@ import zipfile
 
 import numpy as np
 
+_STEP = 1 << 16
+_KEPT_UNMEASURED = 64 << 20
+
 
 def expansion_error(most: int) -> ValueError:
     return ValueError(f"it expands to over {most:,} bytes; the shards' Limits(expanded_bytes=...) allows more")
@@ -24,11 +27,18 @@ def check_zip(data: bytes, most: int) -> None:
 
 
 def gunzip(data: bytes, most: int) -> bytes:
-    expanded = io.BytesIO()
+    """A large field is expanded twice, first to measure it, so that a refusal costs little memory."""
+    parts, size = [], 0
     with gzip.open(io.BytesIO(data)) as stream:
-        while expanded.write(stream.read(1 << 20)):
-            check_expansion(expanded.tell(), most)
-    return expanded.getvalue()
+        while part := stream.read(_STEP):
+            size += len(part)
+            check_expansion(size, most)
+            if size <= _KEPT_UNMEASURED:
+                parts.append(part)
+        if size <= _KEPT_UNMEASURED:
+            return b"".join(parts)
+        stream.seek(0)
+        return stream.read(size)
 
 
 def read_npy(data: bytes) -> np.ndarray:

@@ -1,5 +1,6 @@
 """decode("pth"), arrays, and the Hub's columns of files."""
 
+import gzip
 import io
 import os
 import zipfile
@@ -46,6 +47,13 @@ def test_what_expands_past_the_limit_is_refused(tmp_path):
         with pytest.raises(SampleError, match="expands to over 1,000 bytes"):
             list(Shards(tmp_path / "a.tar", limits=Limits(expanded_bytes=1000)).decode("audio", "pth"))
         assert len(list(Shards(tmp_path / "a.tar").decode("audio", "pth"))) == 1
+
+
+@pytest.mark.parametrize("size", [0, 100_000, 300_000])
+def test_a_gz_field_comes_whole_whether_or_not_it_is_measured_first(monkeypatch, size):
+    monkeypatch.setattr("streammix.pipeline.expansion._KEPT_UNMEASURED", 200_000)
+    data = np.random.default_rng(0).bytes(size)
+    assert decoded("bin.gz", gzip.compress(data[:99]) + gzip.compress(data[99:])) == data
 
 
 @pytest.mark.parametrize("kind", ["npy", "npz"])

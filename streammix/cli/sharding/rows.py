@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from streammix.catalog.finding import FoundShards
-from streammix.cli.common.fields import is_image, why_undecodable
+from streammix.cli.common.fields import extension, is_image, why_undecodable
 from streammix.cli.sharding.importing import Advance, Imported, Samples
 from streammix.errors import ConfigError, SampleError
+from streammix.pipeline.kinds import is_sound
 from streammix.storage.faults import describe
 
 _LONGEST_LINE = 100_000_000
@@ -160,7 +161,8 @@ def _field(name: str, column: str, row: Row) -> bytes:
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # how Hugging Face's datasets keep a file
         value = value["bytes"]
     if isinstance(value, bytes):
-        data, why = value, None if is_image(name) else why_undecodable(name, value)
+        is_media = is_image(name) or is_sound(extension(name), value)  # which `check` decodes, since that is slow
+        data, why = value, None if is_media else why_undecodable(name, value)
     else:
         is_text = isinstance(value, str) and not name.endswith("json")
         # 3.0 is how a table's exporter writes the label 3.

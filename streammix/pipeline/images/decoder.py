@@ -98,7 +98,7 @@ def _file_in(sample: Mapping[str, Any], field: str) -> bytes:
     if value is None:
         raise ValueError(f"its field {field!r} is empty")
     if isinstance(value, list):
-        raise TypeError(f'its field {field!r} is a list, not one file; decode("pil") takes a list of images')
+        raise TypeError(f'its field {field!r} is a list, not one file; decode("pil") takes a Hub column of lists')
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(
             f"its field {field!r} is a {type(value).__name__}, not a file's bytes; if decode made it so, "
