@@ -13,7 +13,7 @@ from streammix.catalog.tables import Entry, IndexFolder, scan
 from streammix.errors import StorageError
 from streammix.formats.protocol import Advance, ShardFormat
 from streammix.formats.registry import FORMATS
-from streammix.storage.files import File, is_http, printable, redact
+from streammix.storage.files import File, is_http, is_local, printable, redact
 from streammix.storage.listing import normal_url, relative_names
 from streammix.storage.store import Store, concurrently
 
@@ -21,6 +21,7 @@ Location = str | os.PathLike[str] | None
 
 BESIDE_SHARDS = ".streammix-index"
 _SCANS_AT_ONCE = 8
+_TINY_FILE = 256 << 10
 _WORTH_A_PROGRESS_BAR = 64_000_000
 
 log = logging.getLogger("streammix")
@@ -48,7 +49,10 @@ class Census:
         self.manifest = look(store) if reachable else None
         self._homes = [self.published] * len(files)
         self.entries = [self._published_entry(shard) for shard in range(len(files))]
-        self._fill(self._known_entry, self.missing)
+        unlisted_tiny = {shard for shard in self.missing if self._is_tiny(shard) and not self._listed(shard)}
+        self._fill(self._known_entry, [shard for shard in self.missing if shard not in unlisted_tiny])
+        for shard in unlisted_tiny:
+            self._homes[shard] = self._cached
 
     @property
     def is_published(self) -> bool:
@@ -70,6 +74,9 @@ class Census:
                 "`streammix index` updates it, given that folder as --to.",
                 *(len(stale), stale[0], printable(redact(self.published.url))),
             )
+        for shard in filter(self._is_tiny, self.missing):
+            file, name = self._files[shard], self._names[shard]
+            self.entries[shard], _ = scan(self._store, self._format, file, name, lambda _: None)
         self._scan("Counting samples", self.missing)
         return Index(self._format, self._files, [entry for entry in self.entries if entry], self._homes, self._held)
 
@@ -89,6 +96,11 @@ class Census:
         self.manifest = (folder.manifest(self._store) or {}) | {entry.name: entry for entry in self.entries if entry}
         folder.write_manifest(self._store, list(self.manifest.values()))
         return len(mine), True
+
+    def _is_tiny(self, shard: int) -> bool:
+        """Reading such a file's footer again costs less than keeping its entry in the cache, or than a thread."""
+        file = self._files[shard]
+        return not self._format.has_table and file.size <= _TINY_FILE and is_local(file.url)
 
     def _bytes_of(self, shards: list[int]) -> int:
         return sum(self._format.bytes_to_count(self._files[shard]) for shard in shards)

@@ -1,7 +1,10 @@
 """Files that hold more fields for a source's samples: one twin for each shard."""
 
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,24 +13,85 @@ from streammix.errors import ConfigError
 from streammix.formats.protocol import Sample
 from streammix.formats.rows import FLAW, lacking
 from streammix.plan.layout import MOST_EXPANSION, Facts
-from streammix.storage.files import printable
+from streammix.storage.files import File, printable
+from streammix.storage.listing import relative_names
 from streammix.storage.store import Store
 
 _CHUNK = 4 << 20
 _FIRST_CHUNK = 16 << 10
+_SEARCH_CHUNK = 256 << 10
+_FIRST_ROWS = 32
+_FILES_TRIED = 16  # for a first row, since some may have none
 _PROBLEMS_KEPT = 1000  # of a twin, as an index keeps of a shard
 
-
-class Twin(NamedTuple):
-    rows: dict[str, Sample]  # by key
-    problems: list[str]
+# The twins' own stages, up to the one that makes the key. It gives None for a row that they reject.
+KeyStages = Callable[[Sample], Sample | None]
+# From the key's column and a function that reads the first rows. None if the stages leave the key as it is stored.
+FindKeyStages = Callable[[str, Callable[[], list[Sample]]], KeyStages | None]
 
 
 def key_text(value: Any) -> str | None:
     """Keys are compared as text, since a tar has no other kind."""
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
-    return str(value) if isinstance(value, str | Integral) else None
+    if isinstance(value, str | Integral):
+        return str(value)
+    return None
+
+
+class Twin:
+    """One file's rows by key."""
+
+    def __init__(self, file: File) -> None:
+        self.shown = printable(file.shown)
+        self.rows: dict[str, Sample] = {}
+        self.problems: list[str] = []
+        self.has_number_keys = False
+        self._doubled: set[str] = set()
+
+    def add(self, value: Any, row: Sample, place: str) -> None:
+        key = key_text(value)
+        assert key is not None
+        if key in self.rows or key in self._doubled:
+            self._doubled.add(key)
+            self.rows.pop(key, None)  # nothing tells which is right
+            self.problems.append(printable(f"{self.shown} has the key {key!r} twice, again at {place}. Keep one"))
+            return
+        self.rows[key] = row
+        row.setdefault("__key__", key)
+        if type(value) is not str and isinstance(value, Integral):
+            self.has_number_keys = True
+
+    def add_bad_row(self, place: str, why: str) -> None:
+        self.problems.append(printable(f"{self.shown}: row {place} {why}"))
+
+    def knows(self, value: Any) -> bool:
+        key = key_text(value)
+        return key in self.rows or key in self._doubled
+
+    @cached_property
+    def described(self) -> str:
+        if not self.rows:
+            return self.shown
+        return f"{self.shown}, whose keys are like {next(iter(self.rows))!r}"
+
+    def refuse_lost_zeros(self, value: Any) -> None:
+        """For a key that has no row. 7 is not "007", so a column that was read as numbers would lose its small keys."""
+        if isinstance(value, Integral):
+            theirs: Any = self._padded_keys.get(int(value))
+        elif self.has_number_keys and _is_padded(value) and str(int(value)) in self.rows:
+            theirs = int(value)
+        else:
+            return
+        if theirs is not None:
+            raise ConfigError(
+                f"A sample has the key {value!r}, but {self.shown} has {theirs!r}, and a join compares keys as text. "
+                "Spell the twins' keys as the samples do, with map_dict on the source that is joined."
+            )
+
+    @cached_property
+    def _padded_keys(self) -> dict[int, str]:
+        return {int(key): key for key in self.rows if _is_padded(key)}
 
 
 class Twins:
@@ -35,30 +99,51 @@ class Twins:
     skips: what is damaged in them is left out, whatever the source does.
     """
 
-    def __init__(self, shards: ShardSet, twins: ShardSet, on: str | None, skips: bool) -> None:
+    def __init__(
+        self,
+        shards: ShardSet,
+        twins: ShardSet,
+        on: str | None,
+        skips: bool,
+        find_key_stages: FindKeyStages = lambda key, first_rows: None,
+    ) -> None:
         if not isinstance(on, str | None):
             raise ConfigError(f"on must be the name of the column that holds the key, but is {on!r:.80}.")
         if on is not None and not (shards.format.has_rows or twins.format.has_rows):
             raise ConfigError("on= names a column, but tars have none: their samples are joined by key. Leave it out.")
-        _check_pairs(shards, twins)
+        self._files = _paired(shards, twins)
+        self._source = shards
         # The column that holds the key, on each side.
-        self.own_key = on if on is not None and shards.format.has_rows else "__key__"
-        self._key = on if on is not None and twins.format.has_rows else "__key__"
-        if self.own_key not in ("__key__", *(shards.format.columns or [self.own_key])):
-            raise ConfigError(f"A join on {on!r} needs that column, but columns= leaves it out. Add it there.")
-        self._asked = columns = twins.format.columns
-        if twins.format.has_rows:
-            _check_key(twins.as_twins(None), self._key)
-            twins = twins.as_twins(columns and tuple(dict.fromkeys([*columns, self._key])))
+        self.own_key = _key_column(shards, on)
+        self._key = _key_column(twins, on)
         if self.own_key != "__key__":
-            _check_key(shards, self.own_key)
+            if shards.format.columns and self.own_key not in shards.format.columns:
+                raise ConfigError(f"A join on {on!r} needs that column, but columns= leaves it out. Add it there.")
+            _refuse_lacking(_first_rows(shards), self.own_key)
+
+        self._asked = columns = twins.format.columns
+        stored_rows = []
+        if twins.format.has_rows:
+            stored_rows = _first_rows(twins.as_twins(None))
+            is_stored = not stored_rows or self._key in stored_rows[0]
+            if columns and is_stored and self._key not in columns:
+                columns = (*columns, self._key)
+            twins = twins.as_twins(columns)
+        self._key_stages = find_key_stages(self._key, lambda: _first_rows(twins))
+        if self._key_stages is None:
+            _refuse_lacking(stored_rows, self._key)
         self.shards, self.skips = twins, skips
-        adds_key = self._key != self.own_key and self._key in (columns or [self._key])
-        self.not_added = ("__key__", "__url__", *[self._key] * (not adds_key))
+
+        self.not_added: tuple[str, ...] = ("__key__", "__url__")
+        was_not_asked_for = columns != self._asked
+        if self._key == self.own_key or was_not_asked_for:
+            self.not_added += (self._key,)
 
     def added_to(self, facts: Facts) -> Facts:
         twins, probe = self.shards, self.shards.probe()
-        expansion = (MOST_EXPANSION // 2 if twins.format.has_rows else MOST_EXPANSION) if probe.whole else 1
+        expansion = 1
+        if probe.whole:
+            expansion = MOST_EXPANSION // 2 if twins.format.has_rows else MOST_EXPANSION
         return replace(
             facts,
             fingerprint=f"{facts.fingerprint}, joined on {self._key!r} to names and sizes {twins.digest}, contents "
@@ -68,27 +153,75 @@ class Twins:
         )
 
     def read(self, store: Store, shard: int) -> Twin:
-        file, twin, doubled = self.shards.files[shard], Twin({}, []), set()
-        shown = printable(file.shown)
+        file = self._files[shard]
+        twin = Twin(file)
         for found in self.shards.format.read(store, file, _CHUNK):
             twin.problems.extend(found.problems())
             for row in found.samples():
-                key, place = key_text(row.get(self._key)), row.pop("__place__", row.get("__key__"))
-                if FLAW in row or key is None:
-                    why = row.get(FLAW) or f"has no text or whole number in {self._key!r}. Mend that row"
-                    twin.problems.append(printable(f"{shown}: row {place} {why}"))
-                elif key in twin.rows or key in doubled:
-                    doubled.add(key)
-                    twin.rows.pop(key, None)  # nothing tells which is right
-                    twin.problems.append(printable(f"{shown} has the key {key!r} twice, again at {place}. Keep one"))
-                else:
-                    twin.rows[key] = row
-                    row["__key__"] = key
+                self._add(twin, row)
             del twin.problems[_PROBLEMS_KEPT:]
         return twin
 
+    def _add(self, twin: Twin, row: Sample) -> None:
+        place = row.pop("__place__", None) or row["__key__"]
+        if FLAW in row:
+            return twin.add_bad_row(place, row[FLAW])
+        keyed: Sample | None = row
+        if self._key_stages:
+            try:
+                keyed = self._key_stages(row)
+            except Exception as error:  # a user's function
+                why = f"fails in a stage that makes its key ({type(error).__name__}: {error}). Mend that row or stage"
+                return twin.add_bad_row(place, why)
+        if keyed is None:
+            return None
+        value = keyed.get(self._key)
+        if type(value) is not str and key_text(value) is None:
+            return twin.add_bad_row(place, f"has no text or whole number in {self._key!r}. Mend that row")
+        return twin.add(value, row, place)
 
-def _check_pairs(shards: ShardSet, twins: ShardSet) -> None:
+    def samples_in(self, shard: int) -> float:
+        """Roughly."""
+        probe = self._source.probe()
+        return self._source.files[shard].size * probe.density / probe.typical
+
+    def refuse_unrelated(self, store: Store, shard: int, twin: Twin) -> None:
+        """Reads the shard up to the first sample that the twin has a row for."""
+        file = self._source.files[shard]
+        example = None
+        for found in self._source.format.read(store, file, _SEARCH_CHUNK):
+            samples = found.samples()
+            if found.problems() or any(FLAW in sample for sample in samples):
+                return  # the twin's rows may be those of the samples that are lost
+            for sample in samples:
+                example = sample.get(self.own_key)
+                if twin.knows(example):
+                    return
+        raise ConfigError(f"{unrelated(printable(file.shown), example, twin)}. {UNRELATED_REMEDY}")
+
+
+UNRELATED_REMEDY = (
+    "Name the shards and the twins in the same order. If the keys are spelled otherwise, mend the twins' with map_dict "
+    "on the source that is joined. If this shard has no rows on purpose, leave it and its twin out."
+)
+
+
+def unrelated(shard: str, example: Any, twin: Twin) -> str:
+    return f"{shard}, whose keys are like {key_text(example)!r}, shares no key with its twin {twin.described}"
+
+
+def _is_padded(key: Any) -> bool:
+    return isinstance(key, str) and re.fullmatch(r"0[0-9]{1,40}", key) is not None
+
+
+def _key_column(shards: ShardSet, on: str | None) -> str:
+    if on is None or not shards.format.has_rows:
+        return "__key__"
+    return on
+
+
+def _paired(shards: ShardSet, twins: ShardSet) -> list[File]:
+    """Each shard's twin. A folder has 10 before 2 and braces do not, so equal numbers go before equal places."""
     if len(shards.files) != len(twins.files):
         stems = [[file.shown.rpartition("/")[2].partition(".")[0] for file in one.files] for one in (shards, twins)]
         place = next((at for at, (a, b) in enumerate(zip(*stems, strict=False)) if a != b), min(map(len, stems)))
@@ -99,14 +232,34 @@ def _check_pairs(shards: ShardSet, twins: ShardSet) -> None:
         )
     if len({file.shown for file in shards.files}) < len(shards.files):
         raise ConfigError("A join tells shards by their paths, but these differ only in their queries. Copy them.")
+    own_numbers = _numbers_in_names(shards.files)
+    twin_by_numbers = dict(zip(_numbers_in_names(twins.files), twins.files, strict=True))
+    if len(twin_by_numbers) == len(twins.files) and twin_by_numbers.keys() == set(own_numbers):
+        return [twin_by_numbers[numbers] for numbers in own_numbers]
+    return list(twins.files)
 
 
-def _check_key(shards: ShardSet, key: str) -> None:
-    """On the first row, so that a wrong name is told at once."""
-    file = shards.files[0]
+def _numbers_in_names(files: Sequence[File]) -> list[tuple[int, ...]]:
+    """Those that tell the files apart: (2,) and (10,) for v3-2.tar.bz2 and v3-10.tar.bz2."""
+    numbers = [[int(digits) for digits in re.findall(r"[0-9]+", name)] for name in relative_names(files)[1]]
+    varying = [place for place, column in enumerate(zip(*numbers, strict=False)) if len(set(column)) > 1]
+    return [tuple(of_one[place] for place in varying) for of_one in numbers]
+
+
+def _first_rows(shards: ShardSet) -> list[Sample]:
+    """A few sound ones, so that a mistake is told at once."""
     with Store(shards.access) as store:
-        found = next(shards.format.read(store, file, _FIRST_CHUNK), None)
-    for row in found.samples()[:1] if found else ():
-        if FLAW not in row and key not in row:
-            why = lacking([key], [name for name in row if not name.startswith("__")])
-            raise ConfigError(printable(f"{file.shown} {why}. Name the column that holds the key in join's on=."))
+        for file in shards.files[:_FILES_TRIED]:
+            for found in shards.format.read(store, file, _FIRST_CHUNK):
+                rows = [row for row in found.samples() if FLAW not in row]
+                if rows:
+                    return rows[:_FIRST_ROWS]
+                if found.entries:
+                    break
+    return []
+
+
+def _refuse_lacking(rows: list[Sample], key: str) -> None:
+    if rows and key not in rows[0]:
+        why = lacking([key], [name for name in rows[0] if not name.startswith("__")])
+        raise ConfigError(printable(f"{rows[0]['__url__']} {why}. Name the column that holds the key in join's on=."))

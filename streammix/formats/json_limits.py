@@ -1,6 +1,7 @@
-"""What a line of JSON may become: how much memory its values take, and how deep they are nested."""
+"""What JSON may become: how much memory its values take, and how deep they are nested."""
 
 import gc
+import json
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,16 @@ def takes_more_than(line: bytes, most: int) -> bool:
     return False
 
 
-def is_too_deep(row: dict[str, Any]) -> bool:
-    level = [row]
+def read_json(data: bytes) -> Any:
+    """A field's value."""
+    value = json.loads(data)
+    if len(data) > 2 * MOST_DEPTH and is_too_deep(value):
+        raise ValueError(f"its JSON is nested more than {MOST_DEPTH} deep")
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
     for _ in range(MOST_DEPTH + 1):
         level = gc.get_referents(*level)  # what these lists and dicts hold, without a loop in Python
         if not level:

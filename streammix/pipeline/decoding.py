@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from streammix.errors import ConfigError
+from streammix.formats.json_limits import read_json
 from streammix.pipeline.expansion import gunzip, read_npy, read_npz
 from streammix.pipeline.fields import Fields, checked_dict
 from streammix.pipeline.kinds import holds_hub_files, hub_extension, is_hub_file
@@ -29,6 +30,7 @@ class Decode:
         self._only = None if only is None else {name.lower() for choice in choices for name in choice}
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
         self._basic.update(npy=read_npy, npz=partial(read_npz, most=limits.expanded_bytes))
+        self._basic.update(json=read_json, jsn=read_json)
         self._continue = autodecode.Continue
         self._expanded_bytes = limits.expanded_bytes
 

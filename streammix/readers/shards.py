@@ -48,7 +48,7 @@ class ShardData(Data):
         store = Store(self.shards.access)
         reader = open_windows(self.shards, store, seat.crew, seat.seed, seat.state.layout, self.shuffle)
         matchers = [
-            Matcher(self.shards, twins, slot(number), seat.crew, seat.state.layout.group or 1)
+            Matcher(self.shards, store, twins, slot(number), seat.crew, seat.state.layout.group or 1)
             for number, twins in enumerate(self.twins)
         ]
 

@@ -12,6 +12,7 @@ from streammix.run.stacking import all_are, padded, stacked
 from streammix.storage.files import printable
 
 _NESTED = (Mapping, tuple, list)
+_MOST_DEPTH = 200
 
 
 class Collate:
@@ -119,6 +120,10 @@ def _describe(sample: Any) -> str:
 
 
 def _nested(values: list[Any], layouts: Layouts, path: str) -> Any:
+    if path.count("][") > _MOST_DEPTH:
+        raise SampleError(
+            printable(f"A field is nested more than {_MOST_DEPTH} deep: {path:.60}... Flatten it with map.")
+        )
     first = values[0]
     if not any(issubclass(kind, _NESTED) for kind in set(map(type, values))):
         return stacked(values, False)

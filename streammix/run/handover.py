@@ -148,10 +148,10 @@ def refusing_unpicklable() -> Iterator[None]:
     try:
         with explaining_full_shm():
             yield
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise SampleError(
-            f"A batch cannot be sent from its worker ({error}). Keep open files, generators and lambdas out of "
-            "samples, or use num_workers=0."
+            f"A batch cannot be sent from its worker ({error}). Keep open files, generators, lambdas and values that "
+            "are nested hundreds deep out of samples, or use num_workers=0."
         ) from error
 
 

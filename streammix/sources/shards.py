@@ -10,7 +10,7 @@ from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.catalog.twins import Twins
 from streammix.errors import ConfigError
 from streammix.pipeline.feed import Source
-from streammix.pipeline.joining import join_stage
+from streammix.pipeline.joining import TwinStages, join_stage
 from streammix.plan.layout import COUNTED_FREELY
 from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
@@ -99,7 +99,8 @@ class Shards(Streamed):
 
         Args:
             other: shards of any format, whose n-th file belongs to this source's n-th. Its rows may be in any order.
-            on: the column that holds the key, in Parquet and JSON Lines. By default it is `__key__`.
+            on: the column that holds the key, in Parquet and JSON Lines; in `other`, after its stages. By default it
+                is `__key__`.
             missing: for a sample that `other` lacks, "drop" replaces it and "keep" serves it as it is.
         """
         if not isinstance(other, Shards):
@@ -117,8 +118,9 @@ class Shards(Streamed):
             )
         if data.shuffle and not theirs.shuffle:
             warnings.warn("shuffle= has no effect on the source that is joined.", stacklevel=2)
-        twins = Twins(data.shards, theirs.shards, on, pipeline.skips)
-        joined = self._then(join_stage(slot(len(data.twins)), missing, pipeline, twins.not_added))
+        stages = TwinStages.of(pipeline)
+        twins = Twins(data.shards, theirs.shards, on, pipeline.skips, stages.for_key)
+        joined = self._then(join_stage(slot(len(data.twins)), missing, stages, twins.not_added))
         data = copy.copy(data)
         data.twins += (twins,)
         vars(joined).update(_source=source_of(joined)._replace(data=data))

@@ -68,3 +68,24 @@ def test_a_file_that_changed_since_it_was_indexed_is_counted_again(report, caplo
     assert "stale-index" in [one["kind"] for one in report("check", "web")["sources"]["web"]["findings"]]
     assert len({row["__key__"] for row in Shards("web", index=True)}) == 42
     assert f"001{suffix}, changed since the index" in caplog.text
+
+
+def test_strict_check_fails_where_a_join_would_stop_training(report):
+    def kinds(twin_rows, missing):
+        write_rows("twins", [twin_rows], ".jsonl")
+        join = f'{{ urls = "twins", on = "id", missing = "{missing}" }}'
+        Path("m.toml").write_text(f'[sources.a]\nurls = "a"\ncount = 1\njoin = {join}')
+        return [one["kind"] for one in report("check", "m.toml", "--strict", status=1)["sources"]["a"]["findings"]]
+
+    write_rows("a", [[{"id": "09"}, {"id": "10"}]], ".jsonl")
+    assert kinds([{"id": "other"}], "drop") == ["wrong-twin"]
+    assert kinds([{"id": 9}, {"id": 10}], "drop") == ["wrong-twin"]
+    assert kinds([{"id": "10", "score": 1}], "keep") == ["kept-unjoined"]
+    assert kinds([{"id": "09"}, {"id": "10", "score": 1}], "raise") == ["uneven-fields"]
+
+
+def test_strict_check_fails_where_a_column_of_images_has_a_null(report):
+    Image.new("RGB", (2, 2)).save(image := io.BytesIO(), "png")
+    write_rows("a", [[{"image": {"bytes": image.getvalue(), "path": "a.png"}}, {"image": None}]], ".parquet")
+    [finding] = report("check", "a", "--strict", status=1)["sources"]["a"]["findings"]
+    assert finding["examples"] == ["image has a file in 1 of 2 rows"]

@@ -139,3 +139,11 @@ def test_the_limit_on_a_row_goes_by_its_decoded_size(tmp_path, index, table):
     with pytest.raises(ShardError, match=r"0\.parquet has a row .*over the limit of 1,000,000.*member_bytes"):
         list(Shards(path, index=index, limits=Limits(member_bytes="1MB")))
     assert len(list(Shards(path, index=index, limits=Limits(member_bytes="60MB")))) == len(table["x"])
+
+
+def test_tiny_files_are_counted_without_an_entry_each_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "rows").mkdir()
+    write(tmp_path / "rows", *({"n": range(size)} for size in (3, 1, 4)))
+    assert Shards(tmp_path / "rows").count() == 8
+    assert not list((tmp_path / "cache").rglob("*.json"))

@@ -1,5 +1,6 @@
 """A join adds fields from twin files, and reads each of them about once in a pass."""
 
+import pickle
 import random
 from functools import partial
 
@@ -103,12 +104,85 @@ def test_missing_rows_raise_or_are_dropped_or_kept(tmp_path, keys, index):
     assert {len(batch) for batch in take(mix(join(missing="drop")), 8)} == {8}
 
 
-def test_twins_whose_keys_are_all_spelled_otherwise_are_pointed_out(tmp_path, caplog):
-    keys = write_source(tmp_path / "a", [120])
+@counted_or_not
+@pytest.mark.parametrize("missing", ["raise", "drop", "keep"])
+def test_twins_whose_keys_are_all_spelled_otherwise_are_refused_until_a_stage_mends_them(
+    tmp_path, keys, index, missing
+):
     write_twins(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
-    assert len(list(Shards(tmp_path / "a").join(Shards(tmp_path / "b"), on="key", missing="keep"))) == 120
-    assert "none of 120 samples has a twin" in caplog.text
-    assert "whose keys are like 'A-000-" in caplog.text
+    join = partial(Shards(tmp_path / "a", index=index, on_error="skip").join, on="key", missing=missing)
+    with pytest.raises(ConfigError, match=r"like 'a-00.*shares no key with its twin .*like 'A-00.*map_dict"):
+        list(join(Shards(tmp_path / "b")))
+    joined = join(Shards(tmp_path / "b").map_dict(key=str.lower))
+    assert sorted(one["caption"] for one in joined) == [f"of {key.upper()}" for key in keys]
+
+
+@counted_or_not
+def test_two_twins_that_are_swapped_are_refused(tmp_path, index):
+    keys = write_source(tmp_path / "a", [12] * 5)
+    paths = write_twins(tmp_path / "b", keys, ".jsonl")
+    second, fourth = paths[1].read_bytes(), paths[3].read_bytes()
+    paths[1].write_bytes(fourth)
+    paths[3].write_bytes(second)
+    with pytest.raises(ConfigError, match=r"00[13]\.tar.* shares no key with its twin .*00[13]\.jsonl"):
+        list(Shards(tmp_path / "a", index=index).join(Shards(tmp_path / "b"), on="key", missing="drop"))
+
+
+@counted_or_not
+def test_a_twin_with_one_row_or_none_is_not_refused_by_ranks_that_never_meet_its_sample(tmp_path, index):
+    keys = write_source(tmp_path / "a", [60] * 3)
+    write_rows(tmp_path / "b", [[{"key": keys[59]}], [], [{"key": keys[120]}]], ".parquet")
+    ranks = (Shards(tmp_path / "a", index=index, rank=rank, world_size=4) for rank in range(4))
+    served = [one for source in ranks for one in source.join(Shards(tmp_path / "b"), on="key", missing="keep")]
+    assert sorted(one["key"] for one in served if "key" in one) == [keys[59], keys[120]]
+
+
+@counted_or_not
+def test_numbered_files_pair_by_number_although_a_folder_has_10_before_2(tmp_path, index):
+    for number in range(12):  # the keys start again in each, so they could not show a wrong pair
+        (tmp_path / f"mp3_{number}.tar").write_bytes(tar_bytes([("0.cls", b"%d" % number)]))
+        (tmp_path / f"text_{number}.jsonl").write_text(f'{{"key": 0, "shard": {number}}}')
+    joined = Shards(tmp_path / "*.tar", index=index).join(Shards(tmp_path / "text_{0..11}.jsonl"), on="key")
+    assert sorted((int(one["cls"]), one["shard"]) for one in joined) == [(n, n) for n in range(12)]
+
+
+@counted_or_not
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_the_key_is_read_after_the_twins_stages(tmp_path, keys, index, suffix):
+    files = [[{"path": f"{key}.wav", "text": key} for key in keys if key[4] == shard] for shard in "012"]
+    write_rows(tmp_path / "b", files, suffix)
+    manifest = Shards(tmp_path / "b", columns=["path", "text"])
+
+    def stem(path):
+        return path.removesuffix(".wav")
+
+    for twins, on in (
+        (manifest.map_dict(path=stem), "path"),
+        (manifest.map(lambda row: {"id": stem(row["path"]), "text": row["text"]}), "id"),
+        (manifest.rename(id="text").map(lambda row: row | {"text": row["id"], "noise": random.random()}), "id"),
+        (manifest.map(lambda row: row | {"__key__": stem(row["path"])}), None),
+    ):
+        joined = Shards(tmp_path / "a", index=index).join(twins, on=on)
+        assert sorted((one["__key__"], one["text"]) for one in joined) == [(key, key) for key in keys]
+    with pytest.raises(ConfigError, match="draw random numbers before its key 'id' is made"):
+        Shards(tmp_path / "a").join(manifest.map(lambda row: {"id": row["text"], "noise": random.random()}), on="id")
+
+
+def test_stages_that_make_the_key_can_be_pickled_for_a_spawned_worker(tmp_path, keys):
+    write_twins(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
+    joined = Shards(tmp_path / "a").join(Shards(tmp_path / "b").map_dict(key=lambda key: key.lower()), on="key")
+    assert sorted(one["key"] for one in pickle.loads(pickle.dumps(joined))) == keys
+
+
+@pytest.mark.parametrize("numbers_in", ["twins", "shards"])
+def test_a_key_that_lost_its_leading_zeros_is_refused(tmp_path, numbers_in):
+    write_rows(tmp_path / "numbers", [[{"id": n} for n in range(95, 105)]], ".parquet")
+    write_rows(tmp_path / "texts", [[{"id": f"{n:03}"} for n in range(95, 105)]], ".parquet")
+    numbers, texts = Shards(tmp_path / "numbers"), Shards(tmp_path / "texts")
+    shards, twins, spell = (texts, numbers, "{:03}".format) if numbers_in == "twins" else (numbers, texts, int)
+    with pytest.raises(ConfigError, match=r"compares keys as text.*map_dict"):
+        list(shards.join(twins, on="id", missing="drop"))
+    assert len(list(shards.join(twins.map_dict(id=spell), on="id"))) == 10
 
 
 @pytest.mark.parametrize(

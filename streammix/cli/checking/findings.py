@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from streammix.catalog.twins import UNRELATED_REMEDY
 from streammix.cli.common.output import Report
 from streammix.storage.files import printable
 
@@ -28,6 +29,7 @@ KINDS = {
     "no-twin": _Kind(
         "error", "samples that a twin lacks", 'Add them to the twin, or give the join missing="drop" or "keep".'
     ),
+    "wrong-twin": _Kind("error", "twins whose keys do not fit their shards", UNRELATED_REMEDY),
     "no-samples": _Kind(
         "error",
         "no sample in any shard",
@@ -48,6 +50,16 @@ KINDS = {
         "The default collate refuses such a batch. If each folder is one sample, as with s1/text.txt and s1/label.cls, "
         "regroup the tars with `streammix shard --key folder`. Otherwise make the samples alike with "
         'to_tuple("jpg;png", ...) or map, or name the fields that you need in fields=, with on_error="skip".',
+    ),
+    "kept-unjoined": _Kind(
+        "warning",
+        "samples that the join keeps without a twin's fields",
+        'The default collate refuses such a batch. Fill the fields in with map, or give the join missing="drop".',
+    ),
+    "absent-files": _Kind(
+        "warning",
+        "columns of images or sound in which some rows hold no file",
+        "decode_image and the like refuse such a row. Leave those rows out with select.",
     ),
     "nested-tar": _Kind(
         "warning",
@@ -76,7 +88,7 @@ KINDS = {
         "numbered fields, of which some samples have more than others",
         "None is needed in the shards. Gather them into one field with map, or batch with collate_fn=list.",
     ),
-    "unjoined": _Kind("note", "samples that a twin lacks", "None is needed: the join drops or keeps them."),
+    "unjoined": _Kind("note", "samples that a twin lacks", "None is needed: the join drops them."),
     "joined": _Kind("note", "tars joined end to end", "None is needed here, but other readers stop after the first."),
     "ignored-member": _Kind(
         "note",

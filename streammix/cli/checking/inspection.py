@@ -15,6 +15,7 @@ from streammix.errors import ShardError
 from streammix.formats.protocol import Advance, Sample, ShardFormat
 from streammix.formats.rows import FLAW
 from streammix.pipeline.fields import Fields
+from streammix.pipeline.kinds import is_hub_file
 from streammix.plan.layout import DEFAULT_BUFFER
 from streammix.settings import Limits, byte_size
 from streammix.storage.faults import MissingError
@@ -37,6 +38,7 @@ class _Tally:
         self.samples = 0
         self.fields: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
+        self.hub_files: Counter[str] = Counter()  # by column, the rows that hold one
         self.findings = Findings()
 
     def add_field(self, field: str, samples: int, amount: int) -> None:
@@ -46,6 +48,7 @@ class _Tally:
 
     def merge(self, other: "_Tally") -> None:
         self.samples += other.samples
+        self.hub_files += other.hub_files
         self.findings.merge(other.findings)
         for field, samples in other.fields.items():
             self.add_field(field, samples, other.bytes[field])
@@ -85,6 +88,10 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
         if samples < total.samples and field not in expected:
             kind = "numbered-fields" if _NUMBERED.fullmatch(field) else "uneven-fields"
             total.findings.add(kind, f"{field} is in {samples:,} of {total.samples:,} samples")
+        elif 0 < total.hub_files[field] < samples:
+            total.findings.add("absent-files", f"{field} has a file in {total.hub_files[field]:,} of {samples:,} rows")
+    for join in joins:
+        join.report_uneven_fields(total.findings)
     if source.get("index"):  # it is counted, as the fix asks
         del total.findings.counts["nested-tar"]
     return {
@@ -132,6 +139,8 @@ def _inspect_sample(
         add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
     for field, data in fields.items():
         tally.add_field(field, 1, len(data))
+        if is_hub_file(sample[field]):
+            tally.hub_files[field] += 1
         if decoding and (why := why_undecodable(field, data, decoding)):
             add("undecodable", f"{shard}: {key}.{field} ({why})")
     if (amount := sum(map(len, fields.values()))) > _LARGE_SAMPLE:

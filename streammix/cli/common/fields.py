@@ -1,6 +1,5 @@
 """Look into a field's bytes by its extension, without torch and without unpickling."""
 
-import json
 from collections.abc import Callable, Mapping
 from datetime import date
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from streammix.formats.json_limits import read_json
 from streammix.pipeline.audio import read_audio
 from streammix.pipeline.containers import has_pyav
 from streammix.pipeline.expansion import gunzip, read_npy, read_npz
@@ -20,7 +20,7 @@ DEFAULT_LIMITS = Limits()
 _TEXTS: dict[str, Callable[[bytes], object]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
-    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("json", "jsn"), read_json),
 }
 
 

@@ -85,6 +85,8 @@ class Footer:
     @cached_property
     def sections(self) -> list[int]:
         """The first row of each, then the total. Small row groups are taken together."""
+        if len(self.widths) == 1:
+            return sorted({0, self.rows})
         steps = self.edges // max(1, min(_LEAST_SECTION, self._file_size // 32))
         return sorted({0, *self.firsts[1:][np.diff(steps) > 0].tolist(), self.rows})
 

@@ -122,20 +122,24 @@ class RowReader:
         buffer = max(64 << 10, 2 * self._chunk // max(2, len(chunks)))
 
         self._text_widths, self._repeating = {}, set()
-        repeated_bytes = 0  # in a row, at most
+        kept_encoded = []  # leaves that are read as dictionaries, so that each value is made once
         for leaf, chunk in zip(leaves, chunks, strict=True):
             if chunk.physical_type != "BYTE_ARRAY":
                 continue
             name = footer.owners[leaf]
             self._text_widths[name] = self._text_widths.get(name, 0) + chunk.total_uncompressed_size / count
-            if may_repeat_long_values(chunk, rows / count, self._stored.read_range):
-                longest = self._longest_row(leaf, max(1, _MOST_REFERENCES * count // chunk.num_values), buffer)
-                repeated_bytes += longest
-                if longest >= _LEAST_LONG_ROW:
-                    self._repeating.add(name)
-        self._refuse_over(repeated_bytes, self._stop)
-        rows = max(1, min(rows, _MOST_REPEATED_BYTES // max(1, repeated_bytes)))
-        self._batches = self._decoded(leaves, rows, buffer)
+            if not may_repeat_long_values(chunk, rows / count, self._stored.read_range):
+                continue
+            longest = self._longest_row(leaf, max(1, _MOST_REFERENCES * count // chunk.num_values), buffer)
+            self._refuse_over(longest, self._stop)
+            if longest < _LEAST_LONG_ROW:
+                continue
+            self._repeating.add(name)
+            if footer.kinds[name] in ("text", "bytes") and not hasattr(footer.schema.field(name).type, "storage_type"):
+                kept_encoded.append(leaf)
+            else:
+                rows = max(1, min(rows, _MOST_REPEATED_BYTES // longest))
+        self._batches = self._decoded(leaves, rows, buffer, read_dictionary=kept_encoded or None)
 
     def _checked_size(self, chunks: list[Any], count: int) -> int:
         """Of the open row group, decoded. One whose rows are over the limit is refused before that is done."""

@@ -14,6 +14,11 @@ def values_of(column: Any) -> list[Any]:
     from pyarrow import types
 
     kind = column.type
+    if types.is_dictionary(kind):
+        places = column.indices.to_pylist()
+        used = list(set(places) - {None})
+        entries = dict(zip(used, column.dictionary.take(np.array(used, np.int64)).to_pylist(), strict=True))
+        return [entries.get(place) for place in places]
     is_list = hasattr(kind, "value_field")
     if not is_list or not (types.is_integer(kind.value_type) or types.is_floating(kind.value_type)):
         return list(column.to_pylist())
