@@ -48,7 +48,7 @@ class _Round:
         """With a `ConnectionError` if another round may go better."""
         found, self._faults = self._faults, {}
         url, fault = next(iter(found.items()))
-        if self._several and any(map(faults.is_passing, found.values())):
+        if self._several and any(map(faults.is_transient, found.values())):
             fault = ConnectionError("; ".join(f"{url}: {one}" for url, one in found.items()))
         pauses = [one.pause if isinstance(one, BusyError) else 0 for one in found.values()]
         time.sleep(min(max(pauses), _LONGEST_PAUSE))

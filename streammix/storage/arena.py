@@ -1,7 +1,8 @@
-"""Reused memory for a window's bytes.
+"""Reusable buffers for the raw bytes that a worker has read ahead.
 
-Samples stay in the bytes that were read until they are served. Their one copy then goes to memory that is
-still in the processor's cache, which takes a third of the time, and the reads cause no page faults.
+An `Arena` hands out one `Room`, a large buffer, for each group of blocks that is read and shuffled together. Samples
+stay there until they are served. Reusing the buffers spares the reads their page faults. And a sample is copied only
+once, into memory that is still in the CPU's cache, which takes a third of the time.
 """
 
 import mmap
@@ -16,7 +17,7 @@ _ALIGNMENT = 512  # so that a room of tar blocks is one array of records
 
 
 class Room:
-    """One window's part of an arena. Threads may share it."""
+    """A buffer from which reads claim consecutive parts. Threads may share it."""
 
     def __init__(self, memory: mmap.mmap, lease: memoryview) -> None:
         self.memory = memory  # a slice of it is a copy, as bytes
@@ -24,10 +25,12 @@ class Room:
         self._lock = threading.Lock()
 
     def claim(self, size: int) -> memoryview | None:
+        """The next `size` bytes, or None if they do not fit."""
+        padded = size + -size % _ALIGNMENT
         with self._lock:
             if size > len(self._rest):
                 return None
-            claimed, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
+            claimed, self._rest = self._rest[:size], self._rest[padded:]
         return claimed
 
     def offset_of(self, claimed: memoryview) -> int:
@@ -52,8 +55,9 @@ class Arena:
 
 
 def keep_freed_batches() -> None:
-    """glibc hands a freed batch back to the kernel, and faulting it in again costs more than filling it.
+    """Make glibc keep the memory of freed batches for the next ones.
 
-    Once it has seen a block of this size freed, it keeps twice as much. The block's pages are never touched.
+    By default it hands a freed batch back to the kernel, and faulting that in again costs more than filling it. Once it
+    has seen a block of 31 MiB freed, it keeps twice as much. The pages of this block are never touched.
     """
     bytes(31 << 20)

@@ -3,26 +3,20 @@
 Each read checks the length and identity of what came back.
 """
 
-import asyncio
 import os
 import posixpath
 import stat
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from streammix.internals import clients
-from streammix.storage.faults import changed
+from streammix.storage.faults import changed_error
 from streammix.storage.files import UNKNOWN_SIZE, File
-from streammix.storage.filesystems import with_own_connection
-
-T = TypeVar("T")
 
 _PIECE = 256 << 10  # what asyncio receives at once
-_CONNECTIONS = 4  # servers of FTP and SSH allow few
+_IDENTITY_FIELDS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created", "modify")
 
 
 class Listing(NamedTuple):
@@ -33,24 +27,31 @@ class Listing(NamedTuple):
 
 
 def identity_of(info: Mapping[str, Any]) -> str:
-    for name in ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created", "modify"):
-        if info.get(name):
-            # A listing and a look-up may give the same time in different types.
-            return str(info[name].timestamp() if isinstance(info[name], datetime) else info[name]).strip('"')
+    """What tells this version of a file from others, by fsspec's `info`. Empty if the store has no such thing."""
+    for name in _IDENTITY_FIELDS:
+        value = info.get(name)
+        if isinstance(value, datetime):  # a listing and a look-up may give the same time in different types
+            return str(value.timestamp())
+        if value:
+            return str(value).strip('"')
     return ""
 
 
 def stat_local(path: str) -> File | None:
     """None for a folder."""
     status = os.stat(path)
-    return None if stat.S_ISDIR(status.st_mode) else File(path, status.st_size, str(status.st_mtime_ns))
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    return File(path, status.st_size, str(status.st_mtime_ns))
 
 
 def list_local(folder: str) -> Listing:
     listing = Listing([], [])
     with os.scandir(folder or "/") as entries:
         for entry in entries:
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a link may be broken, or a loop
+            # os.path.isdir is slower, but does not fail on a link that loops.
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if is_folder:
                 listing.folders.append(entry.path)
             else:
                 listing.files.append(File(entry.path, UNKNOWN_SIZE))
@@ -58,24 +59,30 @@ def list_local(folder: str) -> Listing:
 
 
 def read_local(file: File, start: int, stop: int, target: memoryview | None) -> bytes:
-    """Empty if the bytes went to `target`."""
+    """Returns the bytes. Given a `target`, it writes them there and returns none."""
     descriptor = os.open(file.url, os.O_RDONLY)
     try:
-        data = b"" if target else os.pread(descriptor, stop - start, start)
-        got = os.preadv(descriptor, [target], start) if target else len(data)
+        if target:
+            data, got = b"", os.preadv(descriptor, [target], start)
+        else:
+            data = os.pread(descriptor, stop - start, start)
+            got = len(data)
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    check(file, status.st_size, str(status.st_mtime_ns))
+    check_unchanged(file, status.st_size, str(status.st_mtime_ns))
     _check_length(got, stop - start)
     return data
 
 
 class Backend:
-    """An asynchronous filesystem, as one store uses it. The coroutines run on `loop`."""
+    """Any asynchronous fsspec filesystem, as one store uses it. The coroutines run on `loop`.
 
-    may_race = True
-    seat: AbstractContextManager[object] = nullcontext()  # held during each attempt
+    Subclasses serve the protocols for which there is a cheaper or safer way.
+    """
+
+    may_hedge = True
+    concurrency_limit: AbstractContextManager[object] = nullcontext()  # held during each attempt
 
     def __init__(self, fs: Any) -> None:
         from fsspec.asyn import get_loop
@@ -86,14 +93,17 @@ class Backend:
     async def stat(self, url: str) -> File | None:
         """None for a folder."""
         info = await self._info(url)
-        return None if info["type"] == "directory" else File(url, info["size"], identity_of(info))
+        if info["type"] == "directory":
+            return None
+        return File(url, info["size"], identity_of(info))
 
     async def listing(self, folder: str) -> Listing:
-        found, own = Listing([], []), clients.path_in(self.fs, folder).strip("/")
+        found = Listing([], [])
+        own_path = clients.path_in(self.fs, folder).strip("/")
         for info in await self._entries(folder):
             path = info["name"].rstrip("/")
             url = f"{folder}/{posixpath.basename(path)}"
-            if path.strip("/") == own:  # the placeholder that a console makes
+            if path.strip("/") == own_path:  # the empty object by which a cloud's console marks a folder
                 continue
             if info["type"] == "file":
                 found.files.append(File(url, info["size"], identity_of(info)))
@@ -104,14 +114,14 @@ class Backend:
     async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
         """Write the bytes from `start` on to `target`, and return how many: a server may send only the first.
 
-        Racing requests share a target. They write the same bytes, and the loser is cancelled before it is read.
+        A request and its hedge share a target. They write the same bytes, and the loser is cancelled before it is read.
 
         Args:
-            from_front: if the server sends the whole file, read up to the range. Otherwise that gives 0.
+            from_front: what to do if the server sends the whole file. True reads up to the range, and False returns 0.
         """
         data = await self._read(file.url, start, start + len(target))
         info = await self._info(file.url)
-        check(file, info["size"], identity_of(info))
+        check_unchanged(file, info["size"], identity_of(info))
         return copy_into(target, data)
 
     def close(self) -> None:
@@ -127,66 +137,13 @@ class Backend:
         return await clients.read_range(self.fs, url, start, stop)
 
 
-class Blocking(Backend):
-    """A synchronous filesystem. Each call has a thread of its own, which is left behind if it never returns."""
-
-    may_race = False
-
-    async def _info(self, url: str) -> Any:
-        return await self._call(lambda fs: fs.info(url))
-
-    async def _entries(self, folder: str) -> Any:
-        return await self._call(lambda fs: fs.ls(folder, detail=True))
-
-    async def _read(self, url: str, start: int, stop: int) -> Any:
-        def read(fs: Any) -> Any:
-            with fs.open(url, "rb", cache_type="none") as opened:
-                opened.seek(start)
-                return opened.read(stop - start)
-
-        return await self._call(read)
-
-    async def _call(self, work: Callable[[Any], T]) -> T:
-        result: Future[T] = Future()
-
-        def run() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(self._on_connection(work))
-                except Exception as error:
-                    result.set_exception(error)
-
-        threading.Thread(target=run, name="streammix-call", daemon=True).start()
-        return await asyncio.wrap_future(result)
-
-    def _on_connection(self, work: Callable[[Any], T]) -> T:
-        return work(self.fs)
-
-
-class Connected(Blocking):
-    """A filesystem that is one connection, which two threads cannot share and a fault may have broken."""
-
-    def __init__(self, fs: Any) -> None:
-        super().__init__(fs)
-        self.seat = threading.Semaphore(_CONNECTIONS)
-        self._idle: list[Any] = []
-
-    def close(self) -> None:
-        self._idle.clear()
-
-    def _on_connection(self, work: Callable[[Any], T]) -> T:
-        try:
-            fs = self._idle.pop()
-        except IndexError:
-            fs = with_own_connection(self.fs)
-        result = work(fs)
-        self._idle.append(fs)
-        return result
-
-
 async def stream_into(target: memoryview, body: Any) -> int:
+    """Fill all of `target` from a response's body."""
     size = 0
-    while size < len(target) and (piece := await body.read(min(_PIECE, len(target) - size))):
+    while size < len(target):
+        piece = await body.read(min(_PIECE, len(target) - size))
+        if not piece:
+            break
         target[size : size + len(piece)] = piece
         size += len(piece)
     _check_length(size, len(target))
@@ -199,9 +156,12 @@ def copy_into(target: memoryview, data: bytes) -> int:
     return len(data)
 
 
-def check(file: File, size: int | None, identity: str) -> None:
-    if size not in (None, file.size) or (file.identity and identity and identity != file.identity):
-        raise changed(file)
+def check_unchanged(file: File, size: int | None, identity: str) -> None:
+    """`size` and `identity` came with a read. Either may be unknown."""
+    has_other_size = size not in (None, file.size)
+    has_other_identity = file.identity and identity and identity != file.identity
+    if has_other_size or has_other_identity:
+        raise changed_error(file)
 
 
 def _check_length(got: int, asked: int) -> None:

@@ -9,6 +9,7 @@ SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re
 
 UNKNOWN_SIZE = -1  # of a file that has been listed, but not looked up yet
 
+# The parameters of a query that sign it.
 _SIGNING = re.compile(
     r"(x-amz-[^=]*|x-goog-[^=]*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|[^=]*token"
     r"|sig|s[eprstv]|s[ip][pr]|srt|sk[estv]|sk[ot]id)=",  # Azure's
@@ -22,14 +23,15 @@ class File(NamedTuple):
     size: int
     identity: str = ""  # an ETag, generation or time of change; empty where the store has none
     ranges: bool = True  # False if it is read from front to back, since its server never honours a range
-    sent_whole: bool = False  # when it was looked up. That may be chance, so it tells only how to fetch it.
-    pin: str = ""  # by which its back end asks for this version
+    sent_whole: bool = False  # its look-up's range was ignored. That may be chance, so it must not affect the plan
+    pin: str = ""  # on the Hub: the commit and the contents' hash, by which this version is asked for
 
     def __repr__(self) -> str:  # some tracebacks show local variables
         return f"File({self.shown!r}, {self.size}, {self.identity!r}, {self.ranges})"
 
     @property
     def shown(self) -> str:
+        """The URL without its password and query."""
         return redact(self.url)
 
     @property
@@ -37,8 +39,9 @@ class File(NamedTuple):
         """Names this version of the file in caches, whichever signature its URL carries."""
         query = self.url.partition("?")[2] if is_http(self.url) else ""
         # Where the path names no shard, as in /download?token=..., any part of the query may be what does.
-        named = SHARD_NAME.search(self.shown)
-        kept = [part for part in query.split("&") if part and not (named and _SIGNING.match(part))]
+        kept = [part for part in query.split("&") if part]
+        if SHARD_NAME.search(self.shown):
+            kept = [part for part in kept if not _SIGNING.match(part)]
         return hashlib.blake2b(ascii((self.shown, kept, self.size, self.identity)).encode(), digest_size=16).hexdigest()
 
     @property
@@ -58,6 +61,7 @@ def is_http(url: str) -> bool:
 
 
 def origin_of(url: str) -> str:
+    """The protocol with the host or bucket: `s3://data` for `s3://data/a/0.tar`."""
     return "/".join(url.split("/", 3)[:3])
 
 
@@ -76,4 +80,6 @@ def show(url: str) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters and undecodable bytes spelled out, so that it is safe in a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,4 +1,4 @@
-"""Try again within a time budget, and wait outside it for as long as a server asks."""
+"""Retry a request within a time budget. Time that a server asks us to wait does not count against the budget."""
 
 import logging
 import random
@@ -13,12 +13,12 @@ import tenacity
 from streammix.errors import StorageError
 from streammix.internals.clients import before_threads_are_joined
 from streammix.storage import faults
-from streammix.storage.files import origin_of, printable, redact
+from streammix.storage.files import origin_of, show
 
 T = TypeVar("T")
 
 LONGEST_WAIT = 900  # seconds that a rate limit may hold up one request, unless the retry budget is longer
-_DOUBTFUL_TRIES = 3
+_TRIES_FOR_A_LIKELY_MISTAKE = 3
 _SECONDS_BETWEEN_WARNINGS = 30
 
 log = logging.getLogger("streammix")
@@ -30,71 +30,95 @@ before_threads_are_joined(_exiting.set)
 
 
 class Retries:
-    """The retries of one store. Threads may share it."""
+    """The retries of one store. Threads may share it.
+
+    Args:
+        budget: the seconds for which one request is retried.
+        closed: once it is set, waiting threads get `CancelledError`.
+    """
 
     def __init__(self, budget: float, closed: threading.Event) -> None:
         self.count = 0
-        self._budget, self._closed = budget, closed
-        self._resumes: dict[str, float] = {}  # by origin, when it may be asked again
-        self._warned_at = float("-inf")
+        self._budget = budget
+        self._closed = closed
+        self._paused_until: dict[str, float] = {}  # by origin
+        self._last_warning = float("-inf")
 
-    def run(self, url: str, attempt: Callable[[float], T], proven: bool) -> T:
-        """The result of `attempt`, which is told the seconds that are left.
+    def run(self, url: str, attempt: Callable[[float], T], has_worked: bool) -> T:
+        """The result of `attempt`, which is given the seconds that are left.
 
         Args:
-            proven: the URL has been reached before, so a doubtful fault is taken for a passing one.
+            has_worked: the URL has been reached before, so what looks like a mistake in the set-up is retried too.
         """
-        cap = max(LONGEST_WAIT, self._budget)
-        deadline = time.monotonic() + cap
+        longest_wait = max(LONGEST_WAIT, self._budget)
+        deadline = time.monotonic() + longest_wait
         while True:
+            self._wait_out_pause(url)
             try:
-                return self._within_budget(url, attempt, proven)
+                return self._run_within_budget(url, attempt, has_worked)
             except Exception as error:
-                if not (pause := faults.pause_asked(error)):
+                pause = faults.pause_asked(error)
+                if not pause:
                     raise
-            now, origin, shown = time.monotonic(), origin_of(url), printable(redact(url))
-            if now + pause > deadline:
+            if time.monotonic() + pause > deadline:
                 raise StorageError(
-                    f"{shown} is held up by a rate limit for more than {cap:g} s (the server now asks for {pause:.0f} "
-                    "s). Try later, use fewer workers, or wait for longer with Limits(retry_seconds=...)."
+                    f"{show(url)} is held up by a rate limit for more than {longest_wait:g} s (the server now asks for "
+                    f"{pause:.0f} s). Try later, use fewer workers, or wait for longer with Limits(retry_seconds=...)."
                 )
-            if self._resumes.get(origin, 0) <= now:
-                log.warning("The server of %s asks for a pause. Waiting %.0f s.", shown, pause)
-            self._resumes[origin] = max(now + pause, self._resumes.get(origin, 0))
+            self._start_pause(url, pause)
             self.count += 1
 
-    def _within_budget(self, url: str, attempt: Callable[[float], T], proven: bool) -> T:
-        def is_worth_another(state: tenacity.RetryCallState) -> bool:
-            error = state.outcome and state.outcome.exception()
+    def _run_within_budget(self, url: str, attempt: Callable[[float], T], has_worked: bool) -> T:
+        def should_retry(state: tenacity.RetryCallState) -> bool:
+            error = _error_of(state)
             if not error or faults.pause_asked(error):
                 return False
-            if faults.is_doubtful(error):
-                return proven or state.attempt_number < _DOUBTFUL_TRIES
-            return faults.is_passing(error)
+            if faults.may_be_a_mistake(error):
+                return has_worked or state.attempt_number < _TRIES_FOR_A_LIKELY_MISTAKE
+            return faults.is_transient(error)
 
-        def note(state: tenacity.RetryCallState) -> None:
+        def note_retry(state: tenacity.RetryCallState) -> None:
             self.count += 1
-            if state.attempt_number > 2 and time.monotonic() > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
-                self._warned_at = time.monotonic()
-                error = state.outcome and state.outcome.exception()
-                log.warning("Retrying %s (%s).", printable(redact(url)), error and faults.describe(error))
+            error, now = _error_of(state), time.monotonic()
+            is_warning_due = now > self._last_warning + _SECONDS_BETWEEN_WARNINGS
+            if error and state.attempt_number > 2 and is_warning_due:
+                self._last_warning = now
+                log.warning("Retrying %s (%s).", show(url), faults.describe(error))
 
-        while self._resumes and (left := self._resumes.get(origin_of(url), 0) - time.monotonic()) > 0:
-            self._sleep(min(left, 1) + _jitter.uniform(0, 0.1))
-        retry = tenacity.Retrying(
-            retry=is_worth_another,
+        retrying = tenacity.Retrying(
+            retry=should_retry,
             stop=tenacity.stop_after_delay(self._budget),
             wait=self._backoff,
-            before_sleep=note,
+            before_sleep=note_retry,
             sleep=self._sleep,
             reraise=True,
         )
         end = time.monotonic() + self._budget
-        return retry(lambda: attempt(end - time.monotonic()))
+        return retrying(lambda: attempt(end - time.monotonic()))
+
+    def _start_pause(self, url: str, seconds: float) -> None:
+        """It holds for all of this store's requests to that server."""
+        now, origin = time.monotonic(), origin_of(url)
+        paused_until = self._paused_until.get(origin, 0)
+        if paused_until <= now:
+            log.warning("The server of %s asks for a pause. Waiting %.0f s.", show(url), seconds)
+        self._paused_until[origin] = max(now + seconds, paused_until)
+
+    def _wait_out_pause(self, url: str) -> None:
+        while self._paused_until:
+            seconds_left = self._paused_until.get(origin_of(url), 0) - time.monotonic()
+            if seconds_left <= 0:
+                return
+            self._sleep(min(seconds_left, 1) + _jitter.uniform(0, 0.1))
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        return _jitter.uniform(0, min(5, self._budget / 8, 0.025 * 2 ** min(state.attempt_number, 10)))
+        doubling = 0.025 * 2 ** min(state.attempt_number, 10)
+        return _jitter.uniform(0, min(doubling, 5, self._budget / 8))
 
     def _sleep(self, seconds: float) -> None:
         if self._closed.wait(seconds) or _exiting.is_set():
             raise CancelledError
+
+
+def _error_of(state: tenacity.RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None

@@ -1,4 +1,4 @@
-"""Reads that survive passing faults: retried within a time budget, hedged when slow, and cached if asked."""
+"""Reads that survive transient faults: retried within a time budget, hedged when slow, and cached if asked."""
 
 import os
 import threading
@@ -15,27 +15,37 @@ import numpy as np
 
 from streammix.errors import ConfigError, StreamMixError
 from streammix.settings import Cache, Limits
-from streammix.storage import backends, faults
+from streammix.storage import backends
 from streammix.storage.arena import Room
-from streammix.storage.backends import Backend, Blocking, Connected, Listing
+from streammix.storage.backends import Backend, Listing
 from streammix.storage.cache import CHUNK, DiskCache
 from streammix.storage.clouds import S3, Azure, Gcs
-from streammix.storage.copies import Copies
+from streammix.storage.copies import LocalCopies
 from streammix.storage.files import File, is_local
 from streammix.storage.filesystems import family_of, filesystem
 from streammix.storage.folders import make_private_folder
+from streammix.storage.hedging import HedgedRequests
+from streammix.storage.http import Http
 from streammix.storage.hub import Hub
+from streammix.storage.messages import error_for_user
 from streammix.storage.proxies import Proxies, proxies_in_environment
-from streammix.storage.races import Races
 from streammix.storage.retries import Retries
-from streammix.storage.web import Http
+from streammix.storage.synchronous import ConnectionPool, Synchronous
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _LARGEST_REQUEST = 16 << 20
 _MOST_PENDING = 4096
-_BACKENDS = {"http": Http, "s3": S3, "gcs": Gcs, "azure": Azure, "ftp": Connected, "sftp": Connected, "ssh": Connected}
+_BACKENDS = {
+    "http": Http,
+    "s3": S3,
+    "gcs": Gcs,
+    "azure": Azure,
+    "ftp": ConnectionPool,
+    "sftp": ConnectionPool,
+    "ssh": ConnectionPool,
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,9 @@ class Access:
             raise ConfigError(f"cache must be a folder or a Cache(folder, size), but is {cache!r}.")
         if not isinstance(limits, Limits | None):
             raise ConfigError(f"limits must be a Limits(...), but is {limits!r}.")
-        return cls(dict(options or {}), cache if isinstance(cache, Cache | None) else Cache(cache), limits or Limits())
+        if not isinstance(cache, Cache | None):
+            cache = Cache(cache)
+        return cls(dict(options or {}), cache, limits or Limits())
 
 
 def concurrently(work: Callable[[T], U], items: Iterable[T], threads: int = 32) -> list[U]:
@@ -74,7 +86,7 @@ def concurrently(work: Callable[[T], U], items: Iterable[T], threads: int = 32) 
 
 
 class Store:
-    """One user's connection to storage, within one process. Threads may share it."""
+    """A connection to storage, within one process. Threads may share it."""
 
     def __init__(self, access: Access) -> None:
         self.access = access
@@ -83,9 +95,9 @@ class Store:
         self.fetched = 0  # bytes
         self._closed = threading.Event()
         self._pid = os.getpid()
-        self._backends: dict[tuple[int, bool], tuple[Any, Backend]] = {}  # each with its filesystem
+        self._backends: dict[tuple[int, bool], tuple[Any, Backend]] = {}  # see `_backend`
         self._retries = Retries(self.limits.retry_seconds, self._closed)
-        self._races = Races(self.limits.stall_seconds)
+        self._requests = HedgedRequests(self.limits.stall_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -95,14 +107,14 @@ class Store:
 
     @property
     def retries(self) -> int:
-        return self._retries.count + self._races.hedged
+        return self._retries.count + self._requests.hedges_sent
 
     def close(self) -> None:
         """Abandon the requests in flight. Their threads get `CancelledError`."""
         if os.getpid() != self._pid:  # a forked child must leave its parent's connections alone
             return
         self._closed.set()
-        self._races.cancel()
+        self._requests.cancel()
         for _, backend in list(self._backends.values()):
             backend.close()
 
@@ -113,16 +125,16 @@ class Store:
     def stat(self, url: str) -> File | None:
         """The file's size and identity, or None for a folder."""
         if is_local(url):
-            return self._once(url, lambda: backends.stat_local(url))
-        return self._ask(url, lambda backend: backend.stat(url))
+            return self._explaining_errors(url, lambda: backends.stat_local(url))
+        return self._request(url, lambda backend: backend.stat(url))
 
     def listing(self, folder: str) -> Listing:
         if is_local(folder):
-            return self._once(folder, lambda: backends.list_local(folder))
-        return self._ask(folder, lambda backend: backend.listing(folder), hedge=False)
+            return self._explaining_errors(folder, lambda: backends.list_local(folder))
+        return self._request(folder, lambda backend: backend.listing(folder), hedge=False)
 
     def ignores_ranges(self, file: File) -> bool:
-        """Whether its server sends it whole even once it has been read through, as a cold cache would not."""
+        """Whether its server never honours a range. A cold CDN cache does, once the file has been read through."""
         target = memoryview(bytearray(CHUNK))
         if self._fill(file, 0, target[:1], False):
             return False
@@ -133,15 +145,20 @@ class Store:
     def read(self, file: File, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` to `stop`, or to the file's end if that comes first."""
         stop = min(stop, file.size)
-        return self._read(file, start, stop) if start < stop else b""
+        if start >= stop:
+            return b""
+        return self._read(file, start, stop)
 
     def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes | memoryview:
-        """Like `read`, but into the room if there is space."""
+        """Like `read`, but into the buffer `room` if that has space."""
         size = min(stop, file.size) - start
-        target = room.claim(size) if room and 0 < size <= _LARGEST_REQUEST else None
+        target = None
+        if room and 0 < size <= _LARGEST_REQUEST:
+            target = room.claim(size)
         if target is None:
             return self.read(file, start, stop)
-        if data := self._read(file, start, start + size, target):
+        data = self._read(file, start, start + size, target)
+        if data:
             target[:] = data
         return target
 
@@ -169,17 +186,19 @@ class Store:
             finally:
                 partial.unlink(missing_ok=True)
 
-        self._once(url, replace)
+        self._explaining_errors(url, replace)
 
     def retrying(self, url: str, attempt: Callable[[], T]) -> T:
         """The result of `attempt`, or a `StorageError` once its fault proves lasting."""
-        return self._once(url, lambda: self._retries.run(url, lambda seconds_left: attempt(), proven=False))
+        return self._explaining_errors(
+            url, lambda: self._retries.run(url, lambda seconds_left: attempt(), has_worked=False)
+        )
 
     def call_filesystem(self, url: str, call: Callable[[Any], T]) -> T:
         """Like `retrying`, for a call that takes the URL's fsspec filesystem."""
-        return self._retry(url, lambda fs, seconds_left: call(fs), proven=False)
+        return self._retry(url, lambda fs, seconds_left: call(fs), has_worked=False)
 
-    def _retry(self, url: str, call: Callable[[Any, float], T], proven: bool) -> T:
+    def _retry(self, url: str, call: Callable[[Any, float], T], has_worked: bool) -> T:
         def attempt(seconds_left: float) -> T:
             fs = self.filesystem(url)
             try:
@@ -193,17 +212,18 @@ class Store:
                     raise
             return call(renewed, seconds_left)
 
-        return self._once(url, lambda: self._retries.run(url, attempt, proven))
+        return self._explaining_errors(url, lambda: self._retries.run(url, attempt, has_worked))
 
     @cached_property
     def _proxies(self) -> Proxies:
         return proxies_in_environment()
 
     @cached_property
-    def _copies(self) -> Copies:
-        return Copies(self.access.cache)
+    def _copies(self) -> LocalCopies:
+        return LocalCopies(self.access.cache)
 
-    def _once(self, url: str, attempt: Callable[[], T]) -> T:
+    def _explaining_errors(self, url: str, attempt: Callable[[], T]) -> T:
+        """Call `attempt` once, and turn a client's error into a `StorageError`."""
         if self._closed.is_set():
             raise CancelledError
         try:
@@ -211,57 +231,77 @@ class Store:
         except (StreamMixError, CancelledError, MemoryError):
             raise
         except Exception as error:
-            failure = faults.lasting(url, error, self.limits.retry_seconds)
+            failure = error_for_user(url, error, self.limits.retry_seconds)
         raise failure  # outside the handler, so that the original and its signed URL are not even its context
 
     def _read(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
-        """Empty if the bytes have been written to `target`, which the cache does not do."""
+        """Returns the bytes, or none if they have been written to `target`. The cache never writes there."""
         if self.cache:
             return self.cache.read(file.cache_key, file.size, start, stop, lambda a, b: self._fetch(file, a, b))
         return self._fetch(file, start, stop, target)
 
     def _fetch(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
-        if not is_local(file.url):
-            into = target or np.empty(stop - start, np.uint8).data
-            if file.ranges:
-                self._copies.fill(file, start, into, self._fill)
-            else:
-                self._fill(file, start, into, True)
-            return b"" if target else bytes(into)
+        """Like `_read`, past the cache."""
+        if is_local(file.url):
+            return self._fetch_local(file, start, stop, target)
+        buffer = target or np.empty(stop - start, np.uint8).data
+        if file.ranges:
+            self._copies.fill(file, start, buffer, self._fill)
+        else:
+            self._fill(file, start, buffer, True)
+        return b"" if target else bytes(buffer)
+
+    def _fetch_local(self, file: File, start: int, stop: int, target: memoryview | None = None) -> bytes:
         if stop - start > _LARGEST_REQUEST:
             starts = range(start, stop, _LARGEST_REQUEST)
-            return b"".join([self._fetch(file, at, min(stop, at + _LARGEST_REQUEST)) for at in starts])
-        data = self._once(file.url, lambda: backends.read_local(file, start, stop, target))
+            return b"".join([self._fetch_local(file, at, min(stop, at + _LARGEST_REQUEST)) for at in starts])
+        data = self._explaining_errors(file.url, lambda: backends.read_local(file, start, stop, target))
         self.fetched += stop - start
         return data
 
     def _fill(self, file: File, start: int, target: memoryview, from_front: bool) -> bool:
-        """False if the server offers only the whole file, and that is not wanted. Each request has its own budget."""
+        """Like `Backend.fill`, but it fills all of `target`. Each of its requests has its own budget of retries.
+
+        Returns False if the server offers only the whole file, and `from_front` is False.
+        """
 
         def request(backend: Backend) -> Awaitable[int]:
             return backend.fill(file, start, target[:_LARGEST_REQUEST], from_front)
 
         while target:
-            if not (got := self._ask(file.url, request, hedge=not from_front, proven=True)):
+            got = self._request(file.url, request, hedge=not from_front, has_worked=True)
+            if not got:
                 return False
             self.fetched += got
             start, target = start + got, target[got:]
         return True
 
-    def _ask(self, url: str, request: Callable[[Backend], Awaitable[T]], hedge: bool = True, proven: bool = False) -> T:
+    def _request(
+        self, url: str, request: Callable[[Backend], Awaitable[T]], hedge: bool = True, has_worked: bool = False
+    ) -> T:
+        """The result of a request to the URL's back end, with retries and hedging."""
+
         def attempt(fs: Any, seconds: float) -> T:
             backend = self._backend(url, fs)
-            with backend.seat:
-                return self._races.run(backend.loop, lambda: request(backend), seconds, hedge and backend.may_race)
+            with backend.concurrency_limit:
+                return self._requests.run(backend.loop, lambda: request(backend), seconds, hedge and backend.may_hedge)
 
-        return self._retry(url, attempt, proven)
+        return self._retry(url, attempt, has_worked)
 
     def _backend(self, url: str, fs: Any) -> Backend:
-        key = id(fs), url.startswith("hf://") and not url.startswith("hf://buckets/")
-        if known := self._backends.get(key):
+        is_hub_repository = url.startswith("hf://") and not url.startswith("hf://buckets/")
+        key = id(fs), is_hub_repository
+        known = self._backends.get(key)
+        if known:
             return known[1]
-        if key[1]:
-            backend: Backend = Hub(fs, filesystem("https://", {}, self.limits.stall_seconds, self._proxies))
+        backend: Backend
+        if is_hub_repository:
+            backend = Hub(fs, filesystem("https://", {}, self.limits.stall_seconds, self._proxies))
+        elif family_of(url) in _BACKENDS:
+            backend = _BACKENDS[family_of(url)](fs)
+        elif fs.async_impl:
+            backend = Backend(fs)
         else:
-            backend = _BACKENDS.get(family_of(url), Backend if fs.async_impl else Blocking)(fs)
+            backend = Synchronous(fs)
+        # The filesystem is kept with it, so that no other can get the same id.
         return self._backends.setdefault(key, (fs, backend))[1]

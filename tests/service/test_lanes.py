@@ -69,7 +69,7 @@ def test_stages_with_rng_run_in_all_lanes_at_once_and_the_others_keep_their_draw
 def test_one_clients_stalled_storage_holds_up_no_other(folder, monkeypatch):
     local = partial(make_mix, folder, stage=lambda source: source.map(with_a_draw))
     expected, gate, stalled = batches_of(local(), 20), threading.Event(), []
-    is_stalling, once = False, Store._once
+    is_stalling, once = False, Store._explaining_errors
 
     def stall(store, *arguments):
         if vars(store).setdefault("stalls", is_stalling):
@@ -79,7 +79,7 @@ def test_one_clients_stalled_storage_holds_up_no_other(folder, monkeypatch):
 
     with serving(local(), streams=32, memory=10**10) as url, ExitStack() as stack:
         mix = remote(url)
-        monkeypatch.setattr(Store, "_once", stall)
+        monkeypatch.setattr(Store, "_explaining_errors", stall)
         stack.callback(gate.set)
         is_stalling = True
         with ThreadPoolExecutor(18) as pool:  # more than would fill any shared pool of threads
