@@ -184,8 +184,8 @@ def _with_facts(sources: dict[str, Source], blueprint: Blueprint) -> Blueprint:
         facts = replace(facts, samples=believed.get(name, facts.samples))
         if name in counted and not facts.samples:
             raise SampleError(
-                f"{name}: there is no sound sample in {sources[name].data}. A sample is a run of members named like "
-                "KEY.jpg and KEY.cls; `streammix check` tells what the shards hold."
+                f"{name}: there is no sound sample in {sources[name].data}. "
+                "`streammix check` tells what the shards hold."
             )
         return facts if blueprint.pad else replace(facts, computable=False)  # the step does not tell where it ended
 

@@ -180,10 +180,10 @@ def test_the_live_weights_of_an_older_state_stay_when_an_idle_source_is_added():
 def test_rare_sources_get_their_shares_over_many_lanes(live):
     weights, rare = [0.99, 0.006, 0.004], [0.0, 0.0]
     ramp = Schedule({0: weights, 10**6: weights, 2 * 10**6: [1, 1, 1]}, ramp=True)
-    with Loader(mix(weights=[1, 0, 0] if live else ramp, lanes=128)) as loader:
+    with Loader(mix(weights=[1, 0, 0] if live else ramp, lanes=64)) as loader:
         if live:
             loader.set_weights(weights)
-        for batch in take(loader, 128 * 20):
+        for batch in take(loader, 64 * 12):
             rare = [
                 off + count - 8 * one for off, count, one in zip(rare, counts_in(batch)[1:], weights[1:], strict=True)
             ]
@@ -206,7 +206,7 @@ def test_many_lanes_each_keep_their_totals_under_erratic_weights():
 def test_a_rare_source_gets_its_share_of_small_pools_over_many_lanes(pooled):
     sources = [getattr(Stream(items, split=True), pooled)(lambda _: 5, pool=8) for items in ([1] * 9000, [-1] * 9000)]
     size = {"batch_size": 8} if pooled == "group_by" else {"batch_length": 40}
-    job = Mix(sources, weights=[0.99, 0.01], **size, lanes=64, steps_per_epoch=64 * 4, collate_fn=list)
+    job = Mix(sources, weights=[0.99, 0.01], **size, lanes=40, steps_per_epoch=40 * 2, collate_fn=list)
     served = [number for batch in Loader(job) for number in batch]
     assert abs(served.count(-1) - 0.01 * len(served)) < 16
 

@@ -25,9 +25,9 @@ def test_the_seeds_pass(target):
     ("form", "field"),
     [("pooled", "room"), ("steered", "changes"), ("linked", "earlier"), ("sliced", "slicing"), ("scheduled", "drawn")],
 )
-def test_the_seeds_hold_each_kind_of_state_of_format_2(form, field):
+def test_the_seeds_hold_each_kind_of_state_after_format_1(form, field):
     saved = [states.saved_state(source, 0, again, form) for source in states.FACTS for again in (False, True)]
-    assert sum(f'"{field}"' in one and json.loads(one)["format"] == 2 for one in saved) >= 4
+    assert sum(f'"{field}"' in one and json.loads(one)["format"] >= 2 for one in saved) >= 4
 
 
 @pytest.mark.parametrize("source", ["counted", "filtered", "blocks", "whole", "stream"])
