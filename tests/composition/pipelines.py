@@ -1,0 +1,249 @@
+"""The sources and stages that cases are made of, each stage with a plain model of what it gives.
+
+Every sample gets a number, `n`. A stage's model turns the numbers that go in into those that must come out.
+
+A new kind of source is an entry of SOURCES, with its files in `write_data`. A new stage is one of STAGES or ENDINGS.
+"""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from streammix import IndexedShards, Shards, Stream
+from tests.pipeline.test_images import saved as encoded
+from tests.pipeline.test_images import scene
+from tests.support.shards import write_rows, write_source
+
+JPEG = encoded(image=scene(40, 24))
+SIZES = [13, 2, 10]
+KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
+
+
+def write_data(root):
+    """Every source holds samples with the same keys."""
+    write_source(root / "long", SIZES, name="a", payload=(20, 40_000))
+    write_source(root / "compressed", SIZES, name="a", compress=["gz", None, "zst"])
+    write_source(root / "plain", SIZES, name="a")
+    rows = [[{"name": key} for key in KEYS if key.startswith(f"a-{shard:03}")] for shard in range(len(SIZES))]
+    write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
+    write_rows(root / "lines", rows, ".jsonl")
+    write_rows(root / "compressed lines", rows, ".jsonl.zst")
+    write_rows(
+        root / "twins",
+        [[{"__key__": one["name"], "twin": one["name"]} for one in file[::-1]] for file in rows],
+        ".jsonl",
+    )
+    return root
+
+
+def matched(sample):
+    assert sample["twin"] == sample.get("name", sample["__key__"])
+    return sample
+
+
+def joined_tars(root):
+    return Shards(root / "plain", index=False).join(Shards(root / "twins")).map(matched)
+
+
+def joined_rows(root):
+    lines = Shards(root / "lines").rename(twin="name")
+    return Shards(root / "parquet").join(lines, on="name", missing="drop").map(matched)
+
+
+def stream(root):
+    return Stream(lambda: ({"__key__": key} for key in KEYS), split=True)
+
+
+class Source(NamedTuple):
+    open: Callable  # of the data's folder
+    counted: bool = False  # its length is known, and it drops nothing
+    map_style: bool = False  # it has no filters or pools, and its `rng` does not go by the pass
+    can_be_served: bool = True
+
+
+def shards(folder, counted):
+    return Source(lambda root: Shards(root / folder, index=counted), counted)
+
+
+SOURCES = {
+    "counted tars": shards("plain", counted=True),
+    "uncounted tars": shards("plain", counted=False),
+    "uncounted long samples": shards("long", counted=False),
+    "counted compressed tars": shards("compressed", counted=True),
+    "uncounted compressed tars": shards("compressed", counted=False),
+    "counted Parquet": shards("parquet", counted=True),
+    "uncounted Parquet": shards("parquet", counted=False),
+    "counted lines": shards("lines", counted=True),
+    "uncounted lines": shards("lines", counted=False),
+    "counted compressed lines": shards("compressed lines", counted=True),
+    "uncounted compressed lines": shards("compressed lines", counted=False),
+    "joined tars": Source(joined_tars),
+    "joined rows": Source(joined_rows),
+    "stream": Source(stream, can_be_served=False),
+    "indexed tars": Source(lambda root: IndexedShards(root / "plain"), counted=True, map_style=True),
+    "indexed Parquet": Source(lambda root: IndexedShards(root / "parquet"), counted=True, map_style=True),
+}
+
+
+def numbered(sample):
+    _, shard, number = sample.get("name", sample["__key__"]).split("-")
+    return sample | {"n": 100 * int(shard) + int(number)}
+
+
+def numbered_anew_in_each_pass(sample, rng):
+    """`rng` depends on the sample and the pass alone, so this number must come exactly once in a whole run."""
+    return sample | {"n": numbered(sample)["n"] + 1000 * int(rng.integers(2**32))}
+
+
+def parts(sample, rng=None):
+    for n in part_numbers([sample["n"]]):
+        yield {"n": n, "noise": (rng or random).random()}
+
+
+def part_numbers(numbers):
+    return [4 * n + part for n in numbers for part in range(n % 4)]
+
+
+def fails_on_some(sample):
+    return sample | {"ratio": 1 / (sample["n"] % 7)}
+
+
+def cropping(source):
+    """Only a digest of the pixels goes on, so that samples can be compared."""
+    source = source.map(lambda one: one | {"jpg": JPEG}).decode_image("jpg", 4, crop="random", flip=True)
+    return source.map(
+        lambda one: {name: one[name] for name in one if name != "image"} | {"sum": int(one["image"].sum())}
+    )
+
+
+def tokens_of(n):
+    return list(range(8 * n, 8 * n + 1 + n % 7))
+
+
+def same(numbers):
+    return numbers
+
+
+def renaming(source):
+    return source.rename(m="n").map_dict(m=lambda n: n + 1).rename(n="M")
+
+
+def skipping(source):
+    return source.map(fails_on_some, on_error="skip")
+
+
+def not_skipped(numbers):
+    return [n for n in numbers if n % 7]
+
+
+def selecting(source):
+    return source.select(lambda one: one["n"] % 5)
+
+
+def selected(numbers):
+    return [n for n in numbers if n % 5]
+
+
+class Stage(NamedTuple):
+    add: Callable  # from a source to the source with this stage
+    model: Callable = same  # from the numbers before it to those after it
+    one_to_one: bool = False
+    pooled: bool = False
+    overlap: int = 0  # how many later passes may begin on one lane before a pass is whole
+
+
+STAGES = {
+    "map with global draws": Stage(lambda s: s.map(lambda one: one | {"noise": random.random()}), one_to_one=True),
+    "map with rng": Stage(lambda s: s.map(lambda one, rng: one | {"draw": rng.random()}, rng=True), one_to_one=True),
+    "map on threads": Stage(lambda s: s.map(dict, threads=3), one_to_one=True),
+    "decode": Stage(lambda s: s.decode(threads=2), one_to_one=True),
+    "decode_image": Stage(cropping, one_to_one=True),
+    "rename": Stage(renaming, lambda numbers: [n + 1 for n in numbers], one_to_one=True),
+    "skipping": Stage(skipping, not_skipped),
+    "select": Stage(selecting, selected),
+    "flat_map": Stage(lambda s: s.flat_map(parts), part_numbers),
+    "flat_map on threads": Stage(lambda s: s.flat_map(parts, rng=True, threads=2), part_numbers),
+}
+ONE_TO_ONE = [name for name, stage in STAGES.items() if stage.one_to_one]
+FOR_MAP_STYLE = [*ONE_TO_ONE, "skipping"]
+AFTER_AN_ENDING = ["map with global draws", "map with rng", "map on threads"]
+
+
+def with_tokens(sample):
+    ids = tokens_of(sample["n"])
+    return {"ids": ids, "labels": [-token for token in ids]}
+
+
+def packed(source, **options):
+    return source.map(with_tokens).pack_tokens(5, field="ids", also={"labels": 0}, **options)
+
+
+def length_of(sample):
+    return 1 + sample["n"] % 9
+
+
+def key_of(sample):
+    return "rare" if sample["n"] % 17 == 0 else (sample["n"] % 2, "common")
+
+
+def all_tokens(numbers):
+    return [token for n in numbers for token in tokens_of(n)]
+
+
+# A source packs or pools at most once, after its other stages.
+ENDINGS = {
+    "none": Stage(same),
+    "pack_tokens": Stage(packed, all_tokens),
+    "whole documents": Stage(partial(packed, whole=True), all_tokens, pooled=True),
+    "shuffled rows": Stage(lambda s: packed(s).shuffle(9), all_tokens, pooled=True, overlap=1),
+    "shuffled whole rows": Stage(lambda s: packed(s, whole=True).shuffle(40), all_tokens, pooled=True),
+    "shuffle": Stage(lambda s: s.shuffle(11), pooled=True),
+    "sort_by": Stage(lambda s: s.sort_by(length_of, pool=16), pooled=True, overlap=3),
+    "sort_by and a filter": Stage(lambda s: selecting(s.sort_by(length_of)), selected, pooled=True, overlap=3),
+    "group_by": Stage(lambda s: s.group_by(key_of, pool=24), pooled=True, overlap=3),
+    "group_by and skips": Stage(lambda s: skipping(s.group_by(key_of)), not_skipped, pooled=True, overlap=3),
+}
+
+
+class Pipeline(NamedTuple):
+    """Names from the tables above."""
+
+    source: str
+    stages: tuple[str, ...] = ()
+    ending: str = "none"
+    afterwards: tuple[str, ...] = ()
+
+    def numbered_source(self, data):
+        kind = SOURCES[self.source]
+        if kind.map_style:
+            return kind.open(data).map(numbered)
+        return kind.open(data).map(numbered_anew_in_each_pass, rng=True)
+
+    def build(self, data):
+        source = self.numbered_source(data)
+        for stage in self._all_stages():
+            source = stage.add(source)
+        return source
+
+    def model(self, numbers):
+        for stage in self._all_stages():
+            numbers = stage.model(numbers)
+        return numbers
+
+    def _all_stages(self):
+        return [*map(STAGES.get, self.stages), ENDINGS[self.ending], *map(STAGES.get, self.afterwards)]
+
+
+def numbers_in(samples):
+    """A sample's number, or a packed row's tokens without its padding."""
+    numbers = []
+    for sample in samples:
+        if "ids" not in sample:
+            numbers.append(sample["n"])
+            continue
+        assert sample["labels"] == [-token for token in sample["ids"]]
+        numbers += [
+            token for token, document in zip(sample["ids"], sample["document_ids"], strict=True) if document >= 0
+        ]
+    return numbers
