@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -23,6 +24,22 @@ os.environ.update(
 os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
 for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
+
+# Tests run side by side, and OpenMP's idle threads would spin on the other test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+_LONGEST_TESTS = ("tests/examples/", "tests/test_packaging.py", "tests/environments/")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no core waits for one of them at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_LONGEST_TESTS))
+
+
+def pytest_collection_finish():
+    """Spare each garbage collection, also those in forked workers, a walk over all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
