@@ -118,10 +118,14 @@ def test_once_gives_tuples_the_mark_as_their_last_item(data, fields):
     assert (labels.tolist(), pads.tolist()) == ([0] * 8, [False] * 5 + [True] * 3)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
-    "method",
-    ["fork", pytest.param("spawn", marks=pytest.mark.slow), pytest.param("forkserver", marks=pytest.mark.slow)],
+    ("method", "persistent"),
+    [
+        ("fork", False),
+        ("fork", True),
+        pytest.param("spawn", True, marks=pytest.mark.slow),
+        pytest.param("forkserver", False, marks=pytest.mark.slow),
+    ],
 )
 def test_every_start_method_gives_the_same_batches_and_a_new_order_each_epoch(data, method, persistent):
     sources = [

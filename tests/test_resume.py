@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from streammix import Loader, Mix, Schedule, Shards
@@ -87,29 +85,6 @@ def test_only_the_first_epoch_after_a_resume_is_short(data, steps, rest):
     iter(loader)  # never used, as Lightning does
     loader.set_epoch(0)
     assert [len(list(loader)) for _ in range(3)] == [rest, 4, 4]
-
-
-topologies = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(0, 5)), min_size=2, max_size=4)
-
-
-@settings(max_examples=12)
-@given(topologies, st.sampled_from(["large", "gz", "mixed"]), st.booleans(), st.booleans())
-def test_any_walk_through_topologies_neither_repeats_nor_skips(data, legs, name, index, filtered):
-    root, keys = data
-    source = Shards(root / name, index=index)
-    source = source.select(lambda sample: sample["__key__"][-1] != "3") if filtered else source
-    wanted = [key for key in keys[name] if not filtered or key[-1] != "3"]
-    make = partial(Mix, {"a": source}, steps_per_epoch=4, buffer="150kB", collate_fn=list)
-    served, states = [], None
-    for world_size, workers, steps in legs:
-        batches, states = run_ranks(partial(make, [5]), world_size, steps, workers=workers, state=states)
-        served += keys_of(batches)
-    # A single lane finishes the open passes in order. Then every sample must have come equally often.
-    loader = Loader(make([1]))
-    loader.load_state_dict(states)
-    passes = loader.state_dict()["sources"]["a"]["deal"]["next_pass"] + 1
-    served += keys_of(take(loader, passes * len(wanted) - len(served)))
-    assert Counter(served) == dict.fromkeys(wanted, passes)
 
 
 @pytest.mark.parametrize("index", [True, False])

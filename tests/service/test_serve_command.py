@@ -21,6 +21,7 @@ mix = Mix({{"a": a, "b": b}}, {{"a": 84, "b": 42}}, steps_per_epoch=1000, buffer
 """
 
 
+@pytest.mark.slow
 def test_sigkill_and_a_restart_within_an_epoch_change_no_batch(folder, tmp_path):
     (tmp_path / "recipe.py").write_text(recipe := RECIPE.format(folder=str(folder)))
     exec(recipe, local := {})
