@@ -47,8 +47,8 @@ def shards_in_folder(folder: Match, store: Store, allowed: list[Format]) -> list
     present = list(inside or deeper)
     format = present[0]
     if format.has_rows and len(present) > 1:
-        names = " and ".join(format.name for format in present)
-        raise ConfigError(f"The folder {show(folder.root)} holds {names} files. Pass format=, or use a pattern.")
+        formats = " and ".join(format.name for format in present)
+        raise ConfigError(f"The folder {show(folder.root)} holds {formats} files. Pass format=, or use a pattern.")
     direct, nested = inside.get(format, []), deeper.get(format, [])
     refuse_versioned_tables(folder.root, direct + nested, store)
 

@@ -81,8 +81,15 @@ def shard(
         is_kind_given = kind is not None
         kind = kind or kind_of(inputs, destination.folder, store)
         # --no-shuffle fits all, since rows and tars keep their order.
-        given = {"--label": label or None, "--classes": classes, "--seed": seed, "--shuffle": shuffle or None}
-        given |= {"--field": field or None, "--key folder" if key == "folder" else "--key": key, "--dots": dots}
+        given: dict[str, object] = {
+            "--label": label or None,
+            "--classes": classes,
+            "--seed": seed,
+            "--shuffle": shuffle or None,
+            "--field": field or None,
+            "--key folder" if key == "folder" else "--key": key,
+            "--dots": dots,
+        }
         for option, value in given.items():
             if value is not None and option not in _OPTIONS[kind]:
                 raise ConfigError(f"{option} does not apply to {kind}, which INPUT is. Leave it out.")
