@@ -2,11 +2,13 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "semi_supervised.py"
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_a_few_labels_beside_unlabelled_shards(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [str(EXAMPLE), "--steps", "30", "--workers", "0"])
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)

@@ -28,6 +28,7 @@ def passes_of(indices, size):
     return [indices[start : start + size] for start in range(0, len(indices) - size + 1, size)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_a_dataloader_serves_84_and_42_and_every_sample_of_the_first_once():
     first, second = range(84_000), range(100_000, 110_000)

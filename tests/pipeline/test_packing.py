@@ -105,6 +105,7 @@ def test_40_books_give_128_ranks_128_different_rows_a_step(tmp_path, format, ind
     assert len(tokens.unique()) == len(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "index"), LIBRARIES)
 def test_few_uneven_books_are_nearly_all_seen_after_a_pass_s_worth_of_rows(tmp_path, format, index):
     sizes = np.random.default_rng(1).lognormal(9.3, 1, 24).astype(int)

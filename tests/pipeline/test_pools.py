@@ -49,6 +49,7 @@ def padding_of(batches):
     return 1 - used / sum(len(batch) * max(map(seconds, batch)) for batch in batches)
 
 
+@pytest.mark.slow
 def test_batch_length_pads_little_and_keeps_the_shares_of_length(speech):
     with Loader(by_length(speech)) as loader:
         batches, stats = take(loader, 2000), loader.stats()
@@ -79,6 +80,7 @@ def test_batch_size_caps_the_samples_under_batch_length():
     assert {len(batch) for batch in batches} == {2, 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pooled",
     [lambda s: s.shuffle(4096), lambda s: s.sort_by(seconds), lambda s: s.group_by(lambda one: int(seconds(one)))],

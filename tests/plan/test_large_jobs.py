@@ -50,6 +50,7 @@ def test_earlier_lanes_are_forgotten_once_their_passes_are_over():
     assert "earlier" not in after(mix, 300, 40, changed)["sources"]["0"]["deal"]
 
 
+@pytest.mark.slow
 def test_a_filtered_source_keeps_a_few_bytes_for_each_earlier_lane(tmp_path):
     write_source(tmp_path, [2000, 2000], payload=(2, 4))
     source = Shards(tmp_path, index=False).select(lambda one: int(one["__key__"][-3:]) % 7)
@@ -75,6 +76,7 @@ def test_a_schedule_of_2000_entries_stays_out_of_the_state_and_resumes():
     assert max(size_of(state), size_of(after(mix, 3, 5, state))) < size_of(fixed) + 10_000
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.integers(64, 300), st.integers(1, 3000), st.integers(ONE // 50, 9 * ONE), st.integers(0, 5), st.data())
 def test_looking_ahead_finds_the_shares_that_cutting_whole_rounds_does(lanes, size, share, first, data):

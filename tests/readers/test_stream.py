@@ -140,6 +140,7 @@ def test_a_bare_iterable_works_in_one_lane_and_is_refused_in_more():
     batches._shutdown_workers()  # left to the garbage collector, torch waits seconds for each
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 3])
 @pytest.mark.parametrize(
     "source",
@@ -183,6 +184,7 @@ def test_a_state_dict_that_would_lose_items_gives_way_to_a_replay():
         assert_resumes_at_every_step(lambda: Loader(mix_of(Stream(ReadingAhead(11), split=True))), 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Resumable, Unstorable])
 @pytest.mark.parametrize("world_sizes", [(1, 3, 2), (3, 1, 4), (2, 5, 3), (4, 2, 4)])
 def test_split_true_goes_on_over_other_ranks_with_no_item_repeated_or_skipped(kind, world_sizes):

@@ -107,6 +107,7 @@ nested = st.recursive(
 columns = st.sampled_from([numbers, arrays, nested, st.lists(numbers, min_size=2, max_size=2), arrays | nested])
 
 
+@pytest.mark.slow
 @given(columns.flatmap(lambda values: st.lists(values, min_size=1, max_size=3)))
 def test_under_collate_entry_i_is_always_sample_i(values):
     for column in Collate()([{"x": value} for value in values])["x"], Collate()([(0, value) for value in values])[1]:

@@ -26,11 +26,13 @@ def assert_served_as_locally(local, world_sizes, steps, states=None):
     return legs, states
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_and_states_are_the_local_ones_over_several_changes_of_lanes(folder, kind):
     assert_served_as_locally(partial(mix_of, kind, folder), (4, 2, 3, 1, 1), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tar_reader_goes_on_from_every_cursor(folder, kind):
     with serving(mix_of(kind, folder)) as url:
@@ -90,6 +92,7 @@ def assert_one_rank_resumes(local, world_sizes):
             state = json.loads(results[1][1])
 
 
+@pytest.mark.slow
 def test_a_mix_of_100_sources_resumes_from_1016_lanes_on_1024():
     sources = [range(10**8 + 977 * number) for number in range(100)]
     assert_one_rank_resumes(partial(Mix, sources, [4] * 100, steps_per_epoch=1000, collate_fn=list), (1016, 1024))

@@ -73,6 +73,7 @@ def test_only_missing_chunks_are_fetched_and_the_least_used_are_evicted(tmp_path
     assert (read(0, 1), read(CHUNK, CHUNK + 1)) == ([], [(1, 2)])
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_within_its_bound(tmp_path):
     readers = [subprocess.Popen([sys.executable, "-c", READER, tmp_path, str(seed)]) for seed in range(3)]
     assert [reader.wait() for reader in readers] == [0, 0, 0]
@@ -93,6 +94,7 @@ def test_a_full_disk_leaves_the_run_uncached(bucket, tmp_path, monkeypatch, capl
     assert run(bucket.url, cache=tmp_path / "cache") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writing", ["cache", "index"])
 def test_nothing_that_a_killed_writer_left_is_read(bucket, tmp_path, writing):
     url, cache = f"{bucket.url}/counted", tmp_path / "cache"

@@ -29,6 +29,7 @@ def as_s3(bucket):
     return {"storage_options": {"endpoint_url": bucket.url, "key": "dummy", "secret": "dummy"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", pytest.param("s3", marks=pytest.mark.slow)])
 def test_two_workers_give_the_same_batches_while_a_fifth_of_requests_fail(bucket, tmp_path, protocol):
     base, options = (bucket.url, {}) if protocol == "http" else ("s3:/", as_s3(bucket))
@@ -125,6 +126,7 @@ input()
 """
 
 
+@pytest.mark.slow
 def test_a_process_can_end_while_its_reads_are_being_retried(bucket):
     command = [sys.executable, "-c", LEAVES_IN_AN_OUTAGE, f"{bucket.url}/uncounted"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
@@ -147,6 +149,7 @@ def test_a_shard_replaced_by_one_of_the_same_size_is_named(bucket, tmp_path):
             take(loader, 100)
 
 
+@pytest.mark.slow
 def test_the_parent_and_its_forked_workers_all_go_on_reading(bucket, tmp_path):
     source = Shards(f"{bucket.url}/uncounted", index=False)
     source.set_epoch(0)

@@ -28,6 +28,7 @@ def on(wanted, hook):
     return lambda kind, asked: kind == wanted and hook(asked)
 
 
+@pytest.mark.slow
 def test_workers_make_no_api_call_and_each_resolves_a_file_once_at_most(hub, tmp_path):
     with loader_of(SET, workers=2, storage_options=hub.options) as loader:
         hub.calls.clear()
@@ -37,6 +38,7 @@ def test_workers_make_no_api_call_and_each_resolves_a_file_once_at_most(hub, tmp
     assert 9 <= hub.calls["resolve"] <= 2 * 9 < hub.calls["cdn"] / 5
 
 
+@pytest.mark.slow
 def test_expired_addresses_rate_limits_and_refused_connections_change_no_batch(hub, tmp_path, caplog):
     limit = times(1, lambda asked: asked.send(429, RateLimit='"resolvers";r=0;t=1'))
     with socket.socket() as deaf, loader_of(SET, storage_options=hub.options) as loader:

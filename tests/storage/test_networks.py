@@ -188,6 +188,7 @@ def test_a_page_in_place_of_a_shard_is_named_but_a_shard_that_is_called_a_page_i
         assert keys(f"{server.url}/0.tar") == KEYS
 
 
+@pytest.mark.slow
 @EACH_STORE
 def test_a_body_that_trickles_is_retried_and_then_given_up(kind):
     with STORES[kind](times(1, Asked.trickle, is_read)) as server:
@@ -199,6 +200,7 @@ def test_a_body_that_trickles_is_retried_and_then_given_up(kind):
         keys_in(kind, server, limits=Limits(stall_seconds=0.3, retry_seconds=0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["s3", pytest.param("gs", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fault", [Asked.stall, Asked.trickle])
 def test_a_listing_that_stalls_is_retried_and_then_given_up(kind, fault):

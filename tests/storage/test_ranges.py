@@ -43,6 +43,7 @@ def rank_of(base, rank):
         return contents(take(loader, 8)), stored(loader.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This state has only")
 @pytest.mark.parametrize("chance", CHANCES)
 def test_a_rank_plans_and_serves_as_on_a_disk_whatever_it_met(tmp_path, chance):
@@ -71,6 +72,7 @@ def test_ranges_may_come_or_go_for_good_after_the_listing(bucket, tmp_path, from
         assert contents(take(loader, 16)) == run(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [True, False])
 def test_a_server_that_never_honours_ranges_sends_each_byte_a_few_times_in_all(tmp_path, index):
     write_source(tmp_path / "a", [150] * 3, payload=(8000, 12_000))
