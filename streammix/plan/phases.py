@@ -43,8 +43,9 @@ def phase_step(lanes: int) -> int:
 
 def _shifted(steps: _Steps, by: int) -> _Steps:
     """`(steps + by) % ONE` without a division: a difference below 0 wraps round, and so is the larger."""
-    sums = steps + np.uint32(by)
-    return np.minimum(sums, sums - np.uint32(ONE))
+    sums: _Steps = steps + np.uint32(by)
+    np.minimum(sums, sums - np.uint32(ONE), out=sums)
+    return sums
 
 
 def _spreads_evenly(step: int) -> bool:
