@@ -30,7 +30,7 @@ def as_s3(bucket):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("protocol", ["http", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("protocol", ["http", "s3"])
 def test_two_workers_give_the_same_batches_while_a_fifth_of_requests_fail(bucket, tmp_path, protocol):
     base, options = (bucket.url, {}) if protocol == "http" else ("s3:/", as_s3(bucket))
     bucket.set(fail_share=0.2)

@@ -201,7 +201,7 @@ def test_a_body_that_trickles_is_retried_and_then_given_up(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["s3", pytest.param("gs", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["s3", "gs"])
 @pytest.mark.parametrize("fault", [Asked.stall, Asked.trickle])
 def test_a_listing_that_stalls_is_retried_and_then_given_up(kind, fault):
     with STORES[kind](times(1, fault)) as server:
