@@ -210,7 +210,7 @@ def test_a_sound_file_of_another_kind_is_told_what_is_read(tmp_path, name):
     assert bare(Shards(tmp_path / "out")) == [{name[2:]: (folder / name).read_bytes()}]
 
 
-@pytest.mark.parametrize("index", [False])
+@pytest.mark.parametrize("index", [True, False])
 def test_a_table_without_rows_gets_no_advice_about_tars(tmp_path, index):
     pq.write_table(pa.table({"text": pa.array([], pa.string())}), tmp_path / "0.parquet")
     with pytest.raises(SampleError, match="streammix check") as refusal:
