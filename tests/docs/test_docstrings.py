@@ -10,11 +10,13 @@ from tests.docs.pages import ROOT
 
 def modules_with_examples():
     for path in sorted((ROOT / "streammix").rglob("*.py")):
-        if ">>>" not in path.read_text():
+        text = path.read_text()
+        if ">>>" not in text:
             continue
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         needs_a_trainer = name.startswith("streammix.integrations")
-        yield pytest.param(name, marks=[pytest.mark.slow] if needs_a_trainer else [])
+        starts_a_process = ">>> import subprocess" in text
+        yield pytest.param(name, marks=[pytest.mark.slow] if needs_a_trainer or starts_a_process else [])
 
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
