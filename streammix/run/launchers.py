@@ -4,7 +4,7 @@ import gc
 import os
 import re
 
-import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from streammix.internals.callers import ACCELERATE_LOADERS, is_called_from
 from streammix.internals.pytorch import mesh_groups
@@ -64,7 +64,7 @@ def accelerate_problem() -> str | None:
 def _mesh_dimensions() -> list[tuple[str, int]]:
     """torch keeps no list of meshes. Their groups outlive them, but a dimension of all ranks makes no group."""
     dimensions = mesh_groups()
-    for mesh in gc.get_referrers(dist.DeviceMesh):
-        if type(mesh) is dist.DeviceMesh and mesh.mesh_dim_names:
+    for mesh in gc.get_referrers(DeviceMesh):
+        if type(mesh) is DeviceMesh and mesh.mesh_dim_names:
             dimensions += zip(mesh.mesh_dim_names, mesh.shape, strict=True)
     return dimensions
