@@ -219,9 +219,9 @@ def _copy_as_floats(frame: "AudioFrame", target: np.ndarray) -> None:
     dtype = np.dtype(_SAMPLE_TYPES[format.name.removesuffix("p")])
     if format.is_planar:
         for channel, plane in zip(target, frame.planes, strict=True):
-            channel[:] = np.frombuffer(plane, dtype, frame.samples)
+            channel[:] = np.frombuffer(memoryview(plane), dtype, frame.samples)
     else:
-        target[:] = np.frombuffer(frame.planes[0], dtype, target.size).reshape(frame.samples, -1).T
+        target[:] = np.frombuffer(memoryview(frame.planes[0]), dtype, target.size).reshape(frame.samples, -1).T
     if dtype.kind == "u":
         target -= 128
     if dtype.kind != "f":

@@ -66,7 +66,8 @@ def _wav_is_cut(data: bytes) -> bool:
             if large_size is not None:
                 was_never_closed = large_size <= 0 and at < len(data)
                 return was_never_closed or at + large_size > len(data) + 1
-            return size < _UNKNOWN_SIZE and at + size > len(data) + 1  # some writers count a byte that they leave out
+            missing: int = at + size - len(data)
+            return size < _UNKNOWN_SIZE and missing > 1  # some writers count a byte that they leave out
         at += size + size % 2
     return False
 

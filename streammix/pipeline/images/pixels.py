@@ -51,7 +51,7 @@ def in_sixteen_bits(image: Image.Image) -> np.ndarray | None:
             "the image has 32 bits a pixel, and so no known white; read it in a map, and name the other fields in "
             "decode's only="
         )
-    levels = np.asarray(image).astype(np.uint16) << (16 - bits)
+    levels: np.ndarray = np.asarray(image).astype(np.uint16) << (16 - bits)
     if is_signed:
         levels ^= 0x8000  # the lowest value becomes 0
     return ~levels if tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO else levels
