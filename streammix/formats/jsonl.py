@@ -125,6 +125,7 @@ class JsonLines(ByteFormat):
         end, label, usual = start, self.label, self._first and self._first[1] | _OURS
         surely_fits = _longest(store.limits) * _MOST_GROWTH // MOST_BYTES_PER_CHARACTER
         from_folders = self.partition_columns(file)
+        nested: list[Any] = []  # of all the rows, whose depth is then found at once
         for line in lines:
             start, end = end, end + len(line) + 1
             if len(line) > surely_fits:
@@ -147,20 +148,24 @@ class JsonLines(ByteFormat):
                     row = {FLAW: difference}
                 if from_folders:
                     row = row | from_folders | row  # the file's own columns come first, and keep their values
-                is_nested = False
                 for name, value in row.items():
                     kind = type(value)
                     if kind is list and value and _NUMBERS.issuperset(map(type, value)):
                         row[name] = _as_array(value)
                     elif kind is list or kind is dict:
-                        is_nested = True
-                if is_nested and len(line) > 2 * MOST_DEPTH and is_too_deep(row):
-                    row = {FLAW: _TOO_DEEP}
+                        nested.append(value)
                 row[label], row["__url__"] = f"{prefix}{start}", url
             found.entries.append(row)
             found.starts.append(start)
             found.ends.append(end if end < stop else stop)
+        if is_too_deep(nested):
+            self._mark_too_deep(found)
         return found
+
+    def _mark_too_deep(self, found: Found) -> None:
+        for place, row in enumerate(found.entries):
+            if type(row) is dict and is_too_deep(row):
+                found.entries[place] = {FLAW: _TOO_DEEP, self.label: row[self.label], "__url__": row["__url__"]}
 
 
 def _head(format: JsonLines, store: Store, file: File) -> Found:
