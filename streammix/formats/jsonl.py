@@ -204,6 +204,8 @@ def _odd_line(line: bytes, whose: str, start: int) -> Sample | Problem | None:
         why = "it is not an object"
     except ValueError as error:
         why = f"{error.msg}, at character {error.pos:,}" if isinstance(error, json.JSONDecodeError) else f"{error}"
+        if b"}\r{" in line:
+            why = "its objects are parted by CR alone, where LF or CRLF should be"
     return Problem(f"{whose} a bad line at byte {start:,} ({printable(why):.200}). Mend that line")
 
 

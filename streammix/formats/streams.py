@@ -4,8 +4,8 @@ Python's own readers take a later stream that fails at its start for trailing ju
 """
 
 from bz2 import BZ2Decompressor
-from io import BufferedReader
 from lzma import FORMAT_XZ, LZMADecompressor
+from typing import BinaryIO
 
 _INPUT_STEP = 8 << 10
 
@@ -13,7 +13,7 @@ _INPUT_STEP = 8 << 10
 class Streams:
     """Zeros may pad a stream. Anything else that follows one must be a sound stream."""
 
-    def __init__(self, stored: BufferedReader, compression: str) -> None:
+    def __init__(self, stored: BinaryIO, compression: str) -> None:
         self._stored = stored
         self._compression = compression
         self._decompressor = self._new_decompressor()

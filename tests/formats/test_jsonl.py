@@ -89,8 +89,9 @@ def test_a_cut_file_is_named_and_skipping_gives_the_lines_before_the_cut(read):
         (json.dumps(ROWS[1], indent=1).encode(), "spans several lines.*jq"),
         (CLEAN.decode().encode("utf-16"), "UTF-16.*UTF-8"),
         (b"", "an empty file"),
+        (CLEAN.replace(b"\n", b"\r"), "parted by CR alone"),
     ],
-    ids=["array", "compressed array", "indented", "UTF-16", "empty"],
+    ids=["array", "compressed array", "indented", "UTF-16", "empty", "CR"],
 )
 def test_other_kinds_of_json_are_told_apart(read, data, words):
     with pytest.raises(ShardError, match=rf"a\.jsonl .*{words}"):

@@ -211,7 +211,7 @@ class RowReader:
         values = _values_at(column, places)
         if name in self._repeating or self._has_repeats(name, column):
             self._repeating.add(name)
-            return [self._texts.share(value) for value in values]
+            return self._texts.share_all(values)
         return values
 
     def _has_repeats(self, name: str, column: Any) -> bool:

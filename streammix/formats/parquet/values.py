@@ -45,16 +45,22 @@ class SharedTexts:
         self._seen: dict[str | bytes, str | bytes] = {}
         self._size = 0
 
-    def share(self, value: Any) -> Any:
+    def share_all(self, values: list[Any]) -> list[Any]:
+        """An object that comes again is looked up once, since that compares the whole text."""
+        objects = {id(value): value for value in values}
+        shared = {identity: self._share(value) for identity, value in objects.items()}
+        return [shared[id(value)] for value in values]
+
+    def _share(self, value: Any) -> Any:
         kind = type(value)
         if kind is str or kind is bytes:
             if len(value) < _WORTH_SHARING:
                 return value
             return self._seen.get(value) or self._remember(value)
         if kind is dict:
-            return {name: self.share(inner) for name, inner in value.items()}
+            return {name: self._share(inner) for name, inner in value.items()}
         if kind is list or kind is tuple:
-            return kind([self.share(inner) for inner in value])
+            return kind([self._share(inner) for inner in value])
         return value
 
     def _remember(self, text: str | bytes) -> str | bytes:

@@ -139,6 +139,9 @@ class Walker:
             filled = words.nonzero()[0]
             count = int(filled[0] if len(filled) else len(words)) // 64
             self._zeros += count
+            is_beyond_any_padding = self._zeros >= max(_LARGE_BLOCKS) + 2
+            if is_beyond_any_padding and (zeroed := self._zeroed_range(offset + count * RECORD)):
+                return self._lose(zeroed, at + count * RECORD, events)
             return at + count * RECORD
         header = parse_header(record)
         if header is None:
@@ -164,7 +167,7 @@ class Walker:
         if any(end % (records * RECORD) == 0 and self._zeros < records + 2 for records in _LARGE_BLOCKS):
             return None
         start = end - size
-        return ZeroedRange(start, f"has {size:,} bytes of zeros from byte {start:,}, where members should be")
+        return ZeroedRange(start, f"has zeros from byte {start:,} on, where members should be")
 
     def _lose(self, damage: Damage, to: int, events: list[Event]) -> int:
         if not self._lost:

@@ -355,10 +355,16 @@ def test_zeros_in_place_of_members_are_damage(read, stored, last_zeroed, within_
     start = whole.index(b"s020.txt") + 1000 * within_payload
     stop = whole.index(last_zeroed.encode()) + 512 + 2048
     zeroed = stored(whole[:start] + bytes(stop - start) + whole[stop:])
-    with pytest.raises(ShardError, match=r"0\.tar has [\d,]+ bytes of zeros from byte [\d,]+, where members should"):
+    with pytest.raises(ShardError, match=r"0\.tar has zeros from byte [\d,]+ on, where members should"):
         read(zeroed)
     sound = [(name, data) for name, data in texts if not "s020" <= name[:4] <= last_zeroed]
     assert read(zeroed, on_error="skip") == samples_of(tar_bytes(sound))
+
+
+def test_a_long_zeroed_range_is_one_damaged_place(read):
+    first, second = tar_bytes(members(5, "a")), tar_bytes(members(5, "b"))
+    assert read(gzip.compress(first + bytes(512 * 20_000) + second, 1), on_error="skip") == samples_of(first, second)
+    assert read.skipped <= 2  # the next pass may have met it too
 
 
 @pytest.mark.parametrize("records", [126, 1000, 2048])
