@@ -7,6 +7,8 @@ from itertools import accumulate, count, repeat
 from time import perf_counter
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from streammix.catalog.shardset import refusal
 from streammix.errors import SampleError, about
 from streammix.pipeline.apply import Apply, ApplyInPhases, ApplyOnThreads, Step
@@ -32,8 +34,12 @@ def steps_of(pipeline: Pipeline, context: Context, in_lane: bool = True) -> list
 
 
 def _needs_watching(stage: Stage, context: Context) -> bool:
-    is_seeded_with_the_others = context.draws and stage.threads == 1
-    return stage.may_draw_unseeded and not (is_seeded_with_the_others or stage.beside_other_lanes)
+    if not stage.may_draw_unseeded or stage.beside_other_lanes:
+        return False
+    if stage.threads > 1:
+        return True
+    # In the trainer's process, rng=True is the way to leave its generators alone while its other threads draw.
+    return not context.draws and get_worker_info() is not None
 
 
 def chain(operator: Operator, steps: Sequence[Step], by_batch: bool, shares_draws: bool = False) -> Operator:

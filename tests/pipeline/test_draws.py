@@ -37,8 +37,15 @@ STAGES = {
 }
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("stage", "workers"),
+    [
+        ("threads", 0),
+        ("threads after a pool", 0),
+        ("rng", 1),
+        *(pytest.param(stage, 2, marks=pytest.mark.slow) for stage in STAGES),
+    ],
+)
 def test_global_draws_differ_on_each_rank_and_after_a_resume_and_leave_the_trainer_alone(stage, workers):
     def make(**ranks):
         seed_trainer()
