@@ -107,9 +107,13 @@ def _shape(sample: Any) -> set[Any] | int | None:
 
 
 def _name(sample: Any) -> str:
+    """Its key and source, as far as it holds them. A `map` may have left both out."""
     if not isinstance(sample, Mapping):
-        return "one"
-    return f"{sample.get('__key__', 'one')!r} of {sample.get('__source__')!r}"
+        return "a sample"
+    name = repr(sample["__key__"]) if "__key__" in sample else "a sample"
+    if "__source__" in sample:
+        name += f" of {sample['__source__']!r}"
+    return name
 
 
 def _describe(sample: Any) -> str:

@@ -164,3 +164,12 @@ def test_a_group_that_is_a_tuple_stays_whole(collate_fn):
     batches = list(Mix([source], weights=[1], batch_size=2, steps_per_epoch=4, collate_fn=collate_fn))
     assert sorted(n for batch in batches for n in batch["n"].tolist()) == list(range(8))
     assert all(batch["__group__"] == [keys[n % 4] for n in batch["n"]] for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("known", "name"),
+    [({}, "a sample"), ({"__key__": "k"}, "'k'"), ({"__key__": "k", "__source__": "s"}, "'k' of 's'")],
+)
+def test_an_error_names_a_sample_by_what_it_holds(known, name):
+    with pytest.raises(SampleError, match=f"in the batch of {name}: only the last axis"):
+        Collate(pad={"b": 0})([known | {"b": torch.zeros(rows, 4)} for rows in (1, 2)])
