@@ -41,6 +41,7 @@ def test_close_keeps_the_position_and_a_break_loses_nothing(shards):
     assert batches == take(Loader(mix, num_workers=2), 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_hundred_broken_loops_leave_nothing_behind(shards, plain):
     def held():

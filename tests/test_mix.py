@@ -166,6 +166,7 @@ def test_random_numbers_in_map_repeat_differ_by_lane_and_leave_the_trainer_alone
     assert batches == take(Loader(make(), num_workers=2), 6) != take(Loader(make(seed=1)), 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [True, False])
 @pytest.mark.parametrize("compress", [None, "gz"])
 def test_a_batch_draws_on_many_shards_of_one_class_each(tmp_path, index, compress):

@@ -59,7 +59,7 @@ def mix_of(root, name, index, counts=(9, 2), stage="raw", **options):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("index", [True, False])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gz", "mixed"))])
 def test_every_kind_of_source_and_stage_resumes_at_every_step(data, name, index, stage):
     """Ten steps pass step 0, mid-window, an epoch's last step, later epochs, and both sources' wrapping."""
     make = mix_of(data[0], name, index, stage=stage, lanes=2 if name == "plain" else None)
