@@ -32,6 +32,7 @@ def counts_in(batch):
     return [sum(number // 1000 == place for number in batch) for place in range(3)]
 
 
+@pytest.mark.slow
 def test_10_000_changes_keep_the_totals_and_the_state_small():
     rng, owed, sizes = random.Random(0), [0.0] * 3, {}
     with Loader(mix(steps_per_epoch=10_000)) as loader:

@@ -159,6 +159,7 @@ def test_streams_resume_at_every_step(source, lanes):
     assert_resumes_at_every_step(lambda: Loader(mix_of(source, lanes=lanes)), 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "split"), [(1, False), (2, True)])
 @pytest.mark.parametrize("source", [lambda: map(document, range(9)), Resumable(9, document)], ids=["replay", "state"])
 def test_packed_streams_resume_at_every_step(source, lanes, split):

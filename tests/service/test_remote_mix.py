@@ -34,6 +34,7 @@ def test_batches_and_states_equal_the_local_ones(folder, url, world_size, worker
     assert run_ranks(partial(remote, url), world_size, 35, workers=workers) == local
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
