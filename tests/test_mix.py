@@ -31,8 +31,15 @@ def mixer(root, counts, index=None, stages=lambda source: source, **options):
     return partial(Mix, sources, counts, **{"collate_fn": list, "buffer": "600kB", "steps_per_epoch": 7} | options)
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2, 3])
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+QUICK_TOPOLOGIES = {(1, 0), (1, 1), (2, 2), (3, 0)}
+TOPOLOGIES = [
+    pytest.param(world_size, workers, marks=[] if (world_size, workers) in QUICK_TOPOLOGIES else [pytest.mark.slow])
+    for world_size in (1, 2, 3)
+    for workers in (0, 1, 2, 3)
+]
+
+
+@pytest.mark.parametrize(("world_size", "workers"), TOPOLOGIES)
 def test_counted_sources_are_exact_fair_and_reproducible(data, world_size, workers):
     root, keys = data
     counts = {"uneven": 20, "single": 9, "tiny": 7}
@@ -45,8 +52,7 @@ def test_counted_sources_are_exact_fair_and_reproducible(data, world_size, worke
     assert batches == run_ranks(mixer(root, counts, lanes=lanes), 1, 30 * world_size)[0]
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2, 3])
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize(("world_size", "workers"), TOPOLOGIES)
 def test_uncounted_lanes_are_disjoint_and_cover_the_pass(data, world_size, workers):
     root, keys = data
     lanes, counts = world_size * max(1, workers), {"uneven": 20, "single": 9}
