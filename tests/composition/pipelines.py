@@ -202,7 +202,8 @@ ENDINGS = {
     "sort_by": Stage(lambda s: s.sort_by(length_of, pool=16), pooled=True, overlap=3),
     "sort_by and a filter": Stage(lambda s: selecting(s.sort_by(length_of)), selected, pooled=True, overlap=3),
     "group_by": Stage(lambda s: s.group_by(key_of, pool=24), pooled=True, overlap=3),
-    "group_by and skips": Stage(lambda s: skipping(s.group_by(key_of)), not_skipped, pooled=True, overlap=3),
+    # The default pool has room for many passes, and each old lane's pool is emptied in its turn.
+    "group_by and skips": Stage(lambda s: skipping(s.group_by(key_of)), not_skipped, pooled=True, overlap=40),
 }
 
 
