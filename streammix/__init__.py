@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from streammix.batching.collate import Collate
     from streammix.errors import StreamMixError
     from streammix.loader import Loader
     from streammix.mapstyle.dataset import TupleIndexDataset
     from streammix.mapstyle.sampler import FixedCountSampler
     from streammix.mix import Mix
-    from streammix.plan.balancing import balance
-    from streammix.plan.recipe import Schedule
-    from streammix.run.collate import Collate
+    from streammix.mixing.balancing import balance
+    from streammix.mixing.weights import Schedule
     from streammix.service.client import RemoteMix
     from streammix.settings import Cache, Limits
     from streammix.sources.indexed import IndexedShards
@@ -42,19 +42,19 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Cache": "settings",
-    "Collate": "run.collate",
+    "Collate": "batching.collate",
     "FixedCountSampler": "mapstyle.sampler",
     "IndexedShards": "sources.indexed",
     "Limits": "settings",
     "Loader": "loader",
     "Mix": "mix",
     "RemoteMix": "service.client",
-    "Schedule": "plan.recipe",
+    "Schedule": "mixing.weights",
     "Shards": "sources.shards",
     "Stream": "sources.stream",
     "StreamMixError": "errors",
     "TupleIndexDataset": "mapstyle.dataset",
-    "balance": "plan.balancing",
+    "balance": "mixing.balancing",
 }
 
 

@@ -8,19 +8,19 @@ from typing import Any, Self
 
 import torch
 
+from streammix.checkpoint.resume import needs_all_ranks, resume, stored
+from streammix.checkpoint.state import State, load_state, seal
 from streammix.errors import ConfigError
-from streammix.pipeline.ledger import Skip
-from streammix.plan.blueprint import Topology
-from streammix.plan.recipe import Amounts, shares_of
-from streammix.plan.resuming import needs_all_ranks, resume, stored
-from streammix.plan.state import State, load_state, seal
-from streammix.run.figures import Figures, Origin
-from streammix.run.iterable import BatchStream, job_of, length_of
-from streammix.run.lane import LocalSupply
-from streammix.run.ranks import gathered
-from streammix.run.run import Parcel, Run
-from streammix.run.workers import Workers, checked_options, lead_of
+from streammix.mixing.weights import Amounts, shares_of
+from streammix.plan import Topology
+from streammix.runtime.batch_stream import BatchStream, job_of, length_of
+from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.ranks import gathered
+from streammix.runtime.run import BatchMessage, Run
+from streammix.runtime.stats import Origin, Stats
+from streammix.runtime.workers import Workers, checked_options, lead_of
 from streammix.settings import whole_number
+from streammix.stages.ledger import Skip
 
 
 class Loader:
@@ -55,7 +55,7 @@ class Loader:
         if not isinstance(mix, BatchStream):
             raise ConfigError(f"Loader takes a Mix, but got a {type(mix).__name__}. Wrap it: Mix([source], [count]).")
         self._job, self._gather_state = job_of(mix), gather_state
-        self._blueprint = self._job.supply.blueprint
+        self._plan = self._job.lane_factory.plan
         self._workers = max(1, whole_number("num_workers", dataloader_options.get("num_workers", 0), 0))
         self._options = checked_options(dataloader_options | {"device": device})
         self._keeps_workers = dataloader_options.get("persistent_workers", True)
@@ -66,15 +66,15 @@ class Loader:
         self._first_epoch = 0  # where it begins, unless it has loaded a state or was moved by seek
         self._first_shares: tuple[int, ...] | None = None  # from set_weights, before the first batch
         self._finishes_epoch = self._warned = self._placed = False
-        self._figures, self._shown = Figures(self._blueprint.sources), repr(mix)
-        self._blueprint.lane_count(Topology(workers=self._workers))
+        self._figures, self._shown = Stats(self._plan.sources), repr(mix)
+        self._plan.lane_count(Topology(workers=self._workers))
 
     def __repr__(self) -> str:
         return f"Loader({self._shown}, num_workers={self._options.get('num_workers', 0)})"
 
     def __len__(self) -> int:
         """The batches that each rank gets in an epoch."""
-        return length_of(self._blueprint, self._topology())
+        return length_of(self._plan, self._topology())
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iter() that is never used, as Lightning makes, changes nothing.
@@ -82,7 +82,7 @@ class Loader:
         state = self._current().state()
         done = state.epoch_step if self._finishes_epoch else 0
         self._finishes_epoch = False
-        if self._blueprint.until == "once":
+        if self._plan.until == "once":
             yield from self._one_pass(state, done)
             return
         if not done:
@@ -101,7 +101,7 @@ class Loader:
             was_finished = self._current().state().epoch_step == done
             is_fresh = was_finished and state.is_of_another_epoch(self._named_epoch)
         if is_fresh:
-            state = self._blueprint.again(state, self._topology(), self._named_epoch)
+            state = self._plan.again(state, self._topology(), self._named_epoch)
             self.reset()
             self._run = self._new_run(state)
             yield from self._batches(count() if state.ends else range(state.epoch_length))
@@ -109,11 +109,11 @@ class Loader:
 
     def _batches(self, steps: Iterable[int]) -> Iterator[Any]:
         for _ in steps:
-            if (parcel := self._next()) is None:
+            if (message := self._next()) is None:
                 break
-            if not parcel.is_empty:
-                yield parcel.batch
-            del parcel  # or the batch would outlive its use
+            if not message.is_empty:
+                yield message.batch
+            del message  # or the batch would outlive its use
 
     def __enter__(self) -> Self:
         return self
@@ -153,16 +153,16 @@ class Loader:
             amounts: a weight for every source, or a count if the mix was given only counts. They replace the rest of
                 a `Schedule`.
         """
-        supply = self._job.supply
-        if not isinstance(supply, LocalSupply):
+        lane_factory = self._job.lane_factory
+        if not isinstance(lane_factory, LocalLaneFactory):
             raise ConfigError(
                 "A RemoteMix cannot change its weights: the service makes batches ahead of any limit that the client "
                 "could know. Use a Schedule at the server, or a local Mix."
             )
-        if self._blueprint.until == "once":
+        if self._plan.until == "once":
             raise ConfigError('until="once" serves each sample once, so it has no weights to change.')
         run = self._current()
-        shares = shares_of(self._blueprint.recipe.names, amounts, *supply.terms)
+        shares = shares_of(self._plan.weight_schedule.names, amounts, *lane_factory.terms)
         step = run.steer(shares)
         if not self._placed:
             self._first_shares = shares
@@ -172,13 +172,13 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was received, as plain JSON data."""
         self._current().recover_cursors()
-        blueprint = self._job.supply.blueprint_for(state := self._current().state())
-        state = stored(blueprint, state)
+        plan = self._job.lane_factory.plan_for(state := self._current().state())
+        state = stored(plan, state)
         if state.world_size == 1:
             return seal(state)
         if self._gather_state:
-            return seal(stored(blueprint, gathered(state)))
-        if not self._warned and (names := needs_all_ranks(blueprint, state)):
+            return seal(stored(plan, gathered(state)))
+        if not self._warned and (names := needs_all_ranks(plan, state)):
             self._warned = True
             warnings.warn(
                 f"This state has only this rank's cursors for {names}. Keep every rank's state, or use "
@@ -214,7 +214,7 @@ class Loader:
         """Go back to step 0."""
         self.close()
         self._first_epoch, self._first_shares = 0, None
-        if self._blueprint.until != "once":
+        if self._plan.until != "once":
             self._named_epoch = 0
         self._start, self._run, self._finishes_epoch = 0, None, False
 
@@ -241,17 +241,17 @@ class Loader:
         run = self._plan(start)
         self.close()
         self._first_epoch, self._first_shares = 0, None
-        if isinstance(start, State) and self._blueprint.until == "once":
-            self._blueprint = self._job.supply.blueprint_for(start)  # later passes end as the loaded one does
+        if isinstance(start, State) and self._plan.until == "once":
+            self._plan = self._job.lane_factory.plan_for(start)  # later passes end as the loaded one does
         self._start, self._run, self._finishes_epoch, self._placed = start, run, True, True
 
     def _plan(self, start: State | int) -> Run:
         if isinstance(start, int):
-            return self._new_run(self._blueprint.seek(self._topology(), start))
-        return self._new_run(resume(self._job.supply.blueprint_for(start), start, self._topology()))
+            return self._new_run(self._plan.seek(self._topology(), start))
+        return self._new_run(resume(self._job.lane_factory.plan_for(start), start, self._topology()))
 
     def _new_run(self, state: State) -> Run:
-        return Run(self._job.supply, state, self._topology(), self._job.collator, lead_of(self._options))
+        return Run(self._job.lane_factory, state, self._topology(), self._job.collator, lead_of(self._options))
 
     def _current(self) -> Run:
         """Planned as late as possible, since a loader is often made before the process group."""
@@ -266,7 +266,7 @@ class Loader:
         return self._run
 
     def _epoch_to_begin_with(self) -> int:
-        if self._placed or self._blueprint.until == "once":
+        if self._placed or self._plan.until == "once":
             return self._first_epoch
         if self._named_epoch is not None:
             return self._named_epoch
@@ -280,18 +280,18 @@ class Loader:
             run.steer(self._first_shares)
             self._start = run.state()
 
-    def _next(self) -> Parcel | None:
+    def _next(self) -> BatchMessage | None:
         began, run = time.perf_counter(), self._current()
         try:
             if self._live is None:
                 self._live, self._placed = Workers(run, self._options), True
-            if (parcel := self._live.receive()) is None:
+            if (message := self._live.receive()) is None:
                 return None
-            self._job.layouts.check(parcel.layouts)
+            self._job.layouts.check(message.layouts)
         except BaseException:
             self.close()  # the position still stands after the last good batch
             raise
-        run.advance(parcel)
-        self._figures.note(parcel.lane, parcel.drawn)
+        run.advance(message)
+        self._figures.note(message.lane, message.drawn)
         self._figures.waited += time.perf_counter() - began
-        return parcel
+        return message

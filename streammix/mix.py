@@ -8,23 +8,19 @@ from typing import Any, Literal, Self, cast
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
+from streammix.batching.collator import CollateFn, Collator
 from streammix.catalog.lengths import Lengths, can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError, SampleError, placed
-from streammix.mixfile import StageFns, read_mix_file
-from streammix.pipeline.feed import Source
-from streammix.pipeline.stage import Pipeline
-from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import DEFAULT_BUFFER, Facts
-from streammix.plan.recipe import Amounts, Schedule
-from streammix.plan.terms import terms_and_recipe
+from streammix.mixing.weights import Amounts, Schedule
+from streammix.order.layout import DEFAULT_BUFFER, SourceInfo
+from streammix.plan import MixPlan, Topology
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
-from streammix.run.collator import CollateFn, Collator
-from streammix.run.iterable import BatchStream, Job, job_of
-from streammix.run.lane import LocalSupply
-from streammix.run.ranks import Ranks
+from streammix.runtime.batch_stream import BatchStream, Job, job_of
+from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.ranks import Ranks
 from streammix.settings import byte_size, whole_number
 from streammix.sources.agreeing import with_pools
 from streammix.sources.indexed import IndexedShards
@@ -32,6 +28,10 @@ from streammix.sources.shards import Shards
 from streammix.sources.staged import source_of
 from streammix.sources.stream import Stream
 from streammix.sources.streamed import Streamed
+from streammix.spec.mixfile import StageFns, read_mix_file
+from streammix.spec.terms import terms_and_weight_schedule
+from streammix.stages.feed import Source
+from streammix.stages.stage import Pipeline
 from streammix.storage.store import concurrently
 
 
@@ -100,10 +100,12 @@ class Mix(BatchStream):
                     f"{name!r} was given {' and '.join(source.only_alone)}, but in a mix only the mix's own apply. "
                     "Pass them to Mix instead."
                 )
-        terms, recipe, sizes = terms_and_recipe(list(named), counts, weights, batch_size, batch_length, one_source)
-        blueprint = Blueprint(
+        terms, weight_schedule, sizes = terms_and_weight_schedule(
+            list(named), counts, weights, batch_size, batch_length, one_source
+        )
+        plan = MixPlan(
             sources={},
-            recipe=recipe,
+            weight_schedule=weight_schedule,
             seed=whole_number("seed", seed, 0),
             buffer=byte_size("buffer", buffer),
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
@@ -114,13 +116,13 @@ class Mix(BatchStream):
             batch_length=float(batch_length or 0),
             sizes=sizes,
         )
-        blueprint = with_pools(blueprint, named, one_source, by_source)
+        plan = with_pools(plan, named, one_source, by_source)
         collator, ranks = Collator(collate_fn, by_source, named), Ranks(rank, world_size)
-        blueprint = _with_facts(named, blueprint)
-        blueprint.lane_count(Topology(0, world_size or 1))
-        if not blueprint.marks_repeats:  # otherwise a state with full batches may still be loaded, which settles it
-            blueprint.check_ranks(world_size or 1)
-        super().__init__(Job(LocalSupply(named, blueprint, terms), collator, ranks))
+        plan = _with_info(named, plan)
+        plan.lane_count(Topology(0, world_size or 1))
+        if not plan.marks_repeats:  # otherwise a state with full batches may still be loaded, which settles it
+            plan.check_ranks(world_size or 1)
+        super().__init__(Job(LocalLaneFactory(named, plan, terms), collator, ranks))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], stages: StageFns | None = None, **overrides: Any) -> Self:
@@ -137,8 +139,8 @@ class Mix(BatchStream):
         return cls(**read_mix_file(path).arguments(Shards, stages, overrides))
 
 
-def supply_of(mix: Mix) -> LocalSupply:
-    return cast(LocalSupply, job_of(mix).supply)
+def lane_factory_of(mix: Mix) -> LocalLaneFactory:
+    return cast(LocalLaneFactory, job_of(mix).lane_factory)
 
 
 def _named(sources: Mapping[str, Any] | Sequence[Any]) -> dict[str, Source]:
@@ -167,35 +169,35 @@ def _as_source(name: str, source: Any) -> Source:
     return Source(StreamData(source, split=True, bare=True), Pipeline())
 
 
-def _with_facts(sources: dict[str, Source], blueprint: Blueprint) -> Blueprint:
+def _with_info(sources: dict[str, Source], plan: MixPlan) -> MixPlan:
     shards = {name: data.shards for name, (data, *_) in sources.items() if isinstance(data, ShardData)}
-    if blueprint.default_pad and blueprint.pad and not can_count(shards):
-        blueprint = replace(blueprint, pad=False)
-    (counted, believed, _), recipe = _lengths(sources, shards, blueprint), blueprint.recipe
-    for name, share in zip(recipe.names, recipe.shares[-1], strict=True):
-        if not (blueprint.pad or share) and recipe.largest_share(name):
+    if plan.default_pad and plan.pad and not can_count(shards):
+        plan = replace(plan, pad=False)
+    (counted, believed, _), weight_schedule = _lengths(sources, shards, plan), plan.weight_schedule
+    for name, share in zip(weight_schedule.names, weight_schedule.shares[-1], strict=True):
+        if not (plan.pad or share) and weight_schedule.largest_share(name):
             raise ConfigError(
                 f'until="once" cannot serve all of {name!r}: its count falls to 0 for good. Keep it above.'
             )
 
-    def facts_of(name: str) -> Facts:
+    def info_of(name: str) -> SourceInfo:
         with placed(name):
-            facts = sources[name].facts(name in counted)
-        facts = replace(facts, samples=believed.get(name, facts.samples))
-        if name in counted and not facts.samples:
+            info = sources[name].info(name in counted)
+        info = replace(info, samples=believed.get(name, info.samples))
+        if name in counted and not info.samples:
             raise SampleError(
                 f"{name}: there is no sound sample in {sources[name].data}. "
                 "`streammix check` tells what the shards hold."
             )
-        return facts if blueprint.pad else replace(facts, computable=False)  # the step does not tell where it ended
+        return info if plan.pad else replace(info, computable=False)  # the step does not tell where it ended
 
-    concurrently(facts_of, [name for name in sources if name not in counted], 8)  # the probes are kept
-    return replace(blueprint, sources={name: facts_of(name) for name in sources})
+    concurrently(info_of, [name for name in sources if name not in counted], 8)  # the probes are kept
+    return replace(plan, sources={name: info_of(name) for name in sources})
 
 
-def _lengths(sources: dict[str, Source], shards: dict[str, ShardSet], blueprint: Blueprint) -> Lengths:
-    needs_length = blueprint.pad and not blueprint.steps_per_epoch
-    remedy = "pad=False" if blueprint.until == "once" else "steps_per_epoch="
+def _lengths(sources: dict[str, Source], shards: dict[str, ShardSet], plan: MixPlan) -> Lengths:
+    needs_length = plan.pad and not plan.steps_per_epoch
+    remedy = "pad=False" if plan.until == "once" else "steps_per_epoch="
     if needs_length:
         for name, (data, pipeline, _) in sources.items():
             if (
@@ -207,7 +209,7 @@ def _lengths(sources: dict[str, Source], shards: dict[str, ShardSet], blueprint:
                     f"The epoch's length cannot be derived from {name!r}, since streams, flat_map, packed rows and "
                     f"index=False have no count. Pass {remedy}."
                 )
-    lengths = lengths_of(shards, needs_length, believes=blueprint.until != "once")
+    lengths = lengths_of(shards, needs_length, believes=plan.until != "once")
     if lengths.refused:
         raise ConfigError(
             f"The epoch's length needs the number of samples, and counting them would scan {lengths.refused / 1e9:,.0f}"

@@ -10,8 +10,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streammix import Loader, Mix, Shards
 from streammix.errors import ConfigError, SampleError
-from streammix.run.run import Parcel
-from streammix.run.workers import Delivery
+from streammix.runtime.run import BatchMessage
+from streammix.runtime.workers import Delivery
 from tests.support.runs import keys_of, take
 from tests.support.shards import write_source
 
@@ -164,5 +164,5 @@ def test_an_epoch_that_met_an_error_goes_on_where_it_stood(shards):
 
 def test_torchs_pinning_reaches_the_tensors_of_a_batch(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)  # the real one needs a GPU
-    delivery = pin_memory(Delivery(Parcel({"x": torch.ones(2), "key": ["a"]}, 0, 0, None, {})))
-    assert (delivery.parcel.batch["x"].tolist(), delivery.parcel.batch["key"]) == ([-1, -1], ["a"])
+    delivery = pin_memory(Delivery(BatchMessage({"x": torch.ones(2), "key": ["a"]}, 0, 0, None, {})))
+    assert (delivery.message.batch["x"].tolist(), delivery.message.batch["key"]) == ([-1, -1], ["a"])

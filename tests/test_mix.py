@@ -189,7 +189,7 @@ def test_a_pass_fetches_each_byte_about_once(tmp_path, index, ratio, lanes):
     with Bucket(tmp_path) as bucket:
         ranks = [Shards(bucket.url + "/{000..003}.tar", index=index, rank=r, world_size=lanes) for r in range(lanes)]
         for source in ranks:
-            source_of(source).facts(index)
+            source_of(source).info(index)
         bucket.reset()
         assert sum(1 for source in ranks for _ in source) == 1200
         assert bucket.bytes_sent <= ratio * size

@@ -4,7 +4,7 @@ text     Rows a second of a shuffled 84 + 42 mix of two sources, with no workers
          The peer is `interleave_datasets` over streaming datasets, with a shuffle buffer of 1,000.
 parquet  The bytes fetched for a column that is a tenth of its files, the memory for a row group of 1 GB, and the
          requests before the first batch of 10,000 files.
-join     Images from the slow bucket with and without captions from twin files, and the twins' bytes in a pass.
+join     Images from the slow bucket with and without captions from sidecar files, and the sidecars' bytes in a pass.
 
 The bucket adds 40 ms to a request and caps a connection at 50 MB/s. It needs: pip install datasets
 """
@@ -187,24 +187,26 @@ def joined_corpus(data: Path) -> Path:
     """Each image has a caption in Parquet, in another order."""
     folder = linked(data, "images", "joined", {"a": JOINED_SHARDS})
 
-    def make(twins: Path) -> None:
+    def make(sidecars: Path) -> None:
         import tarfile
 
         rng, captions = random.Random(0), texts()
         for shard in sorted(folder.glob("a/*.tar")):
             with tarfile.open(shard) as tar:
                 keys = sorted({name.partition(".")[0] for name in tar.getnames()}, key=lambda _: rng.random())
-            write(twins / f"{shard.stem}.parquet", [{"key": key, "caption": next(captions).decode()} for key in keys])
+            write(
+                sidecars / f"{shard.stem}.parquet", [{"key": key, "caption": next(captions).decode()} for key in keys]
+            )
 
-    made_once(folder / "twins", make)
+    made_once(folder / "sidecars", make)
     return folder
 
 
-def joined_source(folder: str, base: str | None, twins_base: str | None):
+def joined_source(folder: str, base: str | None, sidecars_base: str | None):
     from streammix import Shards
 
     source = Shards(files_in(folder, "a", base))
-    return source.join(Shards(files_in(folder, "twins", twins_base)), on="key") if twins_base else source
+    return source.join(Shards(files_in(folder, "sidecars", sidecars_base)), on="key") if sidecars_base else source
 
 
 def join_rate(folder: str, joined: bool, seconds: float) -> dict:
@@ -218,12 +220,12 @@ def join_rate(folder: str, joined: bool, seconds: float) -> dict:
             return result | {"samples/request": loader.stats()["0/samples"] / bucket.requests}
 
 
-def twin_bytes(folder: str, buffer: int) -> dict:
-    size = sum(map(os.path.getsize, files_in(folder, "twins", None)))
+def sidecar_bytes(folder: str, buffer: int) -> dict:
+    size = sum(map(os.path.getsize, files_in(folder, "sidecars", None)))
     with Bucket(folder) as bucket:
         served = one_pass(joined_source(folder, None, bucket.url), buffer=f"{buffer}MB")
         assert served == JOINED_SHARDS * SAMPLES_PER_SHARD["images"]
-        return {"the twins' MB": size / 1e6, "fetched / their bytes": bucket.bytes_sent / size}
+        return {"the sidecars' MB": size / 1e6, "fetched / their bytes": bucket.bytes_sent / size}
 
 
 def join(args) -> dict:
@@ -232,7 +234,7 @@ def join(args) -> dict:
     plain, joined = alternate(["joined"], runs, args.repeats)
     return {
         "Images from the slow bucket": [plain, joined | {"ratio": joined[RATE] / plain[RATE]}],
-        "A pass over 200 joined shards": alternate(["buffer, MB"], {(32,): partial(job, twin_bytes, buffer=32)}, 1),
+        "A pass over 200 joined shards": alternate(["buffer, MB"], {(32,): partial(job, sidecar_bytes, buffer=32)}, 1),
     }
 
 

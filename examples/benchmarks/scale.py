@@ -42,7 +42,7 @@ CASES = {
 def publish_index(folder: str) -> None:
     from msgspec.structs import replace
 
-    from streammix.catalog.counting import BESIDE_SHARDS
+    from streammix.catalog.index_builder import BESIDE_SHARDS
     from streammix.catalog.tables import IndexFolder, scan
     from streammix.formats.tar.format import Tar
     from streammix.storage.store import Access, Store

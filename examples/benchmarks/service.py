@@ -81,9 +81,17 @@ def make_mix(name: str, data: str, buffer: float = BUFFER) -> Mix:
 @contextmanager
 def server(name: str, data: Path, workers: int = 1, buffer: float = BUFFER) -> Iterator[tuple[int, str]]:
     with tempfile.TemporaryDirectory() as folder:
-        recipe = Path(folder, "recipe.py")
-        recipe.write_text(f"from {__spec__.name} import make_mix\nmix = make_mix{name, str(data), buffer!r}")
-        command = [sys.executable, "-m", "streammix", "serve", f"{recipe}:mix", "--port=0", f"--workers={workers}"]
+        weight_schedule = Path(folder, "recipe.py")
+        weight_schedule.write_text(f"from {__spec__.name} import make_mix\nmix = make_mix{name, str(data), buffer!r}")
+        command = [
+            sys.executable,
+            "-m",
+            "streammix",
+            "serve",
+            f"{weight_schedule}:mix",
+            "--port=0",
+            f"--workers={workers}",
+        ]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 if not (url := process.stdout.readline().strip()):

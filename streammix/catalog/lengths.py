@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streammix.catalog.shardset import ShardSet
-from streammix.plan.layout import LARGEST_SCAN, counted_sources
+from streammix.order.layout import LARGEST_SCAN, counted_sources
 from streammix.storage.store import Store
 
 
@@ -54,7 +54,7 @@ def _unasked_scans(shards: Mapping[str, ShardSet]) -> dict[str, _Scan]:
     for name, one in shards.items():
         if not one.index_option:
             with Store(one.access) as store:
-                census = one.census(store)
-            anywhere = 0 if census.is_published else sum(map(one.format.bytes_to_count, one.files))
-            scans[name] = _Scan(anywhere, census.bytes_to_scan)
+                index_builder = one.index_builder(store)
+            anywhere = 0 if index_builder.is_published else sum(map(one.format.bytes_to_count, one.files))
+            scans[name] = _Scan(anywhere, index_builder.bytes_to_scan)
     return scans

@@ -15,7 +15,7 @@ from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError
 from streammix.formats.bytewise import SCAN_CHUNK
 from streammix.formats.expanding import Expanded, decompressor_bytes
-from streammix.formats.protocol import Bench, Sample
+from streammix.formats.protocol import ReadContext, Sample
 from streammix.storage.arena import Room
 from streammix.storage.cache import CHUNK
 from streammix.storage.files import File, is_local, printable
@@ -74,9 +74,9 @@ class Lookup:
         if not (numbers := sorted(set(positions))):
             return {}
         store, pages = self._own()
-        bench = Bench(store, turn=threading.Lock(), each=self._each)
-        located = locate(self.index, bench, pages, np.array(numbers))
-        return dict(zip(numbers, fetch(self.index, bench, {}, located, np.arange(len(numbers))), strict=True))
+        read_context = ReadContext(store, turn=threading.Lock(), each=self._each)
+        located = locate(self.index, read_context, pages, np.array(numbers))
+        return dict(zip(numbers, fetch(self.index, read_context, {}, located, np.arange(len(numbers))), strict=True))
 
     def candidates(self, key: str) -> list[int]:
         """The positions whose key has this key's hash. The first call reads every key, and keeps 16 bytes for each."""

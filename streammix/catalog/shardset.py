@@ -12,12 +12,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from streammix.catalog.beside import count_beside
-from streammix.catalog.counting import Census
 from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
+from streammix.catalog.index_builder import IndexBuilder
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
-from streammix.plan.layout import BLOCK_STEP, Facts
+from streammix.order.layout import BLOCK_STEP, SourceInfo
 from streammix.storage.files import File, printable, redact
 from streammix.storage.listing import Urls, relative_names
 from streammix.storage.options import check_storage_options
@@ -86,13 +86,13 @@ class ShardSet:
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
 
-    def as_twins(self, columns: tuple[str, ...] | None) -> Self:
+    def as_sidecars(self, columns: tuple[str, ...] | None) -> Self:
         """The same files of rows, read with these columns. A `__key__` is then one that they hold."""
-        twins = copy.copy(self)
+        sidecars = copy.copy(self)
         format = type(self.format)(self.format.folder, columns, "__place__", self.format.partitions)
-        vars(twins).update(format=format, _probe=None)
-        twins.probe()
-        return twins
+        vars(sidecars).update(format=format, _probe=None)
+        sidecars.probe()
+        return sidecars
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -119,7 +119,7 @@ class ShardSet:
             can_skip = self.probe().sound or self.files != self._probed if not counted else self.index().samples
             raise refusal(problems[0]) if can_skip else ShardError(f"{problems[0]}.")
 
-    def facts(self, counted: bool, *, skips: bool, shuffle: bool) -> Facts:
+    def info(self, counted: bool, *, skips: bool, shuffle: bool) -> SourceInfo:
         """What planning needs."""
         if not skips:
             self.refuse_damage(counted)
@@ -132,8 +132,8 @@ class ShardSet:
             whole = any(map(index.is_whole, range(len(self.files))))
             more = {"sections": len(index.sections) - 1}
         else:  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
-            return self.facts(False, skips=skips, shuffle=shuffle)
-        facts = Facts(
+            return self.info(False, skips=skips, shuffle=shuffle)
+        info = SourceInfo(
             kind="counted" if counted else "uncounted",
             fingerprint=f"{len(self.files):,} shard(s) of {self.size:,} bytes, names and sizes {self.digest}, "
             f"contents {content}, shuffle={shuffle}",
@@ -144,8 +144,8 @@ class ShardSet:
             whole=whole,
         )
         if not self.format.has_rows:
-            return facts
-        return replace(facts, fingerprint=f"{facts.fingerprint}, columns={self.format.columns}", **more)
+            return info
+        return replace(info, fingerprint=f"{info.fingerprint}, columns={self.format.columns}", **more)
 
     @property
     def _probed(self) -> list[File]:
@@ -162,17 +162,17 @@ class ShardSet:
             self._open_bytes = max(concurrently(partial(self.format.open_bytes, store), self._probed))
         return self._open_bytes
 
-    def census(self, store: Store) -> Census:
-        return Census(store, self.files, self.location, self.format)
+    def index_builder(self, store: Store) -> IndexBuilder:
+        return IndexBuilder(store, self.files, self.location, self.format)
 
     def index(self, publish: bool = True) -> Index:
         """With `publish`, an index that is missing from the place that `index=` names is built there."""
         if self._index is None:
             with Store(self.access) as store:
-                census = self.census(store)
-                if publish and self.location is not None and not census.is_published:
-                    census.publish()
-                self._index = census.index()
+                index_builder = self.index_builder(store)
+                if publish and self.location is not None and not index_builder.is_published:
+                    index_builder.publish()
+                self._index = index_builder.index()
         return self._index
 
     def count_beside(self) -> int | None:
@@ -182,7 +182,7 @@ class ShardSet:
     def count(self) -> int:
         """From an index, else from the counts beside the shards, else by a scan."""
         with Store(self.access) as store:
-            known = self._index or not self.census(store).missing
+            known = self._index or not self.index_builder(store).missing
         return (not known and self.count_beside()) or self.index().samples
 
     def named_in(self, problem: str) -> str | None:

@@ -52,11 +52,11 @@ def _publish(source: dict[str, Any], rank: int, world_size: int) -> Report:
                 f"An index cannot be written to {redact(folder)}. Name a folder on a disk or in a bucket with --to, "
                 "and give the same to Shards as index=."
             )
-        census = shards.census(store)
-        scanned, complete = census.publish(rank, world_size)
-    entries = [entry for entry in census.entries if entry] if complete else []
+        index_builder = shards.index_builder(store)
+        scanned, complete = index_builder.publish(rank, world_size)
+    entries = [entry for entry in index_builder.entries if entry] if complete else []
     return {
-        "index": redact(census.published.url),
+        "index": redact(index_builder.published.url),
         "shards": len(shards.files),
         "scanned": scanned,
         "complete": complete,
@@ -66,7 +66,7 @@ def _publish(source: dict[str, Any], rank: int, world_size: int) -> Report:
 
 
 def _show(report: Report) -> None:
-    from streammix.catalog.counting import BESIDE_SHARDS
+    from streammix.catalog.index_builder import BESIDE_SHARDS
 
     who = f"Rank {report['rank']} scanned" if report["world_size"] > 1 else "Scanned"
     for name, source in report["sources"].items():

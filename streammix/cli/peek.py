@@ -12,7 +12,7 @@ from streammix.cli.common.arguments import AsJson, MixWords, StorageOptions, sto
 from streammix.cli.common.output import Report, figure, finish, listing, many, say, size, table
 
 if TYPE_CHECKING:
-    from streammix.run.figures import Origin
+    from streammix.runtime.stats import Origin
 
 _KEYS_SHOWN = 3
 _LONGEST_PREVIEW = 60

@@ -35,11 +35,11 @@ def serve(
     served = python_mix(mix, options)
     served = open_mix(mix, storage_options=options) if served is None else served
 
-    from streammix.mix import supply_of
+    from streammix.mix import lane_factory_of
     from streammix.service.server import Caps, Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    server = Server(supply_of(served), Caps(max_lanes, max_streams, memory), token, workers, tag)
+    server = Server(lane_factory_of(served), Caps(max_lanes, max_streams, memory), token, workers, tag)
 
     def announce(url: str) -> None:
         if token_file:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from streammix.formats.expanding import Expanded, decompressor_bytes
-from streammix.formats.protocol import Advance, Bench, Bounds, Contents, Found, Note, Opened, ShardFormat
-from streammix.plan.layout import MOST_EXPANSION
+from streammix.formats.protocol import Advance, Bounds, Contents, Found, Note, Opened, ReadContext, ShardFormat
+from streammix.order.layout import MOST_EXPANSION
 from streammix.storage.arena import Room
 from streammix.storage.files import File
 from streammix.storage.store import Store
@@ -52,14 +52,16 @@ class ByteFormat(ShardFormat):
         table = np.array(bounds, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
         return Contents(len(keys), table, source.position, source.compressed, problems)
 
-    def open(self, bench: Bench, file: File) -> Opened:
-        return _Opened(self, bench, file)
+    def open(self, read_context: ReadContext, file: File) -> Opened:
+        return _Opened(self, read_context, file)
 
 
 class _Opened:
-    def __init__(self, format: ByteFormat, bench: Bench, file: File) -> None:
-        self._format, self._store, self._turn, self._file = format, bench.store, bench.turn, file
-        self._source = Expanded(bench.store, file, bench.chunk, grain=format.grain) if bench.chunk else None
+    def __init__(self, format: ByteFormat, read_context: ReadContext, file: File) -> None:
+        self._format, self._store, self._turn, self._file = format, read_context.store, read_context.turn, file
+        self._source = (
+            Expanded(read_context.store, file, read_context.chunk, grain=format.grain) if read_context.chunk else None
+        )
 
     def read(self, bounds: Bounds, room: Room | None) -> Found:
         start, stop = int(bounds[0, 0]), int(bounds[-1, 1])

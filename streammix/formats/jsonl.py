@@ -14,7 +14,7 @@ from streammix.formats.bytewise import ByteFormat
 from streammix.formats.expanding import Damage, Expanded, decompressor_bytes
 from streammix.formats.impostors import impostor
 from streammix.formats.json_limits import MOST_BYTES_PER_CHARACTER, MOST_DEPTH, is_too_deep, takes_more_than
-from streammix.formats.protocol import Bench, Block, Found, Part, Probe, Problem, Sample, digest_of
+from streammix.formats.protocol import Block, Found, Part, Probe, Problem, ReadContext, Sample, digest_of
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
 from streammix.settings import Limits
 from streammix.storage.files import File, printable
@@ -83,8 +83,8 @@ class JsonLines(ByteFormat):
         if damage:
             yield Found([Problem(f"{printable(file.shown)} {damage.what}. {damage.remedy}")], [start], [start + 1])
 
-    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
-        return list(bench.each(lambda block: [self._block(bench, block)], blocks))
+    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
+        return list(read_context.each(lambda block: [self._block(read_context, block)], blocks))
 
     def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
         return self._lines(store, file, bytes(data), start)
@@ -100,9 +100,9 @@ class JsonLines(ByteFormat):
             self._differences[file] = text if these - usual and usual - these else ""
         return self._differences[file]
 
-    def _block(self, bench: Bench, block: Block) -> Found:
-        (file, start, stop), store = block, bench.store
-        low, step = max(0, start - 1), bench.typical + min(16 << 10, (stop - start) // 200)
+    def _block(self, read_context: ReadContext, block: Block) -> Found:
+        (file, start, stop), store = block, read_context.store
+        low, step = max(0, start - 1), read_context.typical + min(16 << 10, (stop - start) // 200)
         parts = [data := store.read(file, low, stop + step)]
         first = data.find(b"\n", 0, stop - 1 - low) + 1 if start else 0
         if start and not first:
@@ -115,7 +115,7 @@ class JsonLines(ByteFormat):
             parts.append(data := store.read(file, position, position + step))
             position, end = position + len(data), data.find(b"\n") + 1
         parts[-1] = data[: end or None]
-        with bench.turn:
+        with read_context.turn:
             return self._lines(store, file, b"".join(parts)[first:], low + first)
 
     def _lines(self, store: Store, file: File, data: bytes, start: int) -> Found:

@@ -84,7 +84,7 @@ class Block(NamedTuple):
     stop: int
 
 
-class Bench(NamedTuple):
+class ReadContext(NamedTuple):
     """What a format reads with."""
 
     store: Store
@@ -153,14 +153,14 @@ class ShardFormat(ABC):
         """Like `read`, with every check that the format has."""
 
     @abstractmethod
-    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
+    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
         """What belongs to each block. Every entry of a shard belongs to just one of the blocks that it is cut into."""
 
     @abstractmethod
     def count(self, store: Store, file: File, advance: Advance) -> Contents: ...
 
     @abstractmethod
-    def open(self, bench: Bench, file: File) -> Opened: ...
+    def open(self, read_context: ReadContext, file: File) -> Opened: ...
 
     def bytes_to_count(self, file: File) -> int:
         return file.size
@@ -169,7 +169,7 @@ class ShardFormat(ABC):
         """Of the shard's bytes, those that are fetched for its columns."""
         return 1
 
-    def samples_before(self, bench: Bench, file: File, share: Fraction) -> Fraction | None:
+    def samples_before(self, read_context: ReadContext, file: File, share: Fraction) -> Fraction | None:
         """How many samples hold this share of the shard's data. None where its index tells."""
         return None
 

@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, IterableDataset, Sampler
 
 from streammix.errors import ConfigError
 from streammix.mapstyle.passes import SamplerPasses
-from streammix.plan.recipe import Recipe
+from streammix.mixing.weights import WeightSchedule
 from streammix.settings import whole_number
 
 LONGEST = 2**60
@@ -34,19 +34,19 @@ class Entries:
             for one in self.sources
         ]
 
-    def epoch_length(self, recipe: Recipe, until: str, world_size: int) -> int:
+    def epoch_length(self, weight_schedule: WeightSchedule, until: str, world_size: int) -> int:
         samples, known = {}, False
-        for which, (name, size) in enumerate(zip(recipe.names, self._sizes(), strict=True)):
-            if size == 0 and recipe.largest_share(name):
+        for which, (name, size) in enumerate(zip(weight_schedule.names, self._sizes(), strict=True)):
+            if size == 0 and weight_schedule.largest_share(name):
                 raise ConfigError(f"Source {which} is empty, so its count cannot be filled. Give it the count 0.")
             if size is None:
                 samples[name] = 0 if until == "longest" else LONGEST
             else:
                 samples[name] = size * (world_size if which in self.samplers else 1)
-                known = known or bool(recipe.shares[0][which])
+                known = known or bool(weight_schedule.shares[0][which])
         if not known:
             raise ConfigError("An epoch's length needs a source with a len() and a count above 0, but there is none.")
-        return recipe.epoch_length(samples, world_size, until)
+        return weight_schedule.epoch_length(samples, world_size, until)
 
     @property
     def split_themselves(self) -> bool:

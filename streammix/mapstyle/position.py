@@ -4,7 +4,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from streammix.plan.layout import Count, Positive
+from streammix.order.layout import Count, Positive
 
 FORMAT = 2  # the newest that is read. Only a state with a `base` needs it.
 

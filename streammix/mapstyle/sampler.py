@@ -11,16 +11,16 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import Sampler
 
+from streammix.checkpoint.state import seal, unseal
 from streammix.errors import ConfigError, StateError
 from streammix.internals.callers import STATEFUL_DATALOADER, is_called_from
 from streammix.mapstyle.entries import LONGEST, Entries
 from streammix.mapstyle.passes import SamplerPasses, shuffled_indices
 from streammix.mapstyle.position import FORMAT, Base, Position, SamplerState, Setup
-from streammix.plan.order import derive
-from streammix.plan.quota import Quota
-from streammix.plan.recipe import Amounts, Recipe, Schedule
-from streammix.plan.state import seal, unseal
-from streammix.run.ranks import Ranks
+from streammix.mixing.quota import Quota
+from streammix.mixing.weights import Amounts, Schedule, WeightSchedule
+from streammix.order.permutations import derive
+from streammix.runtime.ranks import Ranks
 from streammix.settings import whole_number
 
 Batch = list[tuple[int, Any]]
@@ -85,7 +85,7 @@ class FixedCountSampler(Sampler[Batch]):
         if until not in ("longest", "shortest"):
             raise ConfigError(f'until must be "longest" or "shortest", but is {until!r}. A Mix also takes "once".')
         self._entries = Entries(samplers, FixedCountSampler)
-        self._recipe = Recipe.of([str(which) for which in range(len(samplers))], counts)
+        self._weight_schedule = WeightSchedule.of([str(which) for which in range(len(samplers))], counts)
         self._until = until
         self._seed = whole_number("seed", seed, 0)
         self._ranks = Ranks(rank, world_size)
@@ -207,7 +207,7 @@ class FixedCountSampler(Sampler[Batch]):
         steps = range(done, done + length - start.step)
 
         def indices(which: int, source: int | SamplerPasses) -> Iterator[list[Any]]:
-            name = self._recipe.names[which]
+            name = self._weight_schedule.names[which]
             if isinstance(source, int):
                 batches = range(steps.start * world_size + rank, steps.stop * world_size, world_size)
                 quota = self._quota(name, base, world_size)
@@ -220,19 +220,19 @@ class FixedCountSampler(Sampler[Batch]):
             yield [(which, index) for which, group in enumerate(groups) for index in group]
 
     def _quota(self, name: str, base: Base, world_size: int) -> Quota:
-        return Quota(self._recipe.spans(name, base.steps, 0, world_size), 1)
+        return Quota(self._weight_schedule.spans(name, base.steps, 0, world_size), 1)
 
     def _state(self, position: Position, world_size: int) -> SamplerState:
         base, steps = position.since_base(length := self._length(world_size))
         return SamplerState(
             Setup(self._seed, world_size, self._entries.described(), length),
-            [self._quota(name, base, 1).total(max(0, steps)) for name in self._recipe.names],
+            [self._quota(name, base, 1).total(max(0, steps)) for name in self._weight_schedule.names],
             [self._ranks.current()[0], *(int(getattr(one, "rank", 0)) for one in self._entries.samplers.values())],
             position,
         )
 
     def _length(self, world_size: int) -> int:
-        return self._entries.epoch_length(self._recipe, self._until, world_size)
+        return self._entries.epoch_length(self._weight_schedule, self._until, world_size)
 
     def _world_size(self) -> int:
         self._entries.check_split(world_size := self._ranks.current()[1])

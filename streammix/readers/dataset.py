@@ -8,10 +8,10 @@ import numpy as np
 
 from streammix import randomness
 from streammix.errors import SampleError, StreamMixError
-from streammix.plan.deal import Window
-from streammix.plan.layout import Facts
-from streammix.plan.order import derive, permuted
-from streammix.readers.reader import Chunk, Data, Reader, Seat
+from streammix.order.assignment import Window
+from streammix.order.layout import SourceInfo
+from streammix.order.permutations import derive, permuted
+from streammix.readers.reader import Chunk, Data, LaneContext, Reader
 
 
 def read_items(dataset: Any, indices: list[Any]) -> list[Any]:
@@ -39,18 +39,18 @@ class DatasetData(Data):
     def __repr__(self) -> str:
         return f"a {type(self.dataset).__name__} of {len(self.dataset):,}" if self.draws else repr(self.dataset)
 
-    def facts(self, counted: bool, skips: bool) -> Facts:
+    def info(self, counted: bool, skips: bool) -> SourceInfo:
         if not (samples := len(self.dataset)):
             raise SampleError("The dataset is empty. Leave it out of the mix.")
-        return Facts("counted", f"a dataset of {samples:,} samples{self.contents}", samples=samples)
+        return SourceInfo("counted", f"a dataset of {samples:,} samples{self.contents}", samples=samples)
 
-    def open(self, seat: Seat, windows: Iterator[Window]) -> Reader:
-        return _DatasetReader(self, seat, windows)
+    def open(self, lane_context: LaneContext, windows: Iterator[Window]) -> Reader:
+        return _DatasetReader(self, lane_context, windows)
 
 
 class _DatasetReader(Reader):
-    def __init__(self, data: DatasetData, seat: Seat, windows: Iterator[Window]) -> None:
-        self._data, self._seat, self._windows = data, seat, windows
+    def __init__(self, data: DatasetData, lane_context: LaneContext, windows: Iterator[Window]) -> None:
+        self._data, self._lane_context, self._windows = data, lane_context, windows
         self._window: Window | None = None
         self._indices = np.zeros(0, np.int64)
 
@@ -58,9 +58,11 @@ class _DatasetReader(Reader):
         if self._window is None or not len(self._indices):
             if (window := next(self._windows, None)) is None:
                 return None
-            self._window, piece, seat = window, window.piece, self._seat
-            places = np.arange(piece.start, piece.stop)[piece.first : piece.last]
-            self._indices = permuted(places, seat.state.layout.units, derive(seat.seed, "pass", piece.pass_number))
+            self._window, work, lane_context = window, window.work, self._lane_context
+            places = np.arange(work.start, work.stop)[work.first : work.last]
+            self._indices = permuted(
+                places, lane_context.state.layout.units, derive(lane_context.seed, "pass", work.pass_number)
+            )
         indices, self._indices = self._indices[:most].tolist(), self._indices[most:]
         try:
             with nullcontext() if self._data.draws else randomness.aside():

@@ -10,7 +10,7 @@ import torch
 
 from streammix.errors import ConfigError
 from streammix.internals.iterables import is_split_by_node, is_webdataset_shuffle
-from streammix.plan.order import derive
+from streammix.order.permutations import derive
 
 
 def is_stateful(iterable: object) -> bool:

@@ -1,4 +1,4 @@
-"""Find the rows that twin files hold for a lane's samples."""
+"""Find the rows that sidecar files hold for a lane's samples."""
 
 import logging
 from collections import Counter, defaultdict
@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from streammix.catalog.shardset import ShardSet
-from streammix.catalog.twins import Twin, Twins, key_text
+from streammix.catalog.sidecars import Sidecar, Sidecars, key_text
 from streammix.formats.protocol import Sample
-from streammix.plan.order import Numbers
-from streammix.readers.crew import Crew
+from streammix.order.permutations import Numbers
+from streammix.readers.thread_pools import ThreadPools
 from streammix.storage.files import is_local
 from streammix.storage.store import Store
 
@@ -30,21 +30,29 @@ def slot(number: int) -> str:
 
 
 class Matcher:
-    """Keeps the twins of the shards that came last: those of two groups."""
+    """Keeps the sidecars of the shards that came last: those of two groups."""
 
-    def __init__(self, shards: ShardSet, shard_store: Store, twins: Twins, field: str, crew: Crew, group: int) -> None:
+    def __init__(
+        self,
+        shards: ShardSet,
+        shard_store: Store,
+        sidecars: Sidecars,
+        field: str,
+        thread_pools: ThreadPools,
+        group: int,
+    ) -> None:
         self._shard_store = shard_store
-        self.store = Store(twins.shards.access)
-        self._twins, self._field, self._group = twins, field, group
+        self.store = Store(sidecars.shards.access)
+        self._sidecars, self._field, self._group = sidecars, field, group
         self._numbers = shards.numbers
-        self._each = partial(crew.read_each, local=is_local(twins.shards.files[0].url))
-        self._kept: dict[int, Twin] = {}
-        self._related: set[int] = set()  # the shards that are known to share a key with their twins
+        self._each = partial(thread_pools.read_each, local=is_local(sidecars.shards.files[0].url))
+        self._kept: dict[int, Sidecar] = {}
+        self._related: set[int] = set()  # the shards that are known to share a key with their sidecars
         self._misses: Counter[int] = Counter()  # of each of the others, the samples so far
         self._has_logged_damage = False
 
     def match(self, samples: list[Sample], order: Numbers | None) -> list[str]:
-        """Give each sample its row, and return the problems of the twins that were read. `order` is the pass's."""
+        """Give each sample its row, and return the problems of the sidecars that were read. `order` is the pass's."""
         by_url = defaultdict(list)
         for sample in samples:
             by_url[sample["__url__"]].append(sample)
@@ -58,10 +66,10 @@ class Matcher:
                 self._match(by_shard[shard], shard)
             for shard in together:
                 self._check_related(shard)
-        if not self._twins.skips:
+        if not self._sidecars.skips:
             return problems
         if problems and not self._has_logged_damage:
-            log.warning("join: what is damaged in the twins is left out. The first: %s.", problems[0])
+            log.warning("join: what is damaged in the sidecars is left out. The first: %s.", problems[0])
             self._has_logged_damage = True
         return []
 
@@ -70,20 +78,20 @@ class Matcher:
         kept.update({shard: kept.pop(shard) for shard in shards if shard in kept})
         while len(kept) + len(new) > 2 * self._group:
             del kept[next(iter(kept))]
-        kept.update(zip(new, self._each(partial(self._twins.read, self.store), new), strict=True))
+        kept.update(zip(new, self._each(partial(self._sidecars.read, self.store), new), strict=True))
         return [problem for shard in new for problem in kept[shard].problems]
 
     def _match(self, samples: list[Sample], shard: int) -> None:
-        twin = self._kept[shard]
-        rows, column, misses = twin.rows, self._twins.own_key, 0
+        sidecar = self._kept[shard]
+        rows, column, misses = sidecar.rows, self._sidecars.own_key, 0
         for sample in samples:
             value = sample.get(column)
             key = value if type(value) is str else key_text(value)
             if key in rows:
                 sample[self._field] = rows[key]
             else:
-                twin.refuse_lost_zeros(value)
-                sample[self._field] = Lacking(f"has the key {key!r}, which is not in {twin.described}")
+                sidecar.refuse_lost_zeros(value)
+                sample[self._field] = Lacking(f"has the key {key!r}, which is not in {sidecar.described}")
                 misses += 1
         if misses < len(samples):
             self._related.add(shard)
@@ -91,15 +99,15 @@ class Matcher:
             self._misses[shard] += misses
 
     def _check_related(self, shard: int) -> None:
-        """A lane sees only some of a shard's samples, so the shard is searched before its twin is refused.
+        """A lane sees only some of a shard's samples, so the shard is searched before its sidecar is refused.
 
-        A twin may have rows for just a few. So once the keys of any pair have matched, the search waits until a match
+        A sidecar may have rows for just a few. So once the keys of any pair have matched, the search waits until a match
         was to be expected. It then reads about as much as the lane has read of that shard.
         """
-        twin = self._kept[shard]
-        if shard in self._related or not twin.rows:
+        sidecar = self._kept[shard]
+        if shard in self._related or not sidecar.rows:
             return
-        if self._related and self._misses[shard] * len(twin.rows) < self._twins.samples_in(shard):
+        if self._related and self._misses[shard] * len(sidecar.rows) < self._sidecars.samples_in(shard):
             return
-        self._twins.refuse_unrelated(self._shard_store, shard, twin)
+        self._sidecars.refuse_unrelated(self._shard_store, shard, sidecar)
         self._related.add(shard)

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from streammix.plan.deal import Window
-from streammix.plan.layout import Facts
-from streammix.plan.state import SourceState
-from streammix.readers.crew import Crew
+from streammix.checkpoint.state import SourceState
+from streammix.order.assignment import Window
+from streammix.order.layout import SourceInfo
+from streammix.readers.thread_pools import ThreadPools
 
 
-class Seat(NamedTuple):
+class LaneContext(NamedTuple):
     """One lane's place in one source."""
 
     name: str | None  # None outside a mix
     seed: int
     lane: int
     state: SourceState
-    crew: Crew
+    thread_pools: ThreadPools
 
 
 Part = tuple[Fraction, Fraction]  # from and to which share of a sample's outputs
@@ -60,7 +60,7 @@ class Data(ABC):
     folder = ""  # what may change in a sample's `__url__` when the data is moved
 
     @abstractmethod
-    def facts(self, counted: bool, skips: bool) -> Facts: ...
+    def info(self, counted: bool, skips: bool) -> SourceInfo: ...
 
     @abstractmethod
-    def open(self, seat: Seat, windows: Iterator[Window]) -> Reader: ...
+    def open(self, lane_context: LaneContext, windows: Iterator[Window]) -> Reader: ...

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from streammix.catalog.fetching import PAGE, Located, changes, runs
-from streammix.formats.protocol import Bench, Block, Found, Part
-from streammix.plan.deal import Piece
-from streammix.plan.layout import BLOCK_STEP, LARGEST_BLOCK
-from streammix.plan.order import Numbers, block_order
+from streammix.formats.protocol import Block, Found, Part, ReadContext
+from streammix.order.assignment import WorkRange
+from streammix.order.layout import BLOCK_STEP, LARGEST_BLOCK
+from streammix.order.permutations import Numbers, block_order
 from streammix.readers.counted import CountedReader
 from streammix.readers.reader import PART
-from streammix.readers.stock import Listed
+from streammix.readers.sample_buffer import Listed
 from streammix.readers.uncounted import Gathered, UncountedReader
 from streammix.readers.windows import WindowReader
 
@@ -23,18 +23,20 @@ _FIRST_LOOK = 64 << 10  # bytes before a block
 
 
 class _Sliced(WindowReader):
-    def _stretches(self, piece: Piece) -> list[tuple[int, int]]:
+    def _stretches(self, work: WorkRange) -> list[tuple[int, int]]:
         """The window's units, in stored order."""
-        layout, units = self._layout, np.arange(piece.start, piece.stop)
+        layout, units = self._layout, np.arange(work.start, work.stop)
         together = layout.slicing.together if layout.slicing else 1
-        if course := self._course(piece, self._shards.starts // BLOCK_STEP):
-            units = np.sort(course.stored(course.places(piece.start, piece.stop, together)))
+        if join_order := self._join_order(work, self._shards.starts // BLOCK_STEP):
+            units = np.sort(join_order.stored(join_order.places(work.start, work.stop, together)))
         elif self._shuffle:
-            units = np.sort(block_order(piece.start, piece.stop, layout.units, together, self._pass_seed(piece)))
+            units = np.sort(block_order(work.start, work.stop, layout.units, together, self._pass_seed(work)))
         return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(changes(units, 1))]
 
-    def _bench_for(self, piece: Piece, with_room: bool) -> Bench:
-        return super()._bench_for(piece, with_room=False)  # the samples are made at once, so that they can be marked
+    def _read_context_for(self, work: WorkRange, with_room: bool) -> ReadContext:
+        return super()._read_context_for(
+            work, with_room=False
+        )  # the samples are made at once, so that they can be marked
 
     def _before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
         """The share of a sample that is served before a border. `scale` turns the three into stored bytes."""
@@ -48,9 +50,9 @@ class _Sliced(WindowReader):
 
 
 class CountedSlices(_Sliced, CountedReader):
-    def _parts(self, piece: Piece) -> Iterator[tuple[Numbers, bool]]:
-        borders = [unit * BLOCK_STEP for stretch in self._stretches(piece) for unit in stretch]
-        places = list((map if self._local else self._bench.each)(self._place, borders))
+    def _parts(self, work: WorkRange) -> Iterator[tuple[Numbers, bool]]:
+        borders = [unit * BLOCK_STEP for stretch in self._stretches(work) for unit in stretch]
+        places = list((map if self._local else self._read_context.each)(self._place, borders))
         parts: list[list[tuple[Fraction, Fraction]]] = []
         for low, high in zip(places[::2], places[1::2], strict=True):
             if low < high and parts and math.ceil(parts[-1][-1][1]) <= low:
@@ -67,7 +69,7 @@ class CountedSlices(_Sliced, CountedReader):
             numbers = np.concatenate([np.arange(math.floor(low), math.ceil(high)) for low, high in part])
             # Shards that are read from their start stay open, so only a few are taken at a time.
             shards = self._index.firsts.searchsorted(numbers, "right") - 1
-            few = self._open_at_once(piece) if self._index.is_whole(int(shards[0])) else len(self._index.firsts)
+            few = self._open_at_once(work) if self._index.is_whole(int(shards[0])) else len(self._index.firsts)
             yield from ((numbers[low:high], False) for low, high in runs(changes((shards - shards[0]) // few)))
 
     def _place(self, border: int) -> Fraction:
@@ -77,7 +79,9 @@ class CountedSlices(_Sliced, CountedReader):
         if border == starts[shard] or not (samples := int(firsts[shard + 1] - firsts[shard])):
             return Fraction(int(firsts[shard]))
         share = Fraction(border - int(starts[shard]), int(starts[shard + 1] - starts[shard]))
-        if (before := self._index.format.samples_before(self._bench, self._index.files[shard], share)) is not None:
+        if (
+            before := self._index.format.samples_before(self._read_context, self._index.files[shard], share)
+        ) is not None:
             return int(firsts[shard]) + before
         bounds = partial(self._bounds, shard)
         scale = Fraction(int(starts[shard + 1] - starts[shard]), max(1, bounds(samples - 1)[1]))
@@ -89,9 +93,9 @@ class CountedSlices(_Sliced, CountedReader):
         start, end = self._pages(shard, number // PAGE)[number % PAGE].tolist()
         return start, end
 
-    def _samples(self, load: Located, chosen: Numbers, piece: Piece) -> Listed:
-        stock = super()._samples(load, chosen, piece)
-        samples = stock.take(len(stock))
+    def _samples(self, load: Located, chosen: Numbers, work: WorkRange) -> Listed:
+        sample_buffer = super()._samples(load, chosen, work)
+        samples = sample_buffer.take(len(sample_buffer))
         for sample, number in zip(samples, load.numbers[chosen].tolist(), strict=True):
             if number in self._cuts:
                 sample[PART] = self._cuts[number]
@@ -99,27 +103,27 @@ class CountedSlices(_Sliced, CountedReader):
 
 
 class UncountedSlices(_Sliced, UncountedReader):
-    def _unshuffled(self, piece: Piece, bench: Bench) -> Iterator[Gathered]:
-        outer = [block for stretch in self._stretches(piece) for block in self._blocks(*stretch)]
+    def _unshuffled(self, work: WorkRange, read_context: ReadContext) -> Iterator[Gathered]:
+        outer = [block for stretch in self._stretches(work) for block in self._blocks(*stretch)]
         inner = [
             [(shard, Block(file, at, min(stop, at + LARGEST_BLOCK))) for at in range(start, stop, LARGEST_BLOCK)]
             for shard, (file, start, stop) in outer
         ]
-        read = iter(self._read_each([block for blocks in inner for block in blocks], bench))
+        read = iter(self._read_each([block for blocks in inner for block in blocks], read_context))
         parts: list[Part] = []
         for (shard, block), blocks in zip(outer, inner, strict=True):
             own = [part for _ in blocks for part in next(read)]
-            parts += own if self._shards.wholes[shard] else self._cut(block, _founds(own), bench)
+            parts += own if self._shards.wholes[shard] else self._cut(block, _founds(own), read_context)
         del read, own
-        yield from self._loads_of(parts, piece)
+        yield from self._loads_of(parts, work)
 
-    def _cut(self, block: Block, founds: list[Found], bench: Bench) -> list[Found]:
+    def _cut(self, block: Block, founds: list[Found], read_context: ReadContext) -> list[Found]:
         """The block's own samples, after those of earlier blocks that reach into it, with their parts marked.
 
         A format may give a block samples that lie wholly past its end, as tars do, so several may reach into the next.
         """
         follows = not block.start or (founds and founds[0].starts[0] < block.start + self._tail)
-        earlier = [] if follows else self._reaching_in(block, bench)
+        earlier = [] if follows else self._reaching_in(block, read_context)
         for number, found in enumerate(founds := earlier + founds):
             for place in reversed(range(len(found.entries))):
                 start, end = found.starts[place], found.ends[place]
@@ -132,13 +136,13 @@ class UncountedSlices(_Sliced, UncountedReader):
                     del found.entries[place], found.starts[place], found.ends[place]
         return founds
 
-    def _reaching_in(self, block: Block, bench: Bench) -> list[Found]:
+    def _reaching_in(self, block: Block, read_context: ReadContext) -> list[Found]:
         """One sample in each."""
         reaching: list[Found] = []
         stop, reach = block.start, _FIRST_LOOK
         while stop:
             earlier = Block(block.file, max(0, stop - reach), stop)
-            for found in reversed(_founds(self._shards.format.read_blocks(bench, [earlier])[0])):
+            for found in reversed(_founds(self._shards.format.read_blocks(read_context, [earlier])[0])):
                 for entry, start, end in zip(found.entries[::-1], found.starts[::-1], found.ends[::-1], strict=True):
                     if self._before(block.start, start, end) == 1:
                         return reaching

@@ -15,12 +15,12 @@ from streammix import randomness
 from streammix.errors import SampleError, StreamMixError
 from streammix.internals.iterables import has_shuffle_buffer
 from streammix.internals.pytorch import as_worker
-from streammix.plan.deal import Cursor, Place, Window
-from streammix.plan.layout import Facts
-from streammix.plan.order import derive
+from streammix.order.assignment import Cursor, Place, Window
+from streammix.order.layout import SourceInfo
+from streammix.order.permutations import derive
 from streammix.readers.dataset import own_copy
 from streammix.readers.foreign import identity, is_stateful, restarted
-from streammix.readers.reader import Chunk, Data, Reader, Seat
+from streammix.readers.reader import Chunk, Data, LaneContext, Reader
 from streammix.storage.faults import describe
 
 _END = object()
@@ -40,16 +40,16 @@ class StreamData(Data):
     def __setstate__(self, pickled: bytes) -> None:
         vars(self).update(cloudpickle.loads(pickled))
 
-    def facts(self, counted: bool, skips: bool) -> Facts:
-        return Facts("stream" if self.split else "private", f"a stream with split={self.split}", bare=self._bare)
+    def info(self, counted: bool, skips: bool) -> SourceInfo:
+        return SourceInfo("stream" if self.split else "private", f"a stream with split={self.split}", bare=self._bare)
 
-    def open(self, seat: Seat, windows: Iterator[Window]) -> Reader:
-        return _StreamReader(self, seat, windows)
+    def open(self, lane_context: LaneContext, windows: Iterator[Window]) -> Reader:
+        return _StreamReader(self, lane_context, windows)
 
 
 class _StreamReader(Reader):
-    def __init__(self, data: StreamData, seat: Seat, windows: Iterator[Window]) -> None:
-        self._origin, self._split, self._seat, self._windows = data.origin, data.split, seat, windows
+    def __init__(self, data: StreamData, lane_context: LaneContext, windows: Iterator[Window]) -> None:
+        self._origin, self._split, self._lane_context, self._windows = data.origin, data.split, lane_context, windows
         self._window: Window | None = None
         self._iterable: Any = None
         self._items: Iterator[Any] | None = None
@@ -67,11 +67,11 @@ class _StreamReader(Reader):
                 return None
             self._begin(window)
             return Chunk(window, [], [])
-        piece, samples, tags = self._window.piece, list[Any](), list[int]()
+        work, samples, tags = self._window.work, list[Any](), list[int]()
         with self._running():
             while len(samples) < most:
-                number = piece.first + self._read * piece.step
-                ended = piece.last is not None and number >= piece.last
+                number = work.first + self._read * work.step
+                ended = work.last is not None and number >= work.last
                 item = _END if ended else next(islice(self._items, number - self._taken, None), _END)
                 if item is _END:
                     if not (number or ended):
@@ -98,33 +98,33 @@ class _StreamReader(Reader):
 
     def _empty(self) -> SampleError:
         fix = "It must start afresh each time that it is iterated or called."
-        if not self._split and self._seat.state.deal.lanes > 1:
+        if not self._split and self._lane_context.state.assignment.lanes > 1:
             fix = "With split=False every worker needs a share of its own. Use fewer workers, or split=True."
-        return SampleError(f"the stream gave lane {self._seat.lane} no item in pass {self._pass_number}. {fix}")
+        return SampleError(f"the stream gave lane {self._lane_context.lane} no item in pass {self._pass_number}. {fix}")
 
     def _begin(self, window: Window) -> None:
-        seat, first, self._pass_number = self._seat, self._iterable is None, window.piece.pass_number
+        lane_context, first, self._pass_number = self._lane_context, self._iterable is None, window.work.pass_number
         # Lanes that deal out one stream must see it shuffle alike; lanes of one that splits itself must not.
-        self._seed = derive(seat.seed, "stream", self._pass_number, "" if self._split else seat.lane)
+        self._seed = derive(lane_context.seed, "stream", self._pass_number, "" if self._split else lane_context.lane)
         self._window, self._read, self._taken = window, 0, 0
-        shared = self._split and seat.state.deal.lanes > 1
-        start = seat.state.cursors.get(seat.lane, Cursor())
+        shared = self._split and lane_context.state.assignment.lanes > 1
+        start = lane_context.state.cursors.get(lane_context.lane, Cursor())
         saved = start.saved if window.place == start.place else None
         if saved is not None and not self._state_is_exact():
             saved = None
             warnings.warn(
-                f"{seat.name}: the stream's state_dict does not go on where it stood (a shuffle buffer is often left "
-                f"out of it), so its first {window.piece.first:,} items are replayed instead.",
+                f"{lane_context.name}: the stream's state_dict does not go on where it stood (a shuffle buffer is often left "
+                f"out of it), so its first {window.work.first:,} items are replayed instead.",
                 stacklevel=2,
             )
-        if first and (shared or (window.piece.first and saved is None)) and not self._repeats():
+        if first and (shared or (window.work.first and saved is None)) and not self._repeats():
             if shared:
                 raise SampleError(
                     "it gives another order each time it starts, so split=True would repeat some items and miss "
                     "others. Seed its shuffling, or let it split itself and pass split=False."
                 )
             warnings.warn(
-                f"{seat.name}: the stream gives another order each time it starts, so the resumed pass repeats some "
+                f"{lane_context.name}: the stream gives another order each time it starts, so the resumed pass repeats some "
                 "items and misses others. Seed its shuffling.",
                 stacklevel=2,
             )
@@ -134,7 +134,7 @@ class _StreamReader(Reader):
         self._states.append(((window.place, 0), saved))
 
     def _restarted(self, state: Any = None) -> Any:
-        seed = derive(self._seat.seed, "pipeline", self._pass_number)
+        seed = derive(self._lane_context.seed, "pipeline", self._pass_number)
         iterable = restarted(self._origin, self._pass_number, seed, self._split)
         if state is not None:
             iterable.load_state_dict(copy.deepcopy(state))
@@ -161,7 +161,7 @@ class _StreamReader(Reader):
     @contextmanager
     def _running(self, afresh: bool = False) -> Iterator[None]:
         """The stream has generators of its own. If we deal it out, it must not see workers to split itself among."""
-        place = None if self._split else (self._seat.lane, self._seat.state.deal.lanes)
+        place = None if self._split else (self._lane_context.lane, self._lane_context.state.assignment.lanes)
         with randomness.borrowed(), as_worker(place, self._seed):
             if afresh:
                 randomness.reseed(self._seed)

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from streammix.batching.counts import BatchCounts
+from streammix.checkpoint.packed import unpack_bits
+from streammix.checkpoint.resume import can_replay
+from streammix.checkpoint.state import SourceState, State, check_state, ranges_of
 from streammix.errors import ConfigError, StateError
-from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.deal import Cursor
-from streammix.plan.layout import BLOCK_STEP, Layout, layout_for, window_for
-from streammix.plan.packed import unpack_bits
-from streammix.plan.portions import Portions
-from streammix.plan.quota import ONE, Quota, spans_from
-from streammix.plan.recipe import Recipe
-from streammix.plan.resuming import can_replay
-from streammix.plan.state import SourceState, State, check_state, pieces_of
+from streammix.mixing.quota import ONE, Quota, spans_from
+from streammix.mixing.weights import WeightSchedule
+from streammix.order.assignment import Cursor
+from streammix.order.layout import BLOCK_STEP, Layout, layout_for, window_for
+from streammix.plan import MixPlan, Topology
 from streammix.service.protocol import Start, read_cursor
 
 _NUMBERS = ("lane", "lanes", "world_size", "batches")
@@ -49,21 +49,21 @@ class Admitted(NamedTuple):
 
 
 class Admission:
-    def __init__(self, blueprint: Blueprint, mix_id: str, max_lanes: int) -> None:
-        for name, facts in blueprint.sources.items():
-            if facts.kind in ("stream", "private"):
+    def __init__(self, plan: MixPlan, mix_id: str, max_lanes: int) -> None:
+        for name, info in plan.sources.items():
+            if info.kind in ("stream", "private"):
                 raise ConfigError(
                     f"{name!r} is a Stream, which cannot be served: going on from a cursor would mean replaying it "
                     "without bound, or handing it a client's data. Write it as shards with `streammix shard`."
                 )
-        self._blueprint = blueprint
+        self._plan = plan
         self._mix_id = mix_id
         self._max_lanes = max_lanes
-        recipe = blueprint.recipe
-        self._largest_share = max(map(sum, recipe.shares))
-        self._largest_batch = max([self._largest_share // ONE, *blueprint.sizes])
-        entries = [Recipe(recipe.names, (0,), (shares,)) for shares in set(recipe.shares)]
-        self._entries = {tuple(one.spans(name, 0, 0, 1)[0][1:] for name in recipe.names) for one in entries}
+        weight_schedule = plan.weight_schedule
+        self._largest_share = max(map(sum, weight_schedule.shares))
+        self._largest_batch = max([self._largest_share // ONE, *plan.sizes])
+        entries = [WeightSchedule(weight_schedule.names, (0,), (shares,)) for shares in set(weight_schedule.shares)]
+        self._entries = {tuple(one.spans(name, 0, 0, 1)[0][1:] for name in weight_schedule.names) for one in entries}
 
     def admit(self, query: Mapping[str, str], cursor: bytes | None) -> Admitted:
         numbers = _numbers(query)
@@ -75,13 +75,13 @@ class Admission:
 
     def _fresh(self, numbers: dict[str, int]) -> Start:
         world_size = numbers.get("world_size", 1)
-        lane, lanes = numbers.get("lane", 0), numbers.get("lanes", self._blueprint.lanes or world_size)
+        lane, lanes = numbers.get("lane", 0), numbers.get("lanes", self._plan.lanes or world_size)
         self._check_lanes(lanes)
         if lane >= lanes:
             raise ConfigError(f"lane must be below lanes, but they are {lane} and {lanes}.")
         if not world_size or lanes % world_size:
             raise ConfigError(f"lanes must be a multiple of world_size, but they are {lanes} and {world_size}.")
-        state = self._blueprint.start(Topology(lane % world_size, world_size, lanes // world_size))
+        state = self._plan.start(Topology(lane % world_size, world_size, lanes // world_size))
         return Start(self._mix_id, replace(state.only([lane]), batch=lane))
 
     def _check_lanes(self, lanes: int) -> None:
@@ -90,11 +90,11 @@ class Admission:
                 f"lanes must be from 1 to {self._max_lanes:,}, but is {lanes:,}. Use fewer ranks or workers, or serve "
                 "with a larger --max-lanes."
             )
-        if self._blueprint.lanes not in (None, lanes):
-            raise ConfigError(f"This mix pins lanes={self._blueprint.lanes}, but {lanes} were asked for.")
+        if self._plan.lanes not in (None, lanes):
+            raise ConfigError(f"This mix pins lanes={self._plan.lanes}, but {lanes} were asked for.")
 
     def _resumed(self, start: Start, numbers: dict[str, int]) -> Start:
-        state, names = start.state, self._blueprint.recipe.names
+        state, names = start.state, self._plan.weight_schedule.names
         # A cursor without an id is still checked by its seed, its counts and its sources' fingerprints.
         if start.mix_id not in (None, self._mix_id):
             raise OtherMixError(
@@ -108,10 +108,10 @@ class Admission:
         if state.sources.keys() != set(names):
             raise StateError(f"The cursor must have the sources {list(names)}. Send it unchanged.")
         check_state(state)
-        blueprint = self._blueprint.as_saved(state)
-        blueprint.check_fit(state)
+        plan = self._plan.as_saved(state)
+        plan.check_fit(state)
         for name, source in state.sources.items():
-            if flaw := self._flaw(name, source, state.batch, blueprint.pad):
+            if flaw := self._flaw(name, source, state.batch, plan.pad):
                 raise StateError(f"The cursor of {name!r} {flaw}.")
             if start.lane not in source.cursors:
                 self._check_replay(name, source, start)
@@ -119,37 +119,37 @@ class Admission:
         return start
 
     def _flaw(self, name: str, source: SourceState, batch: int, pad: bool) -> str | None:
-        facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
-        windows = [piece for piece in pieces_of(source) if piece.budget]
-        least, most = max(1, 2 * facts.typical), max(1, 2 * facts.typical, self._blueprint.buffer // 2)
-        coarsest, budgets = layout_for(facts, most, 1), {deal.budget, *(piece.budget for piece in windows)}
+        info, layout, assignment = self._plan.sources[name], source.layout, source.assignment
+        windows = [work for work in ranges_of(source) if work.budget]
+        least, most = max(1, 2 * info.typical), max(1, 2 * info.typical, self._plan.buffer // 2)
+        coarsest, budgets = layout_for(info, most, 1), {assignment.budget, *(work.budget for work in windows)}
         if (
             max(budgets) > most
-            or deal.room > 2 * most
+            or assignment.room > 2 * most
             or (layout.block > coarsest.block and not layout.slicing)
             or (layout.group or 0) > (coarsest.group or 0)
         ):
             return (
-                f"was made for a larger buffer than this server's {self._blueprint.buffer:,} bytes. Serve the mix "
+                f"was made for a larger buffer than this server's {self._plan.buffer:,} bytes. Serve the mix "
                 "with the buffer that the run began with"
             )
         inherited = sum(stretch.size for share in source.shares.values() for stretch in share.stretches)
-        if inherited > max(_MOST_INHERITED, _SLOTS_OF_AN_ITEM * self._blueprint.pooled.get(name, 0)):
+        if inherited > max(_MOST_INHERITED, _SLOTS_OF_AN_ITEM * self._plan.pooled.get(name, 0)):
             return f"takes over {inherited:,} items from the pools of earlier lanes. Resume on more ranks or workers"
-        counted, histories = layout.kind == "counted", (deal.spans, deal.planned or deal.spans)
+        counted, histories = layout.kind == "counted", (assignment.spans, assignment.planned or assignment.spans)
         sound = (
             min(budgets) >= least
             and self._is_sound_layout(name, layout, least)
-            and not deal.earlier
+            and not assignment.earlier
             and self._is_sound_pool(name, source)
-            and deal.window == window_for(facts, layout, deal.budget)
-            and all(piece.stop - piece.start <= window_for(facts, layout, piece.budget) for piece in windows)
-            and not (counted and any(piece.first + piece.samples > piece.stop - piece.start for piece in windows))
+            and assignment.window == window_for(info, layout, assignment.budget)
+            and all(work.stop - work.start <= window_for(info, layout, work.budget) for work in windows)
+            and not (counted and any(work.first + work.samples > work.stop - work.start for work in windows))
             and batch <= _LAST_BATCH
-            and (deal.rounds is None) == pad
-            and (deal.rounds or 0) <= max(1, len(deal.left_sizes))
+            and (assignment.rounds is None) == pad
+            and (assignment.rounds or 0) <= max(1, len(assignment.left_sizes))
             and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
-            and all(len(spans) <= len(self._blueprint.recipe.steps) + _PAST_CHANGES for spans in histories)
+            and all(len(spans) <= len(self._plan.weight_schedule.steps) + _PAST_CHANGES for spans in histories)
             and all(spans[-1].batch <= _LAST_BATCH for spans in histories)
             and all(_is_plain(at, layout) and _is_plain(at.frontier, layout) for at in source.cursors.values())
         )
@@ -157,25 +157,25 @@ class Admission:
 
     def _is_sound_layout(self, name: str, layout: Layout, least: int) -> bool:
         """No finer than the smallest budget on the most lanes would cut it."""
-        facts, slicing = self._blueprint.sources[name], layout.slicing
-        finest = layout_for(facts, least, self._max_lanes)
-        if (layout.typical, bool(layout.group)) != (facts.typical, bool(finest.group)):
+        info, slicing = self._plan.sources[name], layout.slicing
+        finest = layout_for(info, least, self._max_lanes)
+        if (layout.typical, bool(layout.group)) != (info.typical, bool(finest.group)):
             return False
         if not slicing:
             return layout.block >= finest.block and (layout.kind == "counted" or layout.block % BLOCK_STEP == 0)
-        stored = finest.block * (facts.size // facts.samples if slicing.counted else 1)
-        return name in self._blueprint.recut and layout.block == BLOCK_STEP and slicing.together >= stored // BLOCK_STEP
+        stored = finest.block * (info.size // info.samples if slicing.counted else 1)
+        return name in self._plan.recut and layout.block == BLOCK_STEP and slicing.together >= stored // BLOCK_STEP
 
     def _is_sound_pool(self, name: str, source: SourceState) -> bool:
         """Going on makes a pool's items again, and holds those that wait."""
-        most = self._blueprint.pooled.get(name, 0) and self._blueprint.pooled[name] + self._largest_batch
+        most = self._plan.pooled.get(name, 0) and self._plan.pooled[name] + self._largest_batch
         stretches = [stretch for share in source.shares.values() for stretch in share.stretches]
         pools = [cursor.pooled for cursor in source.cursors.values() if cursor.pooled]
         return (
             len(stretches) <= _STRETCHES_OF_A_LANE * self._max_lanes
             and max([0] + [one.size for one in stretches] + [one.size for one in pools]) <= _SLOTS_OF_AN_ITEM * most
             and all(unpack_bits(one.waiting, one.size).sum() <= 2 * most for one in pools)
-            and all(one.pieces and unpack_bits(one.waiting, one.size)[-1:].any() for one in stretches)
+            and all(one.ranges and unpack_bits(one.waiting, one.size)[-1:].any() for one in stretches)
             and not any(pool.end and pool.end.pooled for pool in pools)
         )
 
@@ -184,38 +184,40 @@ class Admission:
         if state.spread:
             self._check_short_batches(state)
             return
-        if steering := state.steering:
-            if any(sum(change.shares) > self._largest_share for change in steering.changes):
+        if live_weights := state.live_weights:
+            if any(sum(change.shares) > self._largest_share for change in live_weights.changes):
                 raise StateError("The cursor asks for larger batches than this mix has. Send it unchanged.")
-            if Portions(self._blueprint, state).shares(state.batch):
+            if BatchCounts(self._plan, state).shares(state.batch):
                 return
-        if self._blueprint.runs_by_totals:
+        if self._plan.runs_by_totals:
             raise StateError("The cursor is not one of a mix that is made by running totals. Send it unchanged.")
-        coming = [spans_from(state.sources[name].deal.spans, state.batch) for name in self._blueprint.recipe.names]
+        coming = [
+            spans_from(state.sources[name].assignment.spans, state.batch) for name in self._plan.weight_schedule.names
+        ]
         changes = sorted({span.batch for spans in coming for span in spans})
-        if len(changes) > len(self._blueprint.recipe.steps) or not self._entries.issuperset(
+        if len(changes) > len(self._plan.weight_schedule.steps) or not self._entries.issuperset(
             tuple(spans[bisect_left(spans, (batch + 1,)) - 1][1:] for spans in coming) for batch in changes
         ):
             raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
 
     def _check_short_batches(self, state: State) -> None:
         """The counts of an until="once" pass without repeats follow from the mix and the lanes alone."""
-        blueprint = self._blueprint
-        is_sound = blueprint.computable and not state.steering
+        plan = self._plan
+        is_sound = plan.computable and not state.live_weights
         for name, source in state.sources.items():
-            coming = spans_from(source.deal.spans, state.batch)
-            is_sound = is_sound and coming == blueprint.spans(name, state, state.world_size)
+            coming = spans_from(source.assignment.spans, state.batch)
+            is_sound = is_sound and coming == plan.spans(name, state, state.world_size)
         if not is_sound:
             raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
 
     def _check_replay(self, name: str, source: SourceState, start: Start) -> None:
-        spans, (batch, lanes) = source.deal.spans, (start.state.batch, start.state.lanes)
+        spans, (batch, lanes) = source.assignment.spans, (start.state.batch, start.state.lanes)
         if (
             not can_replay(start.state, name)
-            or start.state.steering
+            or start.state.live_weights
             or (batch - spans[0].batch) // lanes > _LONGEST_REPLAY
             or Quota(spans, lanes).lane_total(start.lane, batch) > _LONGEST_REPLAY
-            or any((span.high - span.low) / ONE > self._blueprint.recipe.largest_share(name) for span in spans)
+            or any((span.high - span.low) / ONE > self._plan.weight_schedule.largest_share(name) for span in spans)
         ):
             raise StateError(
                 f"The state lacks lane {start.lane}'s cursor for {name!r}, and the service replays at most "
@@ -224,17 +226,19 @@ class Admission:
             )
 
     def _memory(self, name: str, state: State) -> int:
-        """Two windows, two batches, the pool, the twins of two groups, and the tables of the deal."""
-        source, changes = state.sources[name], state.steering.changes if state.steering else ()
-        facts, layout, deal = self._blueprint.sources[name], source.layout, source.deal
-        pieces = list(pieces_of(source))
-        window = max([deal.budget, *(piece.budget for piece in pieces)])
-        window = min(window, facts.samples * facts.typical) if facts.kind == "counted" else max(window, layout.block)
-        share = self._largest_share / ONE if changes else self._blueprint.recipe.largest_share(name)
-        own = 2 * (window + max([math.ceil(share), *self._blueprint.sizes]) * facts.typical)
-        twins = own * facts.added // facts.typical + 2 * (layout.group or 0) * (facts.twin or 0) if facts.added else 0
-        tables = _PIECE_BYTES * len(pieces) + 8 * deal.lanes * (len(deal.spans) + len(deal.planned or ()))
-        return own + deal.room + twins + tables
+        """Two windows, two batches, the pool, the sidecars of two groups, and the tables of the deal."""
+        source, changes = state.sources[name], state.live_weights.changes if state.live_weights else ()
+        info, layout, assignment = self._plan.sources[name], source.layout, source.assignment
+        ranges = list(ranges_of(source))
+        window = max([assignment.budget, *(work.budget for work in ranges)])
+        window = min(window, info.samples * info.typical) if info.kind == "counted" else max(window, layout.block)
+        share = self._largest_share / ONE if changes else self._plan.weight_schedule.largest_share(name)
+        own = 2 * (window + max([math.ceil(share), *self._plan.sizes]) * info.typical)
+        sidecars = own * info.added // info.typical + 2 * (layout.group or 0) * (info.sidecar or 0) if info.added else 0
+        tables = _PIECE_BYTES * len(ranges) + 8 * assignment.lanes * (
+            len(assignment.spans) + len(assignment.planned or ())
+        )
+        return own + assignment.room + sidecars + tables
 
 
 def _is_plain(at: Cursor, layout: Layout) -> bool:

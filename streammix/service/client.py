@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from streammix import randomness
+from streammix.batching.collator import CollateFn, Collator
+from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, placed
-from streammix.pipeline.chain import each_through
-from streammix.pipeline.items import Context, Item
-from streammix.pipeline.stage import Pipeline, Stage
-from streammix.plan.blueprint import Blueprint
-from streammix.plan.deal import Piece, Place, Window
-from streammix.plan.order import derive
-from streammix.plan.state import State
-from streammix.readers.crew import Crew
-from streammix.run.collator import CollateFn, Collator
-from streammix.run.iterable import BatchStream, Job
-from streammix.run.lane import Drawn, Lane, Names
-from streammix.run.ranks import Ranks
+from streammix.order.assignment import Place, Window, WorkRange
+from streammix.order.permutations import derive
+from streammix.plan import MixPlan
+from streammix.readers.thread_pools import ThreadPools
+from streammix.runtime.batch_stream import BatchStream, Job
+from streammix.runtime.lane import Lane, Names, RawBatch
+from streammix.runtime.ranks import Ranks
 from streammix.service.connection import Endpoint
 from streammix.service.protocol import Start
 from streammix.service.replicas import Subscription, describe
 from streammix.settings import Limits
+from streammix.stages.chain import each_through
+from streammix.stages.items import Context, Item
+from streammix.stages.stage import Pipeline, Stage
 from streammix.storage.store import Access
 
 Transform = Callable[[Any], Any]
@@ -73,31 +73,31 @@ class RemoteMix(BatchStream):
         if limits != Limits(**{name: getattr(limits, name) for name in _LIMITS}):
             warnings.warn(f"Only {', '.join(_LIMITS)} apply here. Set other limits at the server.", stacklevel=2)
         description = describe(endpoints)
-        names = description.blueprint.recipe.names
+        names = description.plan.weight_schedule.names
         if not isinstance(transform, Mapping):
             transform = {} if transform is None else dict.fromkeys(names, transform)
         if unknown := [name for name in transform if name not in names]:
             raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
         transforms = {name: Pipeline((Stage.of("transform", fn),)) for name, fn in transform.items()}
-        supply = _RemoteSupply(endpoints, description.id, description.blueprint, transforms)
-        super().__init__(Job(supply, Collator(collate_fn, by_source, names), ranks))
+        lane_factory = _RemoteLaneFactory(endpoints, description.id, description.plan, transforms)
+        super().__init__(Job(lane_factory, Collator(collate_fn, by_source, names), ranks))
 
 
 @dataclass(frozen=True)
-class _RemoteSupply:
+class _RemoteLaneFactory:
     replicas: list[Endpoint]
     mix_id: str
-    blueprint: Blueprint
+    plan: MixPlan
     transforms: dict[str, Pipeline]
 
     def __repr__(self) -> str:
         urls = [replica.url for replica in self.replicas]
         return repr(urls[0] if len(urls) == 1 else urls)
 
-    def blueprint_for(self, saved: State) -> Blueprint:
-        return self.blueprint.as_saved(saved)
+    def plan_for(self, saved: State) -> MixPlan:
+        return self.plan.as_saved(saved)
 
-    def open(self, state: State, crew: Crew) -> Lane:
+    def open(self, state: State, thread_pools: ThreadPools) -> Lane:
         start = Start(self.mix_id, state.only([state.batch % state.lanes]))
         return _RemoteLane(self.replicas, start, self.transforms)
 
@@ -107,7 +107,7 @@ class _RemoteLane:
         self._subscription, self._state, self._transforms = Subscription(replicas, start), start.state, transforms
         self._batch = start.state.batch
 
-    def draw(self) -> Drawn:
+    def draw(self) -> RawBatch:
         drawn = self._subscription.receive()
         if self._transforms:
             with randomness.borrowed():
@@ -124,6 +124,6 @@ class _RemoteLane:
 
 
 def _transformed(transform: Pipeline, samples: list[Any], names: Names) -> list[Any]:
-    window = Window(Place(), Piece(0, 0, 0), 0)
+    window = Window(Place(), WorkRange(0, 0, 0), 0)
     items = [Item(sample, window, 0, url, key) for sample, url, key in zip(samples, *names, strict=True)]
     return each_through(transform, items, Context(remedy="Mend it, or leave such samples out at the server."), _NO_DROP)

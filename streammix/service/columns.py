@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
-from streammix.run.handover import offer_stacked
+from streammix.runtime.handover import offer_stacked
 from streammix.service.values import CODECS, Pieces, codec_for
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**48)]

@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_digest
 
-from streammix.pipeline.ledger import Skip
-from streammix.run.handover import room_for
-from streammix.run.lane import Drawn
+from streammix.runtime.handover import room_for
+from streammix.runtime.lane import RawBatch
 from streammix.service.columns import Column, pack
 from streammix.service.protocol import DamagedAnswerError, Failure, check_size
 from streammix.service.values import MALFORMED, Pieces, unsendable
+from streammix.stages.ledger import Skip
 
 CONTENT_TYPE = "application/x-streammix-batches"
 PREFIX = struct.Struct("<4sQQ8s")  # the frame's kind, the sizes of its head and its buffers, and the head's checksum
@@ -43,10 +43,10 @@ class _Head(msgspec.Struct, array_like=True):
     urls: Column
     keys: Column
     skips: Column
-    rest: bytes  # the rest of `Drawn`, in JSON as in a state
+    rest: bytes  # the rest of `RawBatch`, in JSON as in a state
 
 
-_heads, _rests = msgspec.msgpack.Decoder(_Head), msgspec.json.Decoder(Drawn)
+_heads, _rests = msgspec.msgpack.Decoder(_Head), msgspec.json.Decoder(RawBatch)
 
 
 def _frame(kind: bytes, head: bytes, buffers: Pieces) -> Pieces:
@@ -63,7 +63,7 @@ def write_failure(failure: Failure) -> Pieces:
     return _frame(_FAILURE, msgspec.json.encode(failure), [])
 
 
-def write_batch(batch: int, drawn: Drawn) -> Pieces:
+def write_batch(batch: int, drawn: RawBatch) -> Pieces:
     buffers: Pieces = []
     try:
         samples = pack([sample for group in drawn.samples.values() for sample in group], buffers)
@@ -83,7 +83,7 @@ def write_batch(batch: int, drawn: Drawn) -> Pieces:
     return _frame(_BATCH, msgspec.msgpack.encode(head), buffers)
 
 
-def _blame_a_sample(drawn: Drawn) -> None:
+def _blame_a_sample(drawn: RawBatch) -> None:
     for name, samples in drawn.samples.items():
         for sample, key in zip(samples, drawn.names[name][1], strict=True):
             try:
@@ -126,7 +126,7 @@ class _Buffers:
             raise DamagedAnswerError("a batch does not match its checksum")
 
 
-def read_batch(reader: Reader, batch: int, most: int) -> Drawn:
+def read_batch(reader: Reader, batch: int, most: int) -> RawBatch:
     """The next batch, which must be number `batch` and have `most` bytes at most."""
     kind, head, buffers = _begin_frame(reader, most)
     while kind == _WAIT:
@@ -151,7 +151,7 @@ def _begin_frame(reader: Reader, most: int) -> tuple[bytes, bytes, _Buffers]:
     raise DamagedAnswerError("a batch's header does not match its checksum")
 
 
-def _unpack(head: _Head, buffers: _Buffers, batch: int) -> Drawn:
+def _unpack(head: _Head, buffers: _Buffers, batch: int) -> RawBatch:
     if head.batch != batch:
         raise DamagedAnswerError(f"batch {head.batch} came instead of batch {batch}")
     samples, urls, keys, skipped = (one.unpack(buffers) for one in (head.samples, head.urls, head.keys, head.skips))

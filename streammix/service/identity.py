@@ -5,34 +5,34 @@ keys that are spelled out here, and never of the names of our own modules, class
 later must count only where it is used.
 """
 
-from streammix.plan.blueprint import Blueprint
-from streammix.run.lane import LocalSupply
-from streammix.service.traits import digest_of
+from streammix.plan import MixPlan
+from streammix.runtime.function_digest import digest_of
+from streammix.runtime.lane import LocalLaneFactory
 
 _ID_LENGTH = 16
 
 
-def identity_of(supply: LocalSupply, tag: str = "") -> str:
-    sources = list(supply.sources.values())
-    return digest_of([_plan_of(supply.blueprint), sources, tag])[:_ID_LENGTH]
+def identity_of(lane_factory: LocalLaneFactory, tag: str = "") -> str:
+    sources = list(lane_factory.sources.values())
+    return digest_of([_plan_of(lane_factory.plan), sources, tag])[:_ID_LENGTH]
 
 
-def _plan_of(blueprint: Blueprint) -> dict[str, object]:
+def _plan_of(plan: MixPlan) -> dict[str, object]:
     """What it leaves out follows from the data or from the stages."""
-    recipe = blueprint.recipe
-    sources = [(name, facts.kind, facts.fingerprint, facts.samples) for name, facts in blueprint.sources.items()]
+    weight_schedule = plan.weight_schedule
+    sources = [(name, info.kind, info.fingerprint, info.samples) for name, info in plan.sources.items()]
     return {
         "sources": sources,
-        "steps": recipe.steps,
-        "shares": recipe.shares,
-        "ramp": recipe.ramp,
-        "seed": blueprint.seed,
-        "buffer": blueprint.buffer,
-        "lanes": blueprint.lanes,
-        "steps_per_epoch": blueprint.steps_per_epoch,
-        "until": blueprint.until,
-        "pad": None if blueprint.default_pad else blueprint.pad,
-        "batches": blueprint.batches,
-        "batch_length": blueprint.batch_length,
-        "batch_sizes": blueprint.sizes,
+        "steps": weight_schedule.steps,
+        "shares": weight_schedule.shares,
+        "ramp": weight_schedule.ramp,
+        "seed": plan.seed,
+        "buffer": plan.buffer,
+        "lanes": plan.lanes,
+        "steps_per_epoch": plan.steps_per_epoch,
+        "until": plan.until,
+        "pad": None if plan.default_pad else plan.pad,
+        "batches": plan.batches,
+        "batch_length": plan.batch_length,
+        "batch_sizes": plan.sizes,
     }

@@ -7,45 +7,47 @@ from time import perf_counter
 from typing import Any
 
 from streammix import randomness
-from streammix.pipeline.stage import Stage
-from streammix.plan.blueprint import Topology
-from streammix.run.lane import LocalSupply
-from streammix.run.run import Run
+from streammix.plan import Topology
+from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.run import Run
 from streammix.service import compact, tar
 from streammix.service.protocol import CursorWriter, Position, Start
 from streammix.service.values import Pieces
+from streammix.stages.stage import Stage
 
 Written = tuple[Pieces, dict[str, int]]  # a batch, and its count from each source
 
 _WORTH_GIVING_WAY = 0.0003  # seconds of one call; giving way takes a fifth of that
 
 
-def outlet(supply: LocalSupply, start: Start, is_compact: bool) -> tuple[Run, Generator[Written, None, None]]:
+def outlet(
+    lane_factory: LocalLaneFactory, start: Start, is_compact: bool
+) -> tuple[Run, Generator[Written, None, None]]:
     """Nothing is done before the first batch is asked for. The lane shares no thread, so its stalls are its own."""
-    supply = replace(supply, blueprint=supply.blueprint.as_saved(start.state))
-    run = Run(_giving_way(supply), start.state, Topology(0, start.state.lanes))
+    lane_factory = replace(lane_factory, plan=lane_factory.plan.as_saved(start.state))
+    run = Run(_giving_way(lane_factory), start.state, Topology(0, start.state.lanes))
 
     def batches() -> Generator[Written, None, None]:
-        if any(stage.may_draw_unseeded for source in supply.sources.values() for stage in source.pipeline.stages):
+        if any(stage.may_draw_unseeded for source in lane_factory.sources.values() for stage in source.pipeline.stages):
             randomness.scramble()  # or forked workers, and a server that is started again, would all draw alike
         cursors = CursorWriter(start)
-        for parcel in run.batches():
-            number, drawn = parcel.number, parcel.drawn._replace(samples=parcel.batch)
+        for message in run.batches():
+            number, drawn = message.number, message.drawn._replace(samples=message.batch)
             if is_compact:
                 pieces = compact.write_batch(number, drawn)
             else:
                 pieces = tar.write_batch(number, drawn, cursors.at(Position(number + start.state.lanes, drawn.cursors)))
             counts = {name: len(group) for name, group in drawn.samples.items()}
-            del parcel, drawn
+            del message, drawn
             yield pieces, counts
             del pieces
 
     return run, batches()
 
 
-def _giving_way(supply: LocalSupply) -> LocalSupply:
+def _giving_way(lane_factory: LocalLaneFactory) -> LocalLaneFactory:
     """One stage that may draw has its lane hold the global generators. The other stages must not keep them so."""
-    holds_generators = any(source.draws for source in supply.sources.values())
+    holds_generators = any(source.draws for source in lane_factory.sources.values())
 
     def changed(stage: Stage) -> Stage:
         is_apart = stage.randomness == "global" or stage.threads > 1 or stage.kind not in ("one", "filter", "many")
@@ -55,9 +57,9 @@ def _giving_way(supply: LocalSupply) -> LocalSupply:
 
     sources = {
         name: source._replace(pipeline=replace(source.pipeline, stages=tuple(map(changed, source.pipeline.stages))))
-        for name, source in supply.sources.items()
+        for name, source in lane_factory.sources.items()
     }
-    return replace(supply, sources=sources)
+    return replace(lane_factory, sources=sources)
 
 
 class _GivingWay:

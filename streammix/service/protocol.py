@@ -14,11 +14,11 @@ import msgspec
 from msgspec.structs import replace
 
 from streammix import errors
+from streammix.checkpoint.state import State
 from streammix.errors import SampleError, StateError, StorageError, StreamMixError, about
-from streammix.plan.blueprint import Blueprint
-from streammix.plan.deal import Cursor
-from streammix.plan.layout import Count
-from streammix.plan.state import State
+from streammix.order.assignment import Cursor
+from streammix.order.layout import Count
+from streammix.plan import MixPlan
 from streammix.storage.files import printable
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Description(msgspec.Struct, frozen=True):
     counts: dict[int, dict[str, float]]  # from each step on
     steps_per_epoch: int  # on one rank
     max_lanes: int
-    blueprint: Blueprint
+    plan: MixPlan
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -92,7 +92,7 @@ class CursorWriter:
         state, lane = start.state, start.lane
         # The lane's own share of the leftovers and its cursor stand in for what tells those of all lanes.
         sources = {
-            name: replace(source, deal=replace(source.deal, earlier=(), drawn=b""), cursors={})
+            name: replace(source, assignment=replace(source.assignment, earlier=(), drawn=b""), cursors={})
             for name, source in state.only([lane]).sources.items()
         }
         assert start.mix_id is not None, "a server gives each stream that it admits its own id"

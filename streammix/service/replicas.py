@@ -12,11 +12,11 @@ from typing import NoReturn
 import msgspec
 
 from streammix.errors import ConfigError, SampleError, ShardError, StorageError, StreamMixError, placed
-from streammix.pipeline.ledger import Tally
-from streammix.run.lane import Drawn
+from streammix.runtime.lane import RawBatch
 from streammix.service import compact
 from streammix.service.connection import Answer, BusyError, Endpoint, OverdueError
 from streammix.service.protocol import FORMAT, CursorWriter, DamagedAnswerError, Description, Position, Start
+from streammix.stages.ledger import Tally
 from streammix.storage import faults
 from streammix.storage.files import printable
 from streammix.storage.store import Access, Store
@@ -127,7 +127,7 @@ class Subscription:
         self._patience = self._limits.stall_seconds
         self._earlier = self._tallies = dict.fromkeys(start.state.sources, Tally())
 
-    def receive(self) -> Drawn:
+    def receive(self) -> RawBatch:
         tried = _Round(self._replicas)
         drawn = self._store.retrying(tried.label, lambda: self._try_each(tried))
         self._batch += self._start.state.lanes
@@ -135,7 +135,7 @@ class Subscription:
         self._tallies = {name: tally.plus(self._earlier[name]) for name, tally in drawn.tallies.items()}
         return drawn._replace(tallies=self._tallies)
 
-    def _try_each(self, tried: _Round) -> Drawn:
+    def _try_each(self, tried: _Round) -> RawBatch:
         hopeful = deque(self._replicas)
         while hopeful:
             replica = hopeful.popleft()
@@ -154,7 +154,7 @@ class Subscription:
                     log.warning("Lane %d leaves the replica %s: %s", self._start.lane, *shown)
         tried.fail()
 
-    def _read(self, replica: Endpoint, seconds: float) -> Drawn:
+    def _read(self, replica: Endpoint, seconds: float) -> RawBatch:
         self._replicas.rotate(-self._replicas.index(replica))
         try:
             self._answer = answer = self._answer or self._connect(replica)

@@ -22,7 +22,7 @@ from itertools import accumulate
 import msgspec
 
 from streammix.errors import SampleError, StreamMixError
-from streammix.run.lane import LocalSupply
+from streammix.runtime.lane import LocalLaneFactory
 from streammix.service import compact, tar
 from streammix.service.metrics import Counts
 from streammix.service.outlet import Written, outlet
@@ -52,7 +52,7 @@ class Report(msgspec.Struct, frozen=True):
     is_whole: bool = False
 
 
-def work(channel: socket.socket, supply: LocalSupply, counts: Counts) -> None:
+def work(channel: socket.socket, lane_factory: LocalLaneFactory, counts: Counts) -> None:
     """Until the server closes the channel."""
 
     def serve(client: socket.socket, link: socket.socket) -> None:
@@ -60,7 +60,7 @@ def work(channel: socket.socket, supply: LocalSupply, counts: Counts) -> None:
         with link, client, suppress(OSError, msgspec.DecodeError):
             size = int.from_bytes(link.recv(SIZE_BYTES, socket.MSG_WAITALL))
             order = msgspec.json.decode(link.recv(size, socket.MSG_WAITALL), type=Order)
-            _Stream(order, client, link, counts).send(supply)
+            _Stream(order, client, link, counts).send(lane_factory)
 
     with channel, suppress(ConnectionError):
         while (message := socket.recv_fds(channel, 1, 2))[0]:
@@ -78,10 +78,10 @@ class _Stream:
         self._form = compact if order.is_compact else tar
         self._has_begun = False
 
-    def send(self, supply: LocalSupply) -> None:
+    def send(self, lane_factory: LocalLaneFactory) -> None:
         """One batch is made while the one before it is sent, and no more."""
         order = self._order
-        run, batches = outlet(supply, order.start, order.is_compact)
+        run, batches = outlet(lane_factory, order.start, order.is_compact)
         left = math.inf if order.batches is None else order.batches
         with closing(batches), ThreadPoolExecutor(1, "streammix-stream") as maker:
             try:

@@ -19,9 +19,9 @@ from aiohttp.http import HttpProcessingError, HttpVersion11
 from xxhash import xxh3_64_hexdigest
 
 from streammix.errors import ConfigError, StateError, StreamMixError
-from streammix.plan.blueprint import Topology
-from streammix.plan.quota import ONE
-from streammix.run.lane import LocalSupply
+from streammix.mixing.quota import ONE
+from streammix.plan import Topology
+from streammix.runtime.lane import LocalLaneFactory
 from streammix.service import compact, tar
 from streammix.service.access import is_authorized
 from streammix.service.admission import Admission, Admitted, OtherMixError
@@ -56,27 +56,27 @@ class _Refusal(Exception):
 
 
 class Server:
-    def __init__(self, supply: LocalSupply, caps: Caps, token: str, workers: int = 1, tag: str = "") -> None:
-        blueprint, recipe = supply.blueprint, supply.blueprint.recipe
+    def __init__(self, lane_factory: LocalLaneFactory, caps: Caps, token: str, workers: int = 1, tag: str = "") -> None:
+        plan, weight_schedule = lane_factory.plan, lane_factory.plan.weight_schedule
         self._caps, self._token = caps, token
-        self.mix_id = identity_of(supply, tag)
-        self._admission = Admission(blueprint, self.mix_id, caps.lanes)
+        self.mix_id = identity_of(lane_factory, tag)
+        self._admission = Admission(plan, self.mix_id, caps.lanes)
         counts = {
             step: {
                 name: share / ONE if share % ONE else share // ONE
-                for name, share in zip(recipe.names, shares, strict=True)
+                for name, share in zip(weight_schedule.names, shares, strict=True)
             }
-            for step, shares in zip(recipe.steps, recipe.shares, strict=True)
+            for step, shares in zip(weight_schedule.steps, weight_schedule.shares, strict=True)
         }
-        length = blueprint.epoch_length(Topology())
-        self._description = msgspec.json.encode(Description(FORMAT, self.mix_id, counts, length, caps.lanes, blueprint))
+        length = plan.epoch_length(Topology())
+        self._description = msgspec.json.encode(Description(FORMAT, self.mix_id, counts, length, caps.lanes, plan))
         self._trial = self._admit({}, None)
         self.room = min(caps.streams, caps.memory // self._trial.memory)  # in streams
         self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by place
         self._reserved = 0
-        sent = Counts(recipe.names, caps.streams)
+        sent = Counts(weight_schedule.names, caps.streams)
         self._metrics = Metrics(sent)
-        self._workers = Workers(partial(work, supply=supply, counts=sent), workers)
+        self._workers = Workers(partial(work, lane_factory=lane_factory, counts=sent), workers)
         self._checking = ThreadPoolExecutor(1, "streammix-check")  # so only one cursor is being expanded at a time
 
     def run(self, host: str, port: int, announce: Callable[[str], None]) -> None:

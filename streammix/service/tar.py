@@ -14,7 +14,7 @@ from urllib.parse import quote
 import msgspec
 
 from streammix.formats.tar.headers import RECORD
-from streammix.run.lane import Drawn
+from streammix.runtime.lane import RawBatch
 from streammix.service.protocol import Failure
 from streammix.service.values import CODECS, Pieces, codec_for, unsendable
 
@@ -127,7 +127,7 @@ class _BatchWriter:
         self._written += 1
 
 
-def write_batch(batch: int, drawn: Drawn, cursor: bytes) -> Pieces:
+def write_batch(batch: int, drawn: RawBatch, cursor: bytes) -> Pieces:
     writer = _BatchWriter(batch)
     for name, samples in drawn.samples.items():
         source = name.encode()

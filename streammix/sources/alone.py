@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from streammix.errors import ConfigError
-from streammix.run.epochs import EpochCounter
+from streammix.runtime.epochs import EpochCounter
 
 _MOST_FALSE_STARTS = 2  # more are no looks at the data, but epochs that are cut short
 

@@ -13,13 +13,13 @@ from streammix.catalog.lookup import Lookup, check_reach
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.errors import ConfigError
 from streammix.formats.protocol import Sample
-from streammix.pipeline.chain import each_through
-from streammix.pipeline.feed import Source
-from streammix.pipeline.items import Context, Item
-from streammix.plan.deal import Piece, Place, Window
+from streammix.order.assignment import Place, Window, WorkRange
 from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
 from streammix.sources.staged import Staged, first_stages, refusing_flaws
+from streammix.stages.chain import each_through
+from streammix.stages.feed import Source
+from streammix.stages.items import Context, Item
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 
@@ -103,7 +103,7 @@ class IndexedShards(Staged, Dataset[Any]):
         positions = [self._only(index, found, samples) for index, found in zip(indices, choices, strict=True)]
         items = []
         for position, pass_number in zip(positions, self._pass_numbers(len(positions)), strict=True):
-            sample, window = samples[position], Window(Place(), Piece(pass_number, 0, 0), 0)
+            sample, window = samples[position], Window(Place(), WorkRange(pass_number, 0, 0), 0)
             items.append(Item(dict(sample), window, 0, sample["__url__"], sample["__key__"], position))
         return each_through(self._source.pipeline, items, Context(remedy=_REMEDY), _NO_DROP)
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
-from streammix.catalog.twins import Twins
+from streammix.catalog.sidecars import Sidecars
 from streammix.errors import ConfigError
-from streammix.pipeline.feed import Source
-from streammix.pipeline.joining import TwinStages, join_stage
-from streammix.plan.layout import COUNTED_FREELY
+from streammix.order.layout import COUNTED_FREELY
 from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
-from streammix.run.ranks import Ranks
+from streammix.runtime.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
 from streammix.sources.staged import first_stages, refusing_flaws, source_of, stage_method
 from streammix.sources.streamed import Streamed
+from streammix.stages.feed import Source
+from streammix.stages.join import SidecarStages, join_stage
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 
@@ -106,7 +106,7 @@ class Shards(Streamed):
         if not isinstance(other, Shards):
             raise ConfigError(f"join takes a Shards, but got {other!r:.80}. Pass Shards(path).")
         (_, pipeline, _), data, theirs = source_of(other), _data_of(self), _data_of(other)
-        if theirs.twins:
+        if theirs.sidecars:
             raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
         if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):
             raise ConfigError("join works on stored samples, but a stage before it cuts or pools them. Write it first.")
@@ -118,11 +118,11 @@ class Shards(Streamed):
             )
         if data.shuffle and not theirs.shuffle:
             warnings.warn("shuffle= has no effect on the source that is joined.", stacklevel=2)
-        stages = TwinStages.of(pipeline)
-        twins = Twins(data.shards, theirs.shards, on, pipeline.skips, stages.for_key)
-        joined = self._then(join_stage(slot(len(data.twins)), missing, stages, twins.not_added))
+        stages = SidecarStages.of(pipeline)
+        sidecars = Sidecars(data.shards, theirs.shards, on, pipeline.skips, stages.for_key)
+        joined = self._then(join_stage(slot(len(data.sidecars)), missing, stages, sidecars.not_added))
         data = copy.copy(data)
-        data.twins += (twins,)
+        data.sidecars += (sidecars,)
         vars(joined).update(_source=source_of(joined)._replace(data=data))
         return joined
 

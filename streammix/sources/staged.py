@@ -9,13 +9,13 @@ from typing import Any, Literal, Self, TypeVar, cast
 
 from streammix.errors import ConfigError
 from streammix.formats.rows import sound
-from streammix.pipeline.decoding import Decode, Handler
-from streammix.pipeline.feed import Source
-from streammix.pipeline.fields import Fields, MapFields, Rename
-from streammix.pipeline.images.decoder import RATIO, SCALE, DecodeImage, Sides
-from streammix.pipeline.stage import OnError, Pipeline, Stage, StageCall
-from streammix.run.epochs import EpochCounter
+from streammix.media.decode import Decode, Handler
+from streammix.media.images.decoder import RATIO, SCALE, DecodeImage, Sides
+from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Limits
+from streammix.stages.feed import Source
+from streammix.stages.fields import Fields, MapFields, Rename
+from streammix.stages.stage import OnError, Pipeline, Stage, StageCall
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

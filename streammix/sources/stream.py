@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from streammix.errors import ConfigError
-from streammix.pipeline.feed import Source
-from streammix.pipeline.stage import Pipeline
 from streammix.readers.stream import StreamData
-from streammix.run.ranks import Ranks
+from streammix.runtime.ranks import Ranks
 from streammix.sources.staged import Staged
 from streammix.sources.streamed import Streamed
+from streammix.stages.feed import Source
+from streammix.stages.stage import Pipeline
 
 
 class Stream(Streamed):

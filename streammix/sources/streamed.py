@@ -8,20 +8,20 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.pipeline.feed import Source
-from streammix.pipeline.packing import Document, Packing
-from streammix.pipeline.stage import OnError, Pooling, Stage
-from streammix.plan.blueprint import Blueprint, Topology
-from streammix.plan.layout import DEFAULT_BUFFER
-from streammix.plan.quota import Span
-from streammix.plan.recipe import Recipe
-from streammix.run.lane import LocalSupply
-from streammix.run.ranks import Ranks
-from streammix.run.run import Run
+from streammix.mixing.quota import CountSpan
+from streammix.mixing.weights import WeightSchedule
+from streammix.order.layout import DEFAULT_BUFFER
+from streammix.plan import MixPlan, Topology
+from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.ranks import Ranks
+from streammix.runtime.run import Run
 from streammix.settings import byte_size
 from streammix.sources.agreeing import with_stages
 from streammix.sources.alone import Pass
 from streammix.sources.staged import Staged, stage_method
+from streammix.stages.feed import Source
+from streammix.stages.packing import Document, Packing
+from streammix.stages.stage import OnError, Pooling, Stage
 
 _TAKEN_AT_ONCE = 32
 
@@ -37,14 +37,18 @@ class Streamed(Staged, IterableDataset[Any]):
 
     def _samples_of(self, topology: Topology, worker: int, epoch: int) -> Generator[Any, None, None]:
         name = str(epoch)  # a source's seed is derived from its name
-        facts, recipe = {name: self._source.facts(self._counted)}, Recipe.of([name], [_TAKEN_AT_ONCE])
-        blueprint = Blueprint(facts, recipe, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False)
-        blueprint = with_stages(blueprint, {name: self._source})
-        state = blueprint.start(topology)
+        info, weight_schedule = {name: self._source.info(self._counted)}, WeightSchedule.of([name], [_TAKEN_AT_ONCE])
+        plan = MixPlan(
+            info, weight_schedule, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False
+        )
+        plan = with_stages(plan, {name: self._source})
+        state = plan.start(topology)
         source = state.sources[name]
-        state.sources[name] = replace(source, deal=replace(source.deal, planned=(Span(0, 0, 0),), next_pass=epoch))
-        for parcel in Run(LocalSupply({name: self._source}, blueprint, alone=True), state, topology).batches(worker):
-            yield from parcel.batch.get(name, ())
+        state.sources[name] = replace(
+            source, assignment=replace(source.assignment, planned=(CountSpan(0, 0, 0),), next_pass=epoch)
+        )
+        for message in Run(LocalLaneFactory({name: self._source}, plan, alone=True), state, topology).batches(worker):
+            yield from message.batch.get(name, ())
 
     @stage_method
     def select(

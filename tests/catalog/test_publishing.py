@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from streammix import IndexedShards, Shards
-from streammix.catalog.counting import BESIDE_SHARDS, Census
 from streammix.catalog.finding import find_shards
+from streammix.catalog.index_builder import BESIDE_SHARDS, IndexBuilder
 from streammix.errors import ShardError, StorageError
 from streammix.storage.store import Access, Store
 from tests.support.bucket import Bucket
@@ -16,9 +16,9 @@ from tests.support.shards import tar_bytes, write_source
 STORED = Path(__file__).parent.parent / "stored" / "index-1"
 
 
-def census(urls, location=None):
+def index_builder(urls, location=None):
     store = Store(Access())
-    return Census(store, find_shards(urls, store).files, location)
+    return IndexBuilder(store, find_shards(urls, store).files, location)
 
 
 def keys_in(urls, **options):
@@ -31,11 +31,11 @@ def files_in(folder):
 
 def test_an_index_beside_the_shards_saves_the_scan_and_changes_no_order(tmp_path):
     keys = write_source(tmp_path, [30, 0, 7], compress=[None, None, "gz"])
-    assert census(tmp_path).missing == [0, 1, 2]
+    assert index_builder(tmp_path).missing == [0, 1, 2]
 
-    assert census(tmp_path).publish() == (3, True)
-    assert census(tmp_path).missing == []
-    assert census(tmp_path).publish() == (0, True)
+    assert index_builder(tmp_path).publish() == (3, True)
+    assert index_builder(tmp_path).missing == []
+    assert index_builder(tmp_path).publish() == (0, True)
     published = [sample["__key__"] for sample in Shards(tmp_path, index=True)]
     assert not files_in(Path(os.environ["XDG_CACHE_HOME"]))
     shutil.rmtree(tmp_path / BESIDE_SHARDS)
@@ -50,26 +50,26 @@ def test_a_named_location_is_built_once_and_leaves_the_shards_folder_alone(tmp_p
 
     assert keys_in(folder, index=location) == keys
     assert files_in(folder) == before
-    assert census(folder, location).missing == []
-    assert census(folder).missing == [0, 1]
+    assert index_builder(folder, location).missing == []
+    assert index_builder(folder).missing == [0, 1]
 
 
 def test_ranks_share_the_work_and_the_last_adds_the_manifest(tmp_path):
     keys = write_source(tmp_path, [2] * 5)
 
-    assert census(tmp_path).publish(1, 2) == (2, False)
-    assert not census(tmp_path).is_published
-    assert census(tmp_path).publish(0, 2) == (3, True)
-    assert census(tmp_path).missing == []
+    assert index_builder(tmp_path).publish(1, 2) == (2, False)
+    assert not index_builder(tmp_path).is_published
+    assert index_builder(tmp_path).publish(0, 2) == (3, True)
+    assert index_builder(tmp_path).missing == []
     assert keys_in(tmp_path) == keys
 
 
 def test_two_sources_in_one_folder_share_an_index(tmp_path):
     write_source(tmp_path, [2] * 4)
     for pattern in ("00[01].tar", "00[23].tar"):
-        census(tmp_path / pattern).publish()
+        index_builder(tmp_path / pattern).publish()
 
-    assert census(tmp_path).missing == []
+    assert index_builder(tmp_path).missing == []
 
 
 @pytest.mark.parametrize("writes", range(5))
@@ -84,21 +84,21 @@ def test_a_write_that_breaks_off_is_never_read_and_the_next_run_goes_on(tmp_path
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
         patch.setattr(Path, "write_bytes", write_until_the_disk_is_full)
-        census(tmp_path).publish()
+        index_builder(tmp_path).publish()
 
-    assert not census(tmp_path).is_published
-    scanned, complete = census(tmp_path).publish()
+    assert not index_builder(tmp_path).is_published
+    scanned, complete = index_builder(tmp_path).publish()
     assert complete and (writes < 4 or not scanned)
     assert keys_in(tmp_path) == keys
 
 
 def test_moved_shards_keep_their_index_on_a_disk_and_in_a_bucket(tmp_path):
     keys = write_source(tmp_path / "a", [100, 100], payload=(4000, 8000))
-    census(tmp_path / "a").publish()
+    index_builder(tmp_path / "a").publish()
     shutil.copytree(tmp_path / "a", moved := tmp_path / "b", copy_function=shutil.copy)
     shutil.rmtree(tmp_path / "a")
 
-    assert census(moved).missing == []
+    assert index_builder(moved).missing == []
     with Bucket(moved) as bucket:
         dataset = IndexedShards(bucket.url + "/{000..001}.tar")
         assert [dataset[0]["__key__"], dataset[keys[-1]]["__key__"]] == [keys[0], keys[-1]]
@@ -107,16 +107,16 @@ def test_moved_shards_keep_their_index_on_a_disk_and_in_a_bucket(tmp_path):
 
 def test_changed_and_added_shards_are_scanned_again(tmp_path, caplog):
     keys = write_source(tmp_path, [3, 1], payload=(20, 20))
-    census(tmp_path).publish()
+    index_builder(tmp_path).publish()
     size = (tmp_path / "001.tar").stat().st_size
     (tmp_path / "001.tar").write_bytes(tar_bytes([("x.txt", b""), ("y.txt", b"")]))
     (tmp_path / "002.tar").write_bytes(tar_bytes([("z.txt", b"")]))
     assert (tmp_path / "001.tar").stat().st_size == size
 
-    assert census(tmp_path).missing == [1, 2]
+    assert index_builder(tmp_path).missing == [1, 2]
     assert keys_in(tmp_path) == [*keys[:3], "x", "y", "z"]
     assert "1 shard(s), such as 001.tar, changed since the index" in caplog.text
-    assert census(tmp_path).publish() == (2, True)
+    assert index_builder(tmp_path).publish() == (2, True)
 
 
 def test_a_change_that_keeps_the_size_and_both_ends_is_caught_when_it_is_read(tmp_path):
@@ -125,7 +125,7 @@ def test_a_change_that_keeps_the_size_and_both_ends_is_caught_when_it_is_read(tm
         (tmp_path / "0.tar").write_bytes(tar_bytes(members))
 
     write(1024, 4096)
-    census(tmp_path).publish()
+    index_builder(tmp_path).publish()
     write(4096, 1024)
 
     with pytest.raises(ShardError, match=r"0.tar does not match its index"):
@@ -137,7 +137,7 @@ def test_a_change_that_keeps_the_size_and_both_ends_is_caught_when_it_is_read(tm
 )
 def test_a_manifest_that_cannot_be_read_is_named(tmp_path, text, words):
     write_source(tmp_path, [2])
-    census(tmp_path).publish()
+    index_builder(tmp_path).publish()
     (tmp_path / BESIDE_SHARDS / "manifest.json").write_text(text)
 
     with pytest.raises(ShardError, match=f"manifest.json.*{words}"):
@@ -145,7 +145,7 @@ def test_a_manifest_that_cannot_be_read_is_named(tmp_path, text, words):
 
 
 def test_a_stored_index_of_format_1_is_still_read_without_a_scan():
-    assert census(STORED / "digits.tar", STORED / "index").missing == []
+    assert index_builder(STORED / "digits.tar", STORED / "index").missing == []
     dataset = IndexedShards(STORED / "digits.tar", index=STORED / "index").decode().to_tuple("cls", "txt")
 
     assert list(dataset) == [(1, "one"), (2, "two"), (3, "three")]
@@ -158,6 +158,6 @@ def test_format_1_is_still_what_is_written(tmp_path):
         [entry] = json.loads((index / "manifest.json").read_text())["shards"]
         return entry | {"identity": "", "table": (index / "tables" / entry["table"]).read_bytes()}
 
-    census(STORED / "digits.tar", tmp_path).publish()
+    index_builder(STORED / "digits.tar", tmp_path).publish()
 
     assert contents(tmp_path) == contents(STORED / "index")

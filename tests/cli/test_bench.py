@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from streammix.pipeline.decoding import Decode
-from streammix.run import collate
+from streammix.batching.collate import collate
+from streammix.media.decode import Decode
 from streammix.storage import backends
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_source

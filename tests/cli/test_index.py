@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Mix, Shards
-from streammix.catalog import counting
+from streammix.catalog import index_builder
 from tests.support.shards import write_source
 
 
@@ -18,7 +18,7 @@ def test_a_mix_uses_the_index_and_scans_nothing(report, monkeypatch):
     write_source("a", [10, 20], compress=[None, "gz"])
     write_source("b", [6])
     assert [source["samples"] for source in report("index", "a", "b")["sources"].values()] == [30, 6]
-    monkeypatch.setattr(counting, "scan", None)
+    monkeypatch.setattr(index_builder, "scan", None)
     assert len(Mix([Shards("a"), Shards("b")], [3, 3])) == 10
 
 
@@ -32,7 +32,7 @@ def test_only_changed_shards_are_scanned_again(report):
 
 def test_it_goes_on_after_an_interruption(run, report, monkeypatch):
     write_source("a", [5] * 4)
-    scan = counting.scan
+    scan = index_builder.scan
 
     def interrupted(store, format, file, *more):
         if file.url >= str(Path("a/002.tar").resolve()):
@@ -40,7 +40,7 @@ def test_it_goes_on_after_an_interruption(run, report, monkeypatch):
         return scan(store, format, file, *more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(counting, "scan", interrupted)
+        patch.setattr(index_builder, "scan", interrupted)
         assert run("index", "a").status == 130
     assert progress(report("index", "a")) == (2, True, 20)
 

@@ -9,7 +9,7 @@ import pytest
 
 from streammix import Loader, Mix
 from streammix.cli.planning import survey
-from streammix.plan import layout
+from streammix.order import layout
 from tests.support.bucket import Bucket
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_rows, write_source
@@ -126,17 +126,17 @@ def test_plan_warns_of_uncounted_shards_whose_samples_differ_in_size(run, report
 
 
 @pytest.mark.parametrize("index", [pytest.param("true", marks=pytest.mark.slow), "false"])
-def test_plan_counts_the_asked_columns_and_the_twins(report, index):
+def test_plan_counts_the_asked_columns_and_the_sidecars(report, index):
     rng = random.Random(0)
 
     def rows(count, **sizes):
         return [{"key": n} | {name: rng.randbytes(size) for name, size in sizes.items()} for n in range(count)]
 
     write_rows("a", [rows(200, text=2000, blob=6000) for _ in range(8)], ".parquet", row_group_size=50)
-    write_rows("twins", [rows(200, caption=1000) for _ in range(8)], ".parquet")
+    write_rows("sidecars", [rows(200, caption=1000) for _ in range(8)], ".parquet")
     with Bucket(Path.cwd()) as bucket:
-        a, twins = (f'urls = "{bucket.url}/{name}/{{000..007}}.parquet"' for name in ("a", "twins"))
-        table = f'{a}\ncount = 40\nindex = {index}\ncolumns = ["key", "text"]\njoin = {{ {twins}, on = "key" }}'
+        a, sidecars = (f'urls = "{bucket.url}/{name}/{{000..007}}.parquet"' for name in ("a", "sidecars"))
+        table = f'{a}\ncount = 40\nindex = {index}\ncolumns = ["key", "text"]\njoin = {{ {sidecars}, on = "key" }}'
         Path("m.toml").write_text(f'steps_per_epoch = 120\nbuffer = "3MB"\n[sources.a]\n{table}')
         planned, mix = report("plan", "m.toml"), Mix.from_file("m.toml")
         bucket.reset()
@@ -174,17 +174,17 @@ def test_peek_shows_lengths_and_groups(run, report):
     assert re.search(r"from 1 shard, group [012]", run("peek", "m.toml").out)
 
 
-def test_check_holds_the_shards_against_their_twins(report, python_mix):
+def test_check_holds_the_shards_against_their_sidecars(report, python_mix):
     keys = write_source("a", [3, 3])
-    write_rows("twins", [[{"key": key} for key in part] for part in (keys[:2], [*keys[3:], keys[3]])], ".jsonl")
+    write_rows("sidecars", [[{"key": key} for key in part] for part in (keys[:2], [*keys[3:], keys[3]])], ".jsonl")
 
     def found(mix, status=1):
         findings = report("check", mix, status=status)["sources"]["a"]["findings"]
         return {one["kind"]: one["examples"] for one in findings}
 
-    Path("m.toml").write_text('[sources.a]\nurls = "a"\ncount = 1\njoin = { urls = "twins", on = "key" }')
+    Path("m.toml").write_text('[sources.a]\nurls = "a"\ncount = 1\njoin = { urls = "sidecars", on = "key" }')
     checked = found("m.toml")
     assert f"has the key {keys[3]!r} twice" in checked["damage"][0]
-    assert f"000.tar: {keys[2]!r} is not in" in checked["no-twin"][0]
-    name, _ = python_mix('Mix({"a": Shards("a").join(Shards("twins"), on="key", missing="drop")}, [1])')
-    assert found(name) == {"damage": checked["damage"], "unjoined": checked["no-twin"]}
+    assert f"000.tar: {keys[2]!r} is not in" in checked["no-sidecar"][0]
+    name, _ = python_mix('Mix({"a": Shards("a").join(Shards("sidecars"), on="key", missing="drop")}, [1])')
+    assert found(name) == {"damage": checked["damage"], "unjoined": checked["no-sidecar"]}

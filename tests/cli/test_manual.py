@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from streammix.mixfile import keys, read_mix_file
+from streammix.spec.mixfile import keys, read_mix_file
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,8 @@ import pytest
 
 from streammix import Shards
 from tests.cli.test_peek import colours
-from tests.pipeline.test_images import FILES, saved
-from tests.pipeline.test_pixels import encoded
+from tests.media.test_images import FILES, saved
+from tests.media.test_pixels import encoded
 from tests.support.shards import tar_bytes
 from tests.support.sounds import recording
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from streammix import Loader, Mix, Shards
-from streammix.plan import layout
+from streammix.order import layout
 from tests.support.pictures import picture
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import tar_bytes, write_source

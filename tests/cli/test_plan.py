@@ -6,9 +6,9 @@ import pytest
 from streammix import Loader, Mix
 from streammix.cli.planning import cautions, survey
 from streammix.cli.planning.outline import outline_of_file
-from streammix.mix import supply_of
-from streammix.mixfile import read_mix_file
-from streammix.plan import layout
+from streammix.mix import lane_factory_of
+from streammix.order import layout
+from streammix.spec.mixfile import read_mix_file
 from tests.support.bucket import Bucket
 from tests.support.runs import run_ranks, take
 from tests.support.shards import write_source
@@ -62,10 +62,10 @@ def test_it_sees_the_sources_as_the_mix_does(run, monkeypatch, top):
     tables = [f'[sources.{name}]\nurls = "{name}"\ncount = 1' for name in ("large", "small", "packed")]
     Path("m.toml").write_text("\n".join([top, *tables]))
     run("index", "m.toml")
-    real = supply_of(Mix.from_file("m.toml")).blueprint.sources
+    real = lane_factory_of(Mix.from_file("m.toml")).plan.sources
     for name, known in outline_of_file(read_mix_file("m.toml")).surveys.items():
         for fact in ("kind", "shards", "size", "typical", "whole"):
-            assert getattr(known.facts, fact) == getattr(real[name], fact)
+            assert getattr(known.info, fact) == getattr(real[name], fact)
     assert real["large"].kind == ("uncounted" if top else "counted")
 
 

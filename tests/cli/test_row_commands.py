@@ -71,15 +71,15 @@ def test_a_file_that_changed_since_it_was_indexed_is_counted_again(report, caplo
 
 
 def test_strict_check_fails_where_a_join_would_stop_training(report):
-    def kinds(twin_rows, missing):
-        write_rows("twins", [twin_rows], ".jsonl")
-        join = f'{{ urls = "twins", on = "id", missing = "{missing}" }}'
+    def kinds(sidecar_rows, missing):
+        write_rows("sidecars", [sidecar_rows], ".jsonl")
+        join = f'{{ urls = "sidecars", on = "id", missing = "{missing}" }}'
         Path("m.toml").write_text(f'[sources.a]\nurls = "a"\ncount = 1\njoin = {join}')
         return [one["kind"] for one in report("check", "m.toml", "--strict", status=1)["sources"]["a"]["findings"]]
 
     write_rows("a", [[{"id": "09"}, {"id": "10"}]], ".jsonl")
-    assert kinds([{"id": "other"}], "drop") == ["wrong-twin"]
-    assert kinds([{"id": 9}, {"id": 10}], "drop") == ["wrong-twin"]
+    assert kinds([{"id": "other"}], "drop") == ["wrong-sidecar"]
+    assert kinds([{"id": 9}, {"id": 10}], "drop") == ["wrong-sidecar"]
     assert kinds([{"id": "10", "score": 1}], "keep") == ["kept-unjoined"]
     assert kinds([{"id": "09"}, {"id": "10", "score": 1}], "raise") == ["uneven-fields"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Shards
-from streammix.catalog import counting
+from streammix.catalog import index_builder
 from streammix.cli.common.fields import payloads
 from tests.support.shards import tar_bytes
 
@@ -34,7 +34,7 @@ def test_a_folder_becomes_labelled_indexed_shards(report, monkeypatch):
     put([*names, "in/.DS_Store", "in/cat/._0.JPG", "in/dog/Thumbs.db", "in/README", "in/.git/a.txt"])
     written = report("shard", "in", "out", "--label", "--shard-samples", 5)
     assert (written["shards"], written["classes"], len(written["skipped"])) == (4, {"cat": 0, "dog": 1}, 5)
-    monkeypatch.setattr(counting, "scan", None)
+    monkeypatch.setattr(index_builder, "scan", None)
     samples = read(written["urls"])
     assert len(samples) == 18
     for key, fields in samples:

@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from tests.cli.test_shard import put, read
-from tests.pipeline.test_images import saved, scene, with_alpha
-from tests.pipeline.test_pixels import decoded, encoded, grey_tiff
+from tests.media.test_images import saved, scene, with_alpha
+from tests.media.test_pixels import decoded, encoded, grey_tiff
 
 
 def test_large_images_are_shrunk_and_all_else_is_copied(report):

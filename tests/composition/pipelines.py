@@ -11,8 +11,8 @@ from functools import partial
 from typing import NamedTuple
 
 from streammix import IndexedShards, Shards, Stream
-from tests.pipeline.test_images import saved as encoded
-from tests.pipeline.test_images import scene
+from tests.media.test_images import saved as encoded
+from tests.media.test_images import scene
 from tests.support.shards import write_rows, write_source
 
 JPEG = encoded(image=scene(40, 24))
@@ -30,24 +30,24 @@ def write_data(root):
     write_rows(root / "lines", rows, ".jsonl")
     write_rows(root / "compressed lines", rows, ".jsonl.zst")
     write_rows(
-        root / "twins",
-        [[{"__key__": one["name"], "twin": one["name"]} for one in file[::-1]] for file in rows],
+        root / "sidecars",
+        [[{"__key__": one["name"], "sidecar": one["name"]} for one in file[::-1]] for file in rows],
         ".jsonl",
     )
     return root
 
 
 def matched(sample):
-    assert sample["twin"] == sample.get("name", sample["__key__"])
+    assert sample["sidecar"] == sample.get("name", sample["__key__"])
     return sample
 
 
 def joined_tars(root):
-    return Shards(root / "plain", index=False).join(Shards(root / "twins")).map(matched)
+    return Shards(root / "plain", index=False).join(Shards(root / "sidecars")).map(matched)
 
 
 def joined_rows(root):
-    lines = Shards(root / "lines").rename(twin="name")
+    lines = Shards(root / "lines").rename(sidecar="name")
     return Shards(root / "parquet").join(lines, on="name", missing="drop").map(matched)
 
 

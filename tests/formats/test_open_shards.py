@@ -3,7 +3,7 @@
 import pytest
 
 from streammix import Loader, Mix, Shards
-from streammix.plan.state import seal
+from streammix.checkpoint.state import seal
 from tests.support.runs import keys_of, stored, take
 from tests.support.shards import write_source
 

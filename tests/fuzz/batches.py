@@ -10,11 +10,11 @@ import torch
 from xxhash import xxh3_64_digest
 
 from streammix.errors import StreamMixError
-from streammix.pipeline.ledger import Skip, Tally
-from streammix.plan.deal import Cursor
-from streammix.run.lane import Drawn
+from streammix.order.assignment import Cursor
+from streammix.runtime.lane import RawBatch
 from streammix.service import compact
 from streammix.service.protocol import Failure
+from streammix.stages.ledger import Skip, Tally
 
 BATCH = 7
 
@@ -32,7 +32,9 @@ class Received(io.BytesIO):
 def drawn_of(**samples):
     names = {name: (["u"] * len(group), list(range(len(group)))) for name, group in samples.items()}
     skips = [Skip("a", None, "caf\udce9", "why")]
-    return Drawn(samples, {"a": Cursor(served=3, outputs=(1,))}, {"a": Tally(1, seconds={"read": 0.5})}, names, skips)
+    return RawBatch(
+        samples, {"a": Cursor(served=3, outputs=(1,))}, {"a": Tally(1, seconds={"read": 0.5})}, names, skips
+    )
 
 
 def sent(drawn):

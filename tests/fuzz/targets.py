@@ -12,7 +12,7 @@ from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, encode_manifest, scan
 from streammix.errors import ShardError, StreamMixError
 from streammix.formats.jsonl import JsonLines
-from streammix.formats.protocol import Bench, Block
+from streammix.formats.protocol import Block, ReadContext
 from streammix.formats.tar.format import Tar
 from streammix.settings import Limits
 from tests.fuzz.batches import batches_seeds, check_batches
@@ -117,7 +117,7 @@ def check_jsonl(data: bytes) -> None:
         if not format.is_whole(store, file):
             size = max(1 + block, len(data) // 16)
             blocks = [Block(file, start, min(len(data), start + size)) for start in range(0, len(data), size)]
-            parts = [part for [part] in format.read_blocks(Bench(store, chunk), blocks)]
+            parts = [part for [part] in format.read_blocks(ReadContext(store, chunk), blocks)]
             assert _as_text([row for part in parts for row in part.samples()]) == rows == _as_text(_json_rows(data))
             assert [problem for part in parts for problem in part.problems()] == problems
         entry, table = scan(store, format, file, "shard.tar", int)

@@ -6,10 +6,10 @@ import struct
 import pytest
 
 from streammix import Shards
+from streammix.checkpoint.resume import resume
+from streammix.checkpoint.state import load_state, seal
 from streammix.errors import ShardError, StateError
-from streammix.plan.blueprint import Topology
-from streammix.plan.resuming import resume
-from streammix.plan.state import load_state, seal
+from streammix.plan import Topology
 from tests.fuzz import states, targets
 from tests.support.memory import check_offsets
 from tests.support.shards import tar_bytes
@@ -37,7 +37,7 @@ def test_a_lane_countless_passes_ahead_is_refused_not_waited_for(source, round):
     del body["checksum"]
     body["sources"][source]["cursors"]["0"][0][0] = round
     with pytest.raises(StateError, match=r"passes apart|contradicts itself"):
-        resume(states.blueprint_of(source, 0), load_state(seal(body, 2)), Topology(0, 1, 3))
+        resume(states.plan_of(source, 0), load_state(seal(body, 2)), Topology(0, 1, 3))
 
 
 @pytest.mark.parametrize(("samples", "number", "by"), [(3, 0, 512), (3, 5, -512), (1100, 2048, 512), (1100, 7, -512)])

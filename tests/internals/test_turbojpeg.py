@@ -4,7 +4,7 @@ import random
 import pytest
 
 from streammix.internals import turbojpeg
-from tests.pipeline.test_images import decoded, sampled, saved, scene
+from tests.media.test_images import decoded, sampled, saved, scene
 
 pytest.importorskip("turbojpeg")
 

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 from streammix import Loader, Mix, RemoteMix, Shards
-from streammix.mix import supply_of
+from streammix.mix import lane_factory_of
 from streammix.service.access import user_token
 from streammix.service.server import Caps, Server
 from tests.support.runs import take
@@ -30,7 +30,7 @@ def make_mix(folder, counts=COUNTS, stage=lambda source: source, **options):
 @contextmanager
 def serving(mix, *, token="", port=0, lanes=16, streams=16, memory=10**9, tag="", **caps):
     """Yields the URL."""
-    server = Server(supply_of(mix), Caps(lanes, streams, memory, **caps), token or user_token(), tag=tag)
+    server = Server(lane_factory_of(mix), Caps(lanes, streams, memory, **caps), token or user_token(), tag=tag)
     context = server.listening("127.0.0.1", port)
     loop = asyncio.new_event_loop()
     url = loop.run_until_complete(context.__aenter__())

@@ -11,9 +11,9 @@ from hypothesis.extra import numpy as arrays
 from xxhash import xxh3_64_digest
 
 from streammix import Collate, Loader, Mix, RemoteMix
+from streammix.batching.collate import collate
 from streammix.errors import SampleError, StorageError
-from streammix.run import handover
-from streammix.run.collate import collate
+from streammix.runtime import handover
 from streammix.service import compact
 from tests.fuzz.batches import Received, drawn_of, received, sent, spelled_out
 from tests.service.serving import ask, serving

@@ -11,13 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 from streammix import Mix, Shards
+from streammix.checkpoint.packed import pack_bits
+from streammix.checkpoint.resume import resume
+from streammix.checkpoint.state import load_state
 from streammix.errors import ConfigError, StateError
-from streammix.mix import supply_of
-from streammix.plan.blueprint import Topology
-from streammix.plan.packed import pack_bits
-from streammix.plan.quota import ONE
-from streammix.plan.resuming import resume
-from streammix.plan.state import load_state
+from streammix.mix import lane_factory_of
+from streammix.mixing.quota import ONE
+from streammix.plan import Topology
 from streammix.service.admission import Admission
 from streammix.service.outlet import outlet
 from streammix.service.protocol import CursorWriter, Start
@@ -53,7 +53,7 @@ def test_a_stored_cursor_of_other_data_or_another_recipe_is_refused():
     ]:
         mix = Mix({"written": written, "printed": other}, counts, seed=seed, steps_per_epoch=100, buffer="1MB")
         with pytest.raises(StateError, match=message):
-            Admission(supply_of(mix).blueprint, MIX_ID, 16).admit({}, cursor)
+            Admission(lane_factory_of(mix).plan, MIX_ID, 16).admit({}, cursor)
 
 
 def test_a_stream_from_a_stored_cursor_gives_cursors_with_the_present_id():
@@ -97,7 +97,7 @@ def test_a_damaged_cursor_is_refused(url):
 def redealt(make):
     """A lane's cursor one step after a change of lanes, as plain data."""
     _, states = run_ranks(make, 3, 1, state=run_ranks(make, 4, 3)[1])
-    state = resume(supply_of(make()).blueprint, load_state(states), Topology(0, 3))
+    state = resume(lane_factory_of(make()).plan, load_state(states), Topology(0, 3))
     return plain_of(state)
 
 
@@ -113,7 +113,7 @@ def cursor_of(plain):
 
 def admit(mix, plain):
     cursor = cursor_of(plain)
-    return Admission(supply_of(mix).blueprint, MIX_ID, 16).admit({}, cursor)
+    return Admission(lane_factory_of(mix).plan, MIX_ID, 16).admit({}, cursor)
 
 
 def numbers_in(value):
@@ -139,7 +139,7 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind
             continue
         finally:
             holder[key] = original
-        _, batches = outlet(supply_of(mix), admitted.start, True)
+        _, batches = outlet(lane_factory_of(mix), admitted.start, True)
         counts = next(batches)[1]
         assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
         assert admitted.memory <= 2 * usual
@@ -155,7 +155,7 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
     make = partial(mix_of, "shuffle", folder, **KINDS["ramp"])
     plain = redealt(make)
     state, at = plain["plan"]["state"], plain["position"]["cursors"]["a"]
-    source, pooled, steering = state["sources"]["a"], at[-1], state["steering"]
+    source, pooled, live_weights = state["sources"]["a"], at[-1], state["steering"]
     stretches, slicing = source["shares"]["0"][1], source["layout"]["slicing"]
     pieces = stretches[0][0]
     with serving(make()) as url:
@@ -175,9 +175,9 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
             (source["layout"], "slicing", [1, *slicing[1:]], "cannot have given"),
             (source, "layout", source["layout"] | {"group": 3}, "larger buffer"),
             (source, "deal", source["deal"] | {"earlier": [[source["deal"], 12]]}, "cannot have given"),
-            (state, "steering", steering | {"changes": [[0, [ONE * 10**6, 0]]]}, "larger batches"),
-            (state, "steering", steering | {"changes": [[0, [ONE]]]}, "contradicts itself"),
-            (state, "steering", steering | {"since": 10**9}, "running totals"),
+            (state, "steering", live_weights | {"changes": [[0, [ONE * 10**6, 0]]]}, "larger batches"),
+            (state, "steering", live_weights | {"changes": [[0, [ONE]]]}, "contradicts itself"),
+            (state, "steering", live_weights | {"since": 10**9}, "running totals"),
         ]:
             original, holder[key] = holder[key], value
             status, answer = ask(url, "/v1/batches?batches=1", cursor_of(plain))
@@ -190,7 +190,7 @@ def test_a_pass_with_short_batches_must_have_this_mixs_counts(folder):
     def once(count):
         return Mix([Shards(folder / "a")], [count], until="once")
 
-    plain = plain_of(supply_of(once(16)).blueprint.start(Topology()))
+    plain = plain_of(lane_factory_of(once(16)).plan.start(Topology()))
     assert admit(once(16), plain).start.state.spread
     with pytest.raises(StateError, match="other counts"):
         admit(once(8), plain)
@@ -200,11 +200,11 @@ def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
     mix = make_mix(folder)
 
     def plain(other, **changes):
-        return plain_of(replace(supply_of(other).blueprint.start(Topology()), **changes))
+        return plain_of(replace(lane_factory_of(other).plan.start(Topology()), **changes))
 
     tiny_blocks, long_past, lost = plain(mix), plain(mix, batch=5000), plain(mix, batch=50_000)
     source = tiny_blocks["plan"]["state"]["sources"]["b"]
-    source["layout"] |= {"block": 512, "units": supply_of(mix).blueprint.sources["b"].size // 512}
+    source["layout"] |= {"block": 512, "units": lane_factory_of(mix).plan.sources["b"].size // 512}
     source["deal"]["window"] = source["deal"]["budget"] // 512
     spans = long_past["plan"]["state"]["sources"]["a"]["deal"]["spans"]
     spans[:] = [[batch, *spans[0][1:]] for batch in range(2000)]

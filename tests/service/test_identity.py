@@ -15,15 +15,15 @@ import pytest
 import torch
 
 from streammix import IndexedShards, Limits, Mix, Schedule, Shards, Stream
-from streammix.mix import supply_of
+from streammix.mix import lane_factory_of
+from streammix.runtime.function_digest import digest_of
 from streammix.service.identity import identity_of
-from streammix.service.traits import digest_of
 from tests.service import stored_mixes
 from tests.service.serving import make_mix
 
 
 def id_of(folder, stage=lambda source: source, tag=""):
-    return identity_of(supply_of(make_mix(folder, stage=stage)), tag)
+    return identity_of(lane_factory_of(make_mix(folder, stage=stage)), tag)
 
 
 def defined(code, name="f", **values):
@@ -103,14 +103,16 @@ def test_the_id_follows_each_argument(folder, name):
 def test_the_id_follows_the_tag_and_the_sources_options(folder):
     options = [{}, {"shuffle": False}, {"on_error": "skip"}, {"fields": "txt"}, {"fields": "cls"}]
     options += [{"index": False}, {"limits": Limits(image_pixels=9)}]
-    ids = [identity_of(supply_of(Mix([Shards(folder / "a", **one)], [1], steps_per_epoch=9))) for one in options]
+    ids = [identity_of(lane_factory_of(Mix([Shards(folder / "a", **one)], [1], steps_per_epoch=9))) for one in options]
     ids += id_of(folder), id_of(folder, tag="v1"), id_of(folder, tag="v2")
     assert len(set(ids)) == len(ids)
 
 
 def test_the_id_follows_how_an_epoch_ends(folder):
     options = [{}, {"until": "shortest"}, *({"until": "once", "pad": pad} for pad in (None, True, False))]
-    assert len({identity_of(supply_of(Mix([Shards(folder / "a")], [1], **one))) for one in options}) == len(options)
+    assert len({identity_of(lane_factory_of(Mix([Shards(folder / "a")], [1], **one))) for one in options}) == len(
+        options
+    )
 
 
 def test_the_id_follows_the_rule_for_a_batch(folder):
@@ -124,7 +126,7 @@ def test_the_id_follows_the_rule_for_a_batch(folder):
         *(weights | {"weights": Schedule(entries, ramp=ramp)} for ramp in (False, True)),
     ]
     mixes = [make_mix(folder, None, lambda source: source.sort_by(len), **one) for one in options]
-    assert len({identity_of(supply_of(mix)) for mix in mixes}) == len(options)
+    assert len({identity_of(lane_factory_of(mix)) for mix in mixes}) == len(options)
 
 
 @pytest.mark.parametrize("kind", [Shards, IndexedShards, Stream])
@@ -140,7 +142,7 @@ def test_every_stage_is_recorded_for_the_id(kind):
     [("digits", "c7d66935cc2e1f41"), ("built_in_stages", "eacac37fe4e767c7"), ("without_padding", "b8c1b962c5f273e6")],
 )
 def test_an_id_never_changes_since_stored_cursors_hold_it(name, stored):
-    assert identity_of(supply_of(getattr(stored_mixes, name)())) == stored
+    assert identity_of(lane_factory_of(getattr(stored_mixes, name)())) == stored
 
 
 def test_our_internal_names_do_not_count():

@@ -104,8 +104,8 @@ mix = Mix([Shards({folder!r}).map(stamp)], [4], steps_per_epoch=1000, buffer="40
 
 @pytest.mark.slow
 def test_workers_share_the_lanes_and_the_limits_and_are_replaced(folder, tmp_path):
-    (tmp_path / "recipe.py").write_text(recipe := RECIPE.format(folder=str(folder / "a")))
-    exec(recipe, local := {})
+    (tmp_path / "recipe.py").write_text(weight_schedule := RECIPE.format(folder=str(folder / "a")))
+    exec(weight_schedule, local := {})
 
     def step_all_lanes():
         """Each lane's worker."""

@@ -119,8 +119,8 @@ def test_a_bad_sample_is_not_tried_at_other_replicas(folder):
 
 def test_replicas_of_different_mixes_are_refused_and_one_that_changes_is_left(folder, url, caplog):
     local = make_mix(folder)
-    with serving(local, tag="v2") as tagged, serving(local) as twin:
-        for urls in [url, tagged], [tagged, url, twin]:
+    with serving(local, tag="v2") as tagged, serving(local) as sidecar:
+        for urls in [url, tagged], [tagged, url, sidecar]:
             with pytest.raises(ConfigError, match=f"must serve the same mix.*{tagged} has '"):
                 RemoteMix(urls)
     with serving(local) as swapped:

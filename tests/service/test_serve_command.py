@@ -23,8 +23,8 @@ mix = Mix({{"a": a, "b": b}}, {{"a": 84, "b": 42}}, steps_per_epoch=1000, buffer
 
 @pytest.mark.slow
 def test_sigkill_and_a_restart_within_an_epoch_change_no_batch(folder, tmp_path):
-    (tmp_path / "recipe.py").write_text(recipe := RECIPE.format(folder=str(folder)))
-    exec(recipe, local := {})
+    (tmp_path / "recipe.py").write_text(weight_schedule := RECIPE.format(folder=str(folder)))
+    exec(weight_schedule, local := {})
     with serve_command("recipe:mix", cwd=tmp_path) as (first, url):
         loader = Loader(RemoteMix(url, collate_fn=list), num_workers=2)
         batches = iter(loader)

@@ -11,7 +11,7 @@ def test_joined_rows_arrive_as_the_mix_gives_them(tmp_path):
         tmp_path / "a", [[{"id": n, "text": f"é{n}", "ids": [n, 2], "none": None} for n in range(20)]], ".parquet"
     )
     write_rows(tmp_path / "b", [[{"id": n, "meta": {"score": n / 2}, "a.b": True} for n in range(20)]], ".json.gz")
-    twins = Shards(tmp_path / "b")
-    mix = Mix([Shards(tmp_path / "a").join(twins, on="id"), twins], [3, 2], steps_per_epoch=9, collate_fn=list)
+    sidecars = Shards(tmp_path / "b")
+    mix = Mix([Shards(tmp_path / "a").join(sidecars, on="id"), sidecars], [3, 2], steps_per_epoch=9, collate_fn=list)
     with serving(mix) as url:
         assert repr(take(RemoteMix(url, collate_fn=list), 9)) == repr(take(mix, 9))

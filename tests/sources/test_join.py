@@ -1,4 +1,4 @@
-"""A join adds fields from twin files, and reads each of them about once in a pass."""
+"""A join adds fields from sidecar files, and reads each of them about once in a pass."""
 
 import pickle
 import random
@@ -15,8 +15,8 @@ from tests.support.shards import tar_bytes, write_rows, write_source
 counted_or_not = pytest.mark.parametrize("index", [True, False])
 
 
-def write_twins(folder, keys, suffix, padding=0, **options):
-    """The rows of each twin are in random order."""
+def write_sidecars(folder, keys, suffix, padding=0, **options):
+    """The rows of each sidecar are in random order."""
     files, rng = {}, random.Random(0)
     for key in keys:
         files.setdefault(key[:-6], []).append({"key": key, "caption": f"of {key}" + rng.randbytes(padding).hex()})
@@ -40,16 +40,16 @@ def mix(source, count=8, **options):
 
 @counted_or_not
 @pytest.mark.parametrize("suffix", [".tar", ".parquet", ".jsonl", ".jsonl.gz"])
-def test_each_sample_gets_its_own_row_from_twins_of_any_format(tmp_path, keys, suffix, index):
-    write_twins(tmp_path / "b", keys, suffix)
-    twins, on = (
+def test_each_sample_gets_its_own_row_from_sidecars_of_any_format(tmp_path, keys, suffix, index):
+    write_sidecars(tmp_path / "b", keys, suffix)
+    sidecars, on = (
         (Shards(tmp_path / "b"), None) if suffix == ".tar" else (Shards(tmp_path / "b", columns="caption"), "key")
     )
     plain = Shards(tmp_path / "a", index=index, shuffle=False)
     spelled = str.encode if suffix == ".tar" else str
     wanted = [sample | {"caption": spelled(f"of {sample['__key__']}")} for sample in plain]
-    assert list(plain.join(twins, on=on)) == wanted
-    shuffled = list(Shards(tmp_path / "a", index=index).join(twins, on=on))
+    assert list(plain.join(sidecars, on=on)) == wanted
+    shuffled = list(Shards(tmp_path / "a", index=index).join(sidecars, on=on))
     assert shuffled != wanted == sorted(shuffled, key=lambda sample: sample["__key__"])
 
 
@@ -57,7 +57,7 @@ def test_each_sample_gets_its_own_row_from_twins_of_any_format(tmp_path, keys, s
 @pytest.mark.parametrize("payload", [(20, 40), (20_000, 21_000)])
 def test_samples_that_are_made_only_when_served_get_their_rows_too(tmp_path, index, payload):
     keys = write_source(tmp_path / "a", [110, 90], payload=payload)
-    write_twins(tmp_path / "b", keys, ".jsonl")
+    write_sidecars(tmp_path / "b", keys, ".jsonl")
     plain = Shards(tmp_path / "a", index=index)
     served = take(mix(plain.join(Shards(tmp_path / "b", columns="caption"), on="key"), 50, buffer="12MB"), 4)
     joined = {sample["__key__"]: sample for batch in served for sample in batch}
@@ -74,20 +74,20 @@ def test_rows_are_joined_on_a_column_whose_numbers_match_text(tmp_path):
     assert sorted((row["id"], row["score"], row["cls"]) for row in rows) == [(n, n / 2, n) for n in range(5)]
 
 
-def test_a_twin_replaces_a_field_unless_it_is_renamed_and_stages_keep_their_order(tmp_path, keys):
-    write_twins(tmp_path / "b", keys, ".jsonl")
-    twins, plain = Shards(tmp_path / "b").rename(txt="caption"), Shards(tmp_path / "a", shuffle=False)
-    assert next(iter(plain.decode().map_dict(txt=len).join(twins, on="key")))["txt"] == f"of {keys[0]}"
-    assert next(iter(plain.rename(old="txt").join(twins, on="key"))).keys() >= {"old", "txt"}
-    some = twins.select(lambda row: row["key"].endswith("1"))
+def test_a_sidecar_replaces_a_field_unless_it_is_renamed_and_stages_keep_their_order(tmp_path, keys):
+    write_sidecars(tmp_path / "b", keys, ".jsonl")
+    sidecars, plain = Shards(tmp_path / "b").rename(txt="caption"), Shards(tmp_path / "a", shuffle=False)
+    assert next(iter(plain.decode().map_dict(txt=len).join(sidecars, on="key")))["txt"] == f"of {keys[0]}"
+    assert next(iter(plain.rename(old="txt").join(sidecars, on="key"))).keys() >= {"old", "txt"}
+    some = sidecars.select(lambda row: row["key"].endswith("1"))
     assert keys_of([plain.join(some, on="key", missing="drop").map(lambda one: one | {"__source__": 0})]) == [
         key for key in keys if key.endswith("1")
     ]
     with pytest.raises(ConfigError, match="Write join first"):
-        list(plain.map(lambda one: {"a": 1}).join(twins, on="key"))
+        list(plain.map(lambda one: {"a": 1}).join(sidecars, on="key"))
 
 
-def test_a_stage_that_changes_a_twins_list_does_not_reach_the_next_pass(tmp_path, keys):
+def test_a_stage_that_changes_a_sidecars_list_does_not_reach_the_next_pass(tmp_path, keys):
     write_rows(tmp_path / "b", [[{"__key__": key, "tags": []} for key in keys]] * 3, ".jsonl")
     source = Shards(tmp_path / "a").join(Shards(tmp_path / "b")).map(lambda one: one["tags"].append("a") or one)
     assert {len(one["tags"]) for batch in take(mix(source, 26), 3) for one in batch} == {1}
@@ -95,7 +95,7 @@ def test_a_stage_that_changes_a_twins_list_does_not_reach_the_next_pass(tmp_path
 
 @counted_or_not
 def test_missing_rows_raise_or_are_dropped_or_kept(tmp_path, keys, index):
-    write_twins(tmp_path / "b", present := keys[:3] + keys[4:], ".parquet")
+    write_sidecars(tmp_path / "b", present := keys[:3] + keys[4:], ".parquet")
     join = partial(Shards(tmp_path / "a", index=index).join, Shards(tmp_path / "b"), on="key")
     with pytest.raises(SampleError, match=rf"{keys[3]} of .*000\.tar.*not in .*000\.parquet.*missing="):
         list(join())
@@ -106,30 +106,30 @@ def test_missing_rows_raise_or_are_dropped_or_kept(tmp_path, keys, index):
 
 @counted_or_not
 @pytest.mark.parametrize("missing", ["raise", "drop", "keep"])
-def test_twins_whose_keys_are_all_spelled_otherwise_are_refused_until_a_stage_mends_them(
+def test_sidecars_whose_keys_are_all_spelled_otherwise_are_refused_until_a_stage_mends_them(
     tmp_path, keys, index, missing
 ):
-    write_twins(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
+    write_sidecars(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
     join = partial(Shards(tmp_path / "a", index=index, on_error="skip").join, on="key", missing=missing)
-    with pytest.raises(ConfigError, match=r"like 'a-00.*shares no key with its twin .*like 'A-00.*map_dict"):
+    with pytest.raises(ConfigError, match=r"like 'a-00.*shares no key with its sidecar .*like 'A-00.*map_dict"):
         list(join(Shards(tmp_path / "b")))
     joined = join(Shards(tmp_path / "b").map_dict(key=str.lower))
     assert sorted(one["caption"] for one in joined) == [f"of {key.upper()}" for key in keys]
 
 
 @counted_or_not
-def test_two_twins_that_are_swapped_are_refused(tmp_path, index):
+def test_two_sidecars_that_are_swapped_are_refused(tmp_path, index):
     keys = write_source(tmp_path / "a", [12] * 5)
-    paths = write_twins(tmp_path / "b", keys, ".jsonl")
+    paths = write_sidecars(tmp_path / "b", keys, ".jsonl")
     second, fourth = paths[1].read_bytes(), paths[3].read_bytes()
     paths[1].write_bytes(fourth)
     paths[3].write_bytes(second)
-    with pytest.raises(ConfigError, match=r"00[13]\.tar.* shares no key with its twin .*00[13]\.jsonl"):
+    with pytest.raises(ConfigError, match=r"00[13]\.tar.* shares no key with its sidecar .*00[13]\.jsonl"):
         list(Shards(tmp_path / "a", index=index).join(Shards(tmp_path / "b"), on="key", missing="drop"))
 
 
 @counted_or_not
-def test_a_twin_with_one_row_or_none_is_not_refused_by_ranks_that_never_meet_its_sample(tmp_path, index):
+def test_a_sidecar_with_one_row_or_none_is_not_refused_by_ranks_that_never_meet_its_sample(tmp_path, index):
     keys = write_source(tmp_path / "a", [60] * 3)
     write_rows(tmp_path / "b", [[{"key": keys[59]}], [], [{"key": keys[120]}]], ".parquet")
     ranks = (Shards(tmp_path / "a", index=index, rank=rank, world_size=4) for rank in range(4))
@@ -148,7 +148,7 @@ def test_numbered_files_pair_by_number_although_a_folder_has_10_before_2(tmp_pat
 
 @counted_or_not
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
-def test_the_key_is_read_after_the_twins_stages(tmp_path, keys, index, suffix):
+def test_the_key_is_read_after_the_sidecars_stages(tmp_path, keys, index, suffix):
     files = [[{"path": f"{key}.wav", "text": key} for key in keys if key[4] == shard] for shard in "012"]
     write_rows(tmp_path / "b", files, suffix)
     manifest = Shards(tmp_path / "b", columns=["path", "text"])
@@ -156,33 +156,33 @@ def test_the_key_is_read_after_the_twins_stages(tmp_path, keys, index, suffix):
     def stem(path):
         return path.removesuffix(".wav")
 
-    for twins, on in (
+    for sidecars, on in (
         (manifest.map_dict(path=stem), "path"),
         (manifest.map(lambda row: {"id": stem(row["path"]), "text": row["text"]}), "id"),
         (manifest.rename(id="text").map(lambda row: row | {"text": row["id"], "noise": random.random()}), "id"),
         (manifest.map(lambda row: row | {"__key__": stem(row["path"])}), None),
     ):
-        joined = Shards(tmp_path / "a", index=index).join(twins, on=on)
+        joined = Shards(tmp_path / "a", index=index).join(sidecars, on=on)
         assert sorted((one["__key__"], one["text"]) for one in joined) == [(key, key) for key in keys]
     with pytest.raises(ConfigError, match="draw random numbers before its key 'id' is made"):
         Shards(tmp_path / "a").join(manifest.map(lambda row: {"id": row["text"], "noise": random.random()}), on="id")
 
 
 def test_stages_that_make_the_key_can_be_pickled_for_a_spawned_worker(tmp_path, keys):
-    write_twins(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
+    write_sidecars(tmp_path / "b", [key.upper() for key in keys], ".jsonl")
     joined = Shards(tmp_path / "a").join(Shards(tmp_path / "b").map_dict(key=lambda key: key.lower()), on="key")
     assert sorted(one["key"] for one in pickle.loads(pickle.dumps(joined))) == keys
 
 
-@pytest.mark.parametrize("numbers_in", ["twins", "shards"])
+@pytest.mark.parametrize("numbers_in", ["sidecars", "shards"])
 def test_a_key_that_lost_its_leading_zeros_is_refused(tmp_path, numbers_in):
     write_rows(tmp_path / "numbers", [[{"id": n} for n in range(95, 105)]], ".parquet")
     write_rows(tmp_path / "texts", [[{"id": f"{n:03}"} for n in range(95, 105)]], ".parquet")
     numbers, texts = Shards(tmp_path / "numbers"), Shards(tmp_path / "texts")
-    shards, twins, spell = (texts, numbers, "{:03}".format) if numbers_in == "twins" else (numbers, texts, int)
+    shards, sidecars, spell = (texts, numbers, "{:03}".format) if numbers_in == "sidecars" else (numbers, texts, int)
     with pytest.raises(ConfigError, match=r"compares keys as text.*map_dict"):
-        list(shards.join(twins, on="id", missing="drop"))
-    assert len(list(shards.join(twins.map_dict(id=spell), on="id"))) == 10
+        list(shards.join(sidecars, on="id", missing="drop"))
+    assert len(list(shards.join(sidecars.map_dict(id=spell), on="id"))) == 10
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_key_that_lost_its_leading_zeros_is_refused(tmp_path, numbers_in):
     [('{"key": "a-001-00002"}', "'a-001-00002' twice"), ("{oops", "a bad line"), ("{}", "no text or")],
 )
 def test_a_doubled_key_or_a_bad_row_is_named_or_skipped(tmp_path, keys, line, words):
-    path = write_twins(tmp_path / "b", keys, ".jsonl")[1]
+    path = write_sidecars(tmp_path / "b", keys, ".jsonl")[1]
     place = path.stat().st_size
     path.write_text(f"{path.read_text()}{line}\n")
     with pytest.raises(ShardError, match=rf"001\.jsonl(?=.*{words}).*{place}"):
@@ -204,7 +204,7 @@ def test_a_doubled_key_or_a_bad_row_is_named_or_skipped(tmp_path, keys, line, wo
 
 
 def test_mistakes_are_refused_at_once(tmp_path, keys):
-    paths = write_twins(tmp_path / "b", keys, ".parquet")
+    paths = write_sidecars(tmp_path / "b", keys, ".parquet")
     tars, rows = Shards(tmp_path / "a"), Shards(tmp_path / "b")
     for words, mistake in {
         r"3 shard.* 2 shard.*001\.tar, file number 2": lambda: tars.join(Shards(paths[::2]), on="key"),
@@ -223,10 +223,10 @@ def test_mistakes_are_refused_at_once(tmp_path, keys):
 
 
 @counted_or_not
-def test_a_resume_gives_the_same_batches_and_refuses_other_twins(tmp_path, index):
+def test_a_resume_gives_the_same_batches_and_refuses_other_sidecars(tmp_path, index):
     keys = write_source(tmp_path / "a", [9] * 8)
-    write_twins(tmp_path / "b", keys, ".jsonl", padding=300)
-    write_twins(tmp_path / "c", keys, ".jsonl")
+    write_sidecars(tmp_path / "b", keys, ".jsonl", padding=300)
+    write_sidecars(tmp_path / "c", keys, ".jsonl")
     source, other = (Shards(tmp_path / "a", index=index).join(Shards(tmp_path / name), on="key") for name in "bc")
     assert_resumes_at_every_step(lambda: Loader(mix(source, 17, buffer="150kB")), 4)
     with Loader(mix(source)) as loader, Loader(mix(other)) as refusing, pytest.raises(StateError, match="joined on"):
@@ -236,14 +236,14 @@ def test_a_resume_gives_the_same_batches_and_refuses_other_twins(tmp_path, index
 @counted_or_not
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [".tar", ".tar.gz", ".parquet"])
-def test_a_pass_over_200_shards_fetches_twins_that_do_not_fit_the_buffer_about_once(tmp_path, index, kind):
+def test_a_pass_over_200_shards_fetches_sidecars_that_do_not_fit_the_buffer_about_once(tmp_path, index, kind):
     if kind.startswith(".tar"):
         keys = write_source(tmp_path / "a", [20] * 200, compress=kind[5:] or None)
     else:
         keys = [f"a-{shard:03}-{number:05}" for shard in range(200) for number in range(20)]
         rows = [{"key": key, "text": random.Random(key).randbytes(800).hex()} for key in keys]
         write_rows(tmp_path / "a", [rows[at : at + 20] for at in range(0, 4000, 20)], kind, row_group_size=5)
-    size = sum(path.stat().st_size for path in write_twins(tmp_path / "b", keys, ".jsonl", padding=500))
+    size = sum(path.stat().st_size for path in write_sidecars(tmp_path / "b", keys, ".jsonl", padding=500))
     with Bucket(tmp_path / "b") as bucket:
         source = Shards(tmp_path / "a", index=index).join(Shards(f"{bucket.url}/{{000..199}}.jsonl"), on="key")
         one_pass = Mix([source], [100], until="once", pad=False, buffer=size // 3, collate_fn=list)

@@ -9,12 +9,12 @@ from streammix.catalog.index import Index
 from streammix.catalog.tables import IndexFolder, scan
 from streammix.errors import ShardError
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Bench, Block, Offsets
+from streammix.formats.protocol import Block, Offsets, ReadContext
 from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
 from streammix.formats.tar.format import Tar
 from streammix.formats.tar.offsets import in_groups, with_offsets
 from streammix.formats.tar.sequential import read_shard
-from streammix.readers.stock import count_of, stock_of
+from streammix.readers.sample_buffer import count_of, sample_buffer_of
 from streammix.settings import Limits
 from streammix.storage.arena import Arena
 from streammix.storage.faults import MissingError
@@ -64,7 +64,7 @@ def read_by_blocks(data, block, typical=1024, limits=None):
     if is_whole(store, file):
         return read_whole(data, block, limits)
     starts = range(0, len(data), block)
-    return _gathered(fetch_block(Bench(store, typical), Block(file, start, start + block)) for start in starts)
+    return _gathered(fetch_block(ReadContext(store, typical), Block(file, start, start + block)) for start in starts)
 
 
 def _outcome(read, *arguments):
@@ -79,26 +79,26 @@ def check_offsets(data, block, typical, limits=None, seed=0):
     (store, file), rng = _opened(data, limits), random.Random(seed)
     starts = range(0, len(data), block)
     room = Arena().room(len(starts) * (2 * block + 2 * typical + 4096) + 1)
-    bench = Bench(store, typical, room=room)
+    read_context = ReadContext(store, typical, room=room)
     # Threads fill a room in any order.
     shuffled = rng.sample(starts, len(starts))
-    fetched = {start: fetch_block(bench, Block(file, start, start + block)) for start in shuffled}
+    fetched = {start: fetch_block(read_context, Block(file, start, start + block)) for start in shuffled}
     groups = in_groups(map(fetched.get, starts))
     loaded = [part for group in groups for part in with_offsets(group, room.whole, store.limits.member_bytes)]
     parts, expected = [], []
     for start, part in zip(starts, loaded, strict=True):
-        parsed = _outcome(fetch_block, Bench(store, typical), Block(file, start, start + block))
+        parsed = _outcome(fetch_block, ReadContext(store, typical), Block(file, start, start + block))
         if isinstance(part, Offsets):
             assert (parsed.problems(), parsed.ends[-1] - parsed.starts[0]) == ([], part.size)
         else:
-            assert _outcome(parse_block, bench, part.block, bytes(part.chunk)) == parsed
+            assert _outcome(parse_block, read_context, part.block, bytes(part.chunk)) == parsed
         if not isinstance(parsed, str):
             parts.append(part if isinstance(part, Offsets) else parsed.samples())
             expected += parsed.samples()
     order = rng.sample(range(len(expected)), len(expected))
-    stock = stock_of(parts, np.array(order, int), room)
+    sample_buffer = sample_buffer_of(parts, np.array(order, int), room)
     assert sum(map(count_of, parts)) == len(expected)
-    served = [sample for _ in range(0, len(order), 7) for sample in stock.take(7)]
+    served = [sample for _ in range(0, len(order), 7) for sample in sample_buffer.take(7)]
     assert [list(sample.items()) for sample in served] == [list(expected[place].items()) for place in order]
     return [isinstance(part, Offsets) for part in loaded]
 
@@ -111,9 +111,13 @@ def read_by_index(data, limits=None):
 
 
 def indexed_samples(store, index):
-    bench, opened, samples = Bench(store, chunk=4096), {}, []
+    read_context, opened, samples = ReadContext(store, chunk=4096), {}, []
     for number in range(index.samples):
         samples += fetch(
-            index, bench, opened, locate(index, bench, pages_of(index, store), np.array([number])), np.array([0])
+            index,
+            read_context,
+            opened,
+            locate(index, read_context, pages_of(index, store), np.array([number])),
+            np.array([0]),
         )
     return samples

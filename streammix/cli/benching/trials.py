@@ -11,19 +11,19 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import ImageOps
 
+from streammix.batching.collate import collate
+from streammix.batching.collator import Collator
 from streammix.cli.common.arguments import ALONE
 from streammix.cli.common.fields import DEFAULT_LIMITS, extension, is_image, payloads
 from streammix.cli.common.output import Report
 from streammix.errors import ConfigError
 from streammix.loader import Loader
-from streammix.mix import Mix, supply_of
-from streammix.mixfile import MixFile
-from streammix.pipeline.decoding import Decode
-from streammix.pipeline.images.pictures import read_image
-from streammix.run import collate
-from streammix.run.collator import Collator
-from streammix.run.iterable import BatchStream, job_of
-from streammix.run.ranks import Ranks
+from streammix.media.decode import Decode
+from streammix.media.images.pictures import read_image
+from streammix.mix import Mix, lane_factory_of
+from streammix.runtime.batch_stream import BatchStream, job_of
+from streammix.runtime.ranks import Ranks
+from streammix.spec.mixfile import MixFile
 
 Trials = Iterator[tuple[str, BatchStream]]
 
@@ -51,9 +51,9 @@ def trials_of_file(open_mix: Callable[..., Mix], mix_file: MixFile, decode: str 
 
 
 def trials_of(mix: Mix) -> Trials:
-    supply = dataclasses.replace(supply_of(mix), blueprint=replace(supply_of(mix).blueprint, **_ENDLESS))
-    job = dataclasses.replace(job_of(mix), supply=supply, ranks=Ranks(0, 1))
-    yield "stages", BatchStream(dataclasses.replace(job, collator=Collator(len, True, supply.sources)))
+    lane_factory = dataclasses.replace(lane_factory_of(mix), plan=replace(lane_factory_of(mix).plan, **_ENDLESS))
+    job = dataclasses.replace(job_of(mix), lane_factory=lane_factory, ranks=Ranks(0, 1))
+    yield "stages", BatchStream(dataclasses.replace(job, collator=Collator(len, True, lane_factory.sources)))
     yield "hand-over", BatchStream(job)
 
 
@@ -71,7 +71,7 @@ def measure(mix: BatchStream, workers: int, seconds: float, weighs: bool) -> Rep
             del batch
         elapsed, after = time.perf_counter() - began, loader.stats()
     totals: Counter[str] = Counter()
-    spent: dict[str, dict[str, float]] = {name: {} for name in job_of(mix).supply.blueprint.sources}
+    spent: dict[str, dict[str, float]] = {name: {} for name in job_of(mix).lane_factory.plan.sources}
     for key, value in after.items():
         name, _, stage = key.rpartition("/seconds/")
         if name in spent:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from streammix.catalog.twins import UNRELATED_REMEDY
+from streammix.catalog.sidecars import UNRELATED_REMEDY
 from streammix.cli.common.output import Report
 from streammix.storage.files import printable
 
@@ -26,10 +26,10 @@ KINDS = {
     "damage": _Kind("error", "damaged shards or members", f"Do as each line says. Until then, {_SKIP}."),
     "missing-field": _Kind("error", "samples without a required field", f"Add the field. Until then, {_SKIP}."),
     "undecodable": _Kind("error", "fields that cannot be decoded", f"Replace those samples. Until then, {_SKIP}."),
-    "no-twin": _Kind(
-        "error", "samples that a twin lacks", 'Add them to the twin, or give the join missing="drop" or "keep".'
+    "no-sidecar": _Kind(
+        "error", "samples that a sidecar lacks", 'Add them to the sidecar, or give the join missing="drop" or "keep".'
     ),
-    "wrong-twin": _Kind("error", "twins whose keys do not fit their shards", UNRELATED_REMEDY),
+    "wrong-sidecar": _Kind("error", "sidecars whose keys do not fit their shards", UNRELATED_REMEDY),
     "no-samples": _Kind(
         "error",
         "no sample in any shard",
@@ -53,7 +53,7 @@ KINDS = {
     ),
     "kept-unjoined": _Kind(
         "warning",
-        "samples that the join keeps without a twin's fields",
+        "samples that the join keeps without a sidecar's fields",
         'The default collate refuses such a batch. Fill the fields in with map, or give the join missing="drop".',
     ),
     "absent-files": _Kind(
@@ -88,7 +88,7 @@ KINDS = {
         "numbered fields, of which some samples have more than others",
         "None is needed in the shards. Gather them into one field with map, or batch with collate_fn=list.",
     ),
-    "unjoined": _Kind("note", "samples that a twin lacks", "None is needed: the join drops them."),
+    "unjoined": _Kind("note", "samples that a sidecar lacks", "None is needed: the join drops them."),
     "joined": _Kind("note", "tars joined end to end", "None is needed here, but other readers stop after the first."),
     "ignored-member": _Kind(
         "note",

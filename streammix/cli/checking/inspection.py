@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from streammix.catalog.counting import progress_bar
+from streammix.catalog.index_builder import progress_bar
 from streammix.catalog.shardset import ShardSet
 from streammix.cli.checking.findings import Findings
 from streammix.cli.checking.pairing import Pairing
@@ -14,10 +14,10 @@ from streammix.cli.common.output import Report, size
 from streammix.errors import ShardError
 from streammix.formats.protocol import Advance, Sample, ShardFormat
 from streammix.formats.rows import FLAW
-from streammix.pipeline.fields import Fields
-from streammix.pipeline.kinds import is_hub_file
-from streammix.plan.layout import DEFAULT_BUFFER
+from streammix.media.kinds import is_hub_file
+from streammix.order.layout import DEFAULT_BUFFER
 from streammix.settings import Limits, byte_size
+from streammix.stages.fields import Fields
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, redact
 from streammix.storage.listing import relative_names
@@ -69,7 +69,7 @@ def inspect_source(source: Mapping[str, Any], decode: bool, threads: int) -> Rep
             def look_at(sample: Sample) -> None:
                 _inspect_sample(sample, names[shard], required, decoding, tally, shards.format.has_rows)
                 for join, found in zip(joins, keys, strict=True) if FLAW not in sample else ():
-                    found.append(sample.get(join.twins.own_key))
+                    found.append(sample.get(join.sidecars.own_key))
 
             _inspect(store, shards.format, advance, shards.files[shard], names[shard], tally, look_at)
             for join, found in zip(joins, keys, strict=True):
@@ -165,17 +165,17 @@ def _torn_names(key: str, fields: Collection[str]) -> list[str]:
 
 def _compare_with_index(store: Store, shards: ShardSet, tallies: list[_Tally], findings: Findings) -> None:
     try:
-        census = shards.census(store)
+        index_builder = shards.index_builder(store)
     except ShardError as error:
         findings.add("bad-index", str(error))
         return
-    listed, shown = census.manifest or {}, redact(census.published.url)
-    for name, entry, tally in zip(relative_names(shards.files)[1], census.entries, tallies, strict=True):
+    listed, shown = index_builder.manifest or {}, redact(index_builder.published.url)
+    for name, entry, tally in zip(relative_names(shards.files)[1], index_builder.entries, tallies, strict=True):
         if name not in listed:
             continue
         if entry is None or entry.table != listed[name].table:
             findings.add("stale-index", name)
         elif tally.samples != entry.samples and not tally.findings.counts["unreadable"]:
             findings.add("bad-index", f"{name} has {tally.samples:,} samples, but {shown} lists {entry.samples:,}")
-        elif not census.published.holds_table(store, entry):
+        elif not index_builder.published.holds_table(store, entry):
             findings.add("bad-index", f"the table of {name} in {shown} is missing or damaged")

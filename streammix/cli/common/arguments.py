@@ -15,7 +15,7 @@ from streammix.storage.files import is_local, printable, redact
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
-    from streammix.mixfile import MixFile, StageFns
+    from streammix.spec.mixfile import MixFile, StageFns
 
 MixWords = Annotated[
     list[str], typer.Argument(metavar="MIX", help="A mix file, URLS:COUNT for each source, or module:name of a Mix.")
@@ -65,7 +65,7 @@ def open_mix(
 
 
 def read_mix(words: list[str], storage_options: Mapping[str, Any] | None = None) -> "MixFile":
-    from streammix.mixfile import MixFile, read_mix_file
+    from streammix.spec.mixfile import MixFile, read_mix_file
 
     if len(words) == 1 and words[0].lower().endswith(".toml"):
         mix_file = read_mix_file(words[0])
@@ -81,9 +81,9 @@ def read_mix(words: list[str], storage_options: Mapping[str, Any] | None = None)
             name = _name_for(pair[1], sources)
             sources[name], counts[name] = {"urls": [pair[1]]}, int(pair[2])
         mix_file = MixFile(sources, {"counts": counts})
-        mix_file.recipe()
-    twins = [join.twins for joins in mix_file.joins.values() for join in joins]
-    _add_options([*mix_file.sources.values(), *twins], storage_options)
+        mix_file.weight_schedule()
+    sidecars = [join.sidecars for joins in mix_file.joins.values() for join in joins]
+    _add_options([*mix_file.sources.values(), *sidecars], storage_options)
     return mix_file
 
 

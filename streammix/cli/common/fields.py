@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from streammix.formats.json_limits import read_json
-from streammix.pipeline.audio import read_audio
-from streammix.pipeline.containers import has_pyav
-from streammix.pipeline.expansion import gunzip, read_npy, read_npz
-from streammix.pipeline.images.pictures import describe_image, image_extensions, open_picture
-from streammix.pipeline.kinds import holds_hub_files, hub_extension, is_hub_file, is_sound
+from streammix.media.audio import read_audio
+from streammix.media.containers import has_pyav
+from streammix.media.expansion import gunzip, read_npy, read_npz
+from streammix.media.images.pictures import describe_image, image_extensions, open_picture
+from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file, is_sound
 from streammix.settings import Limits
 
 DEFAULT_LIMITS = Limits()

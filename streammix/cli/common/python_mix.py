@@ -12,7 +12,7 @@ from streammix.errors import ConfigError, StreamMixError
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
-    from streammix.pipeline.feed import Source
+    from streammix.stages.feed import Source
 
 
 def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "Mix | None":
@@ -36,7 +36,7 @@ def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "
 
 
 def shard_sources(sources: "Mapping[str, Source]") -> dict[str, dict[str, Any]]:
-    """Those that are `Shards`, in the form that a mix file gives them. `joins` has each `Twins` with its `missing`."""
+    """Those that are `Shards`, in the form that a mix file gives them. `joins` has each `Sidecars` with its `missing`."""
     from streammix.readers.shards import ShardData
 
     found: dict[str, dict[str, Any]] = {}
@@ -47,7 +47,7 @@ def shard_sources(sources: "Mapping[str, Source]") -> dict[str, dict[str, Any]]:
                 "listed": data.shards,
                 "index": data.shards.index_option,
                 "on_error": "skip" if pipeline.skips else "raise",
-                "joins": [(twins, join.args[1]) for twins, join in zip(data.twins, functions, strict=True)],
+                "joins": [(sidecars, join.args[1]) for sidecars, join in zip(data.sidecars, functions, strict=True)],
             }
             for stage in pipeline.stages:
                 if stage.name == "fields=":
@@ -56,11 +56,11 @@ def shard_sources(sources: "Mapping[str, Source]") -> dict[str, dict[str, Any]]:
 
 
 def shards_to_inspect(mix: "Mix") -> dict[str, dict[str, Any]]:
-    from streammix.mix import supply_of
+    from streammix.mix import lane_factory_of
 
-    if not (sources := shard_sources(supply_of(mix).sources)):
+    if not (sources := shard_sources(lane_factory_of(mix).sources)):
         raise ConfigError("No source of this mix is a Shards. Name the shards by their paths or URLs instead.")
-    for name in [name for name in supply_of(mix).sources if name not in sources]:
+    for name in [name for name in lane_factory_of(mix).sources if name not in sources]:
         print(f"{name} is left out, since it is not a Shards.", file=sys.stderr)
     return sources
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from streammix.cli.common.fields import DEFAULT_LIMITS, extension, files_in, is_image, payloads, preview
 from streammix.errors import ConfigError
-from streammix.pipeline.images.crops import Box
-from streammix.pipeline.images.pictures import open_picture
+from streammix.media.images.crops import Box
+from streammix.media.images.pictures import open_picture
 from streammix.storage.files import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#00805e", "#a8508a", "#8a6d00", "#555555")  # told apart by colour-blind eyes too

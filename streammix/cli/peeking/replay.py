@@ -8,16 +8,16 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streammix.batching.collator import Collator
+from streammix.checkpoint.state import load_state
 from streammix.cli.common.arguments import ALONE, open_mix, read_mix
 from streammix.cli.common.python_mix import python_mix
 from streammix.errors import ConfigError, StateError
 from streammix.loader import Loader
-from streammix.mix import Mix, supply_of
-from streammix.plan.state import load_state
-from streammix.run.collator import Collator
-from streammix.run.figures import Origin
-from streammix.run.iterable import BatchStream, job_of
-from streammix.run.ranks import Ranks
+from streammix.mix import Mix, lane_factory_of
+from streammix.runtime.batch_stream import BatchStream, job_of
+from streammix.runtime.ranks import Ranks
+from streammix.runtime.stats import Origin
 
 _QUIET_STEPS = 100
 
@@ -65,27 +65,27 @@ def mix_to_replay(words: list[str], storage_options: Mapping[str, Any]) -> Mix:
 
 
 def batches_from(mix: Mix, viewpoint: Viewpoint) -> Generator[Served, None, None]:
-    blueprint, saved = supply_of(mix).blueprint, load_state(viewpoint.states) if viewpoint.states else None
+    plan, saved = lane_factory_of(mix).plan, load_state(viewpoint.states) if viewpoint.states else None
     at, ranks, workers = (saved.step, saved.world_size, saved.lanes // saved.world_size) if saved else (0, 1, 0)
     first, ranks = at if viewpoint.step is None else viewpoint.step, viewpoint.ranks or ranks
-    if viewpoint.workers is not None or blueprint.lanes:
+    if viewpoint.workers is not None or plan.lanes:
         workers = viewpoint.workers or 0
     if first < at:
         raise ConfigError(f"The state is at step {at:,}, past --step {first:,}. Give an earlier state, or none.")
     if viewpoint.rank >= ranks:
         raise ConfigError(f"--rank {viewpoint.rank} needs --ranks above it, but there are {ranks}.")
-    if ranks > 1 and (private := [name for name, facts in blueprint.sources.items() if facts.kind == "private"]):
+    if ranks > 1 and (private := [name for name, info in plan.sources.items() if info.kind == "private"]):
         raise ConfigError(f"{private[0]!r} splits itself, so only the run knows a rank's share. Peek with --ranks 1.")
-    job = replace(job_of(mix), collator=Collator(list, True, blueprint.sources), ranks=Ranks(viewpoint.rank, ranks))
+    job = replace(job_of(mix), collator=Collator(list, True, plan.sources), ranks=Ranks(viewpoint.rank, ranks))
     with Loader(BatchStream(job), num_workers=workers if workers > 1 else 0) as loader:
         if saved:
             loader.load_state_dict(viewpoint.states)
-        elif blueprint.computable:
+        elif plan.computable:
             loader.seek(at := first)
         if first - at > _QUIET_STEPS:
             print(f"Reading the {first - at:,} steps before that one. A --state near it saves this.", file=sys.stderr)
-        step, before = at - 1, dict.fromkeys(blueprint.sources, 0.0)
-        for step, samples in enumerate(chain.from_iterable(repeat(loader)) if blueprint.pad else loader, at):
+        step, before = at - 1, dict.fromkeys(plan.sources, 0.0)
+        for step, samples in enumerate(chain.from_iterable(repeat(loader)) if plan.pad else loader, at):
             if step >= first - 1:
                 stats = loader.stats()
                 totals = {name: stats[f"{name}/length"] for name in before}

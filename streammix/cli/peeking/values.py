@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from streammix.cli.common.fields import payloads, preview
-from streammix.pipeline.images.pixels import converted
-from streammix.pipeline.kinds import holds_hub_files
-from streammix.run.figures import Origin
+from streammix.media.images.pixels import converted
+from streammix.media.kinds import holds_hub_files
+from streammix.runtime.stats import Origin
 
 
 def fields_of(sample: Any) -> dict[str, Any]:

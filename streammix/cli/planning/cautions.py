@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from streammix.checkpoint.state import State
 from streammix.cli.common.output import Report, figure, size
 from streammix.cli.planning.outline import Outline
 from streammix.cli.planning.survey import Survey
-from streammix.plan.layout import LARGEST_SCAN, Layout
-from streammix.plan.state import State
+from streammix.order.layout import LARGEST_SCAN, Layout
 
 _HEAVY_PASSES = 4
 _HEAVY_SKEW = 0.03
@@ -49,7 +49,7 @@ def _of_source(outline: Outline, name: str, source: Report, state: State) -> Ite
             "bytes are fetched several times. `streammix shard` writes them again as plain tars."
         )
     # Lanes that get equal bytes of a source that is cut or packed get about equal numbers of items.
-    if source["served"] and outline.blueprint.until != "once" and not pipeline.recuts:
+    if source["served"] and outline.plan.until != "once" and not pipeline.recuts:
         unseen = _unseen(known, state.sources[name].layout, lanes)
         if unseen > _HEAVY_SKEW:
             yield (
@@ -69,14 +69,14 @@ def _unseen(known: Survey, layout: Layout, lanes: int) -> float:
 
 
 def _of_start(outline: Outline) -> Iterator[str]:
-    blueprint, surveys = outline.blueprint, outline.surveys
-    if blueprint.pad and not blueprint.steps_per_epoch:
-        remedy = "pad = false" if blueprint.until == "once" else "steps_per_epoch"
+    plan, surveys = outline.plan, outline.surveys
+    if plan.pad and not plan.steps_per_epoch:
+        remedy = "pad = false" if plan.until == "once" else "steps_per_epoch"
         unasked = sum(surveys[name].to_scan for name, index in outline.indexes.items() if not index)
         if never := [name for name, index in outline.indexes.items() if index is False]:
             yield f"The mix will refuse to start: {never[0]} has index = false. Set {remedy}."
-        elif blueprint.recut:
-            yield f"The mix will refuse to start: the rows of {blueprint.recut[0]} have no count. Set {remedy}."
+        elif plan.recut:
+            yield f"The mix will refuse to start: the rows of {plan.recut[0]} have no count. Set {remedy}."
             return
         elif unasked > LARGEST_SCAN:
             yield (
@@ -84,7 +84,7 @@ def _of_start(outline: Outline) -> Iterator[str]:
                 "run `streammix index`."
             )
             return
-    if to_scan := sum(one.to_scan for one in surveys.values() if one.facts.kind == "counted"):
+    if to_scan := sum(one.to_scan for one in surveys.values() if one.info.kind == "counted"):
         yield (
             f"Before its first batch, each machine will scan {size(to_scan)} to count samples. `streammix index` does "
             "that once for all."

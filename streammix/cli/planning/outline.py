@@ -10,19 +10,19 @@ from streammix.cli.common.python_mix import shard_sources
 from streammix.cli.planning.draws import Yield
 from streammix.cli.planning.survey import Survey, survey
 from streammix.errors import ConfigError
-from streammix.mixfile import MixFile
-from streammix.pipeline.stage import Pipeline
-from streammix.plan.blueprint import Blueprint
-from streammix.plan.layout import DEFAULT_BUFFER
+from streammix.order.layout import DEFAULT_BUFFER
+from streammix.plan import MixPlan
 from streammix.settings import byte_size
+from streammix.spec.mixfile import MixFile
+from streammix.stages.stage import Pipeline
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
-    from streammix.pipeline.feed import Source
+    from streammix.stages.feed import Source
 
 
 class Outline(NamedTuple):
-    blueprint: Blueprint  # its sources are not used
+    plan: MixPlan  # its sources are not used
     surveys: dict[str, Survey]
     indexes: dict[str, object]  # each Shards' `index=`
     pipelines: dict[str, Pipeline]
@@ -30,10 +30,10 @@ class Outline(NamedTuple):
 
 
 def outline_of_file(mix_file: MixFile) -> Outline:
-    options, (recipe, sizes) = mix_file.options, mix_file.recipe()
-    blueprint = Blueprint(
+    options, (weight_schedule, sizes) = mix_file.options, mix_file.weight_schedule()
+    plan = MixPlan(
         sources={},
-        recipe=recipe,
+        weight_schedule=weight_schedule,
         seed=options.get("seed", 0),
         buffer=byte_size("buffer", options.get("buffer", DEFAULT_BUFFER)),
         lanes=options.get("lanes"),
@@ -45,41 +45,41 @@ def outline_of_file(mix_file: MixFile) -> Outline:
         default_pad=options.get("until") == "once" and "pad" not in options,
     )
     indexes = {name: one.get("index") for name, one in mix_file.sources.items()}
-    if not (mix_file.stages or mix_file.joins or sizes or blueprint.runs_by_totals):  # then torch is not needed
-        if blueprint.default_pad and any(one.get("on_error") == "skip" for one in mix_file.sources.values()):
-            blueprint = replace(blueprint, pad=False)
-        blueprint, surveys = survey(blueprint, mix_file.sources)
-        return Outline(blueprint, surveys, indexes, dict.fromkeys(indexes, Pipeline()), {})
+    if not (mix_file.stages or mix_file.joins or sizes or plan.runs_by_totals):  # then torch is not needed
+        if plan.default_pad and any(one.get("on_error") == "skip" for one in mix_file.sources.values()):
+            plan = replace(plan, pad=False)
+        plan, surveys = survey(plan, mix_file.sources)
+        return Outline(plan, surveys, indexes, dict.fromkeys(indexes, Pipeline()), {})
 
     from streammix.sources.agreeing import with_pools
     from streammix.sources.shards import Shards
     from streammix.sources.staged import source_of
 
     sources = {name: source_of(mix_file.opened(name, Shards, index=False)) for name in indexes}  # which scans nothing
-    blueprint = with_pools(blueprint, sources, options.get("one_source", False), options.get("by_source", False))
+    plan = with_pools(plan, sources, options.get("one_source", False), options.get("by_source", False))
     shards = {name: one | {"index": indexes[name]} for name, one in shard_sources(sources).items()}
-    return _outline(blueprint, sources, shards)
+    return _outline(plan, sources, shards)
 
 
 def outline_of(mix: "Mix") -> Outline:
-    from streammix.mix import supply_of
+    from streammix.mix import lane_factory_of
 
-    return _outline(supply_of(mix).blueprint, sources := supply_of(mix).sources, shard_sources(sources))
+    return _outline(lane_factory_of(mix).plan, sources := lane_factory_of(mix).sources, shard_sources(sources))
 
 
-def _outline(blueprint: Blueprint, sources: Mapping[str, "Source"], shards: dict[str, dict[str, Any]]) -> Outline:
+def _outline(plan: MixPlan, sources: Mapping[str, "Source"], shards: dict[str, dict[str, Any]]) -> Outline:
     from streammix.cli.planning.trial import yield_of
 
-    blueprint, surveyed = survey(blueprint, shards)
-    surveys = {name: surveyed.get(name) or Survey(blueprint.sources[name]) for name in sources}
-    if not blueprint.pad and (unknown := [name for name, one in surveys.items() if not one.facts.samples]):
+    plan, surveyed = survey(plan, shards)
+    surveys = {name: surveyed.get(name) or Survey(plan.sources[name]) for name in sources}
+    if not plan.pad and (unknown := [name for name, one in surveys.items() if not one.info.samples]):
         raise ConfigError(f"A pass over {unknown[0]!r} cannot be planned: a Stream does not tell its length.")
-    largest = dict(zip(sources, blueprint.sizes, strict=False))
+    largest = dict(zip(sources, plan.sizes, strict=False))
     yields = {
         name: found
         for name, source in sources.items()
-        if blueprint.batch_length or (name in shards and source.pipeline.has("filter", "many", "packed", "pooled"))
-        if (found := yield_of(name, source, blueprint.batch_length, largest.get(name, math.inf)))
+        if plan.batch_length or (name in shards and source.pipeline.has("filter", "many", "packed", "pooled"))
+        if (found := yield_of(name, source, plan.batch_length, largest.get(name, math.inf)))
     }
     indexes = {name: one["index"] for name, one in shards.items()}
-    return Outline(blueprint, surveys, indexes, {name: source.pipeline for name, source in sources.items()}, yields)
+    return Outline(plan, surveys, indexes, {name: source.pipeline for name, source in sources.items()}, yields)

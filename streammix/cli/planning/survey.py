@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from streammix.catalog.lengths import can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import SampleError, placed
-from streammix.formats.protocol import Bench, Block, Found
-from streammix.plan.blueprint import Blueprint
-from streammix.plan.layout import BLOCK_STEP, COUNTED_FREELY, Facts
+from streammix.formats.protocol import Block, Found, ReadContext
+from streammix.order.layout import BLOCK_STEP, COUNTED_FREELY, SourceInfo
+from streammix.plan import MixPlan
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently
 
@@ -28,67 +28,67 @@ class Traffic(NamedTuple):
 
 
 class Survey(NamedTuple):
-    facts: Facts  # as the mix will see them, but always with `samples`
+    info: SourceInfo  # as the mix will see them, but always with `samples`
     estimated: bool = False
     to_scan: int = 0  # the bytes that counting would read
     remote_index: bool = False
     spread: float = 0  # if uncounted: the standard deviation of the samples in a block or whole shard, over their mean
     row_groups: int = 0  # of Parquet, with small ones taken together
     share: float = 1  # of the bytes, that the asked columns take
-    twins: Traffic = Traffic()  # to read each of them once
+    sidecars: Traffic = Traffic()  # to read each of them once
 
 
-def survey(blueprint: Blueprint, sources: Mapping[str, Mapping[str, Any]]) -> tuple[Blueprint, dict[str, Survey]]:
+def survey(plan: MixPlan, sources: Mapping[str, Mapping[str, Any]]) -> tuple[MixPlan, dict[str, Survey]]:
     """From each source's arguments of Shards. The blueprint loses its default `pad` if they cannot be counted."""
     shards = {}
     for name, source in sources.items():
         with placed(name):
             shards[name] = ShardSet.of(source)
-    if blueprint.default_pad and blueprint.pad and not can_count(shards):
-        blueprint = replace(blueprint, pad=False)
-    needs_length = blueprint.pad and not blueprint.steps_per_epoch
-    counted, believed, _ = lengths_of(shards, needs_length, blueprint.until != "once")
+    if plan.default_pad and plan.pad and not can_count(shards):
+        plan = replace(plan, pad=False)
+    needs_length = plan.pad and not plan.steps_per_epoch
+    counted, believed, _ = lengths_of(shards, needs_length, plan.until != "once")
     surveys, room = {}, COUNTED_FREELY
     for name in sorted(shards, key=lambda name: shards[name].size):
         source = sources[name]
         with placed(name), Store(shards[name].access) as store:
-            census = shards[name].census(store)
-            to_scan = census.bytes_to_scan
+            index_builder = shards[name].index_builder(store)
+            to_scan = index_builder.bytes_to_scan
             exact = to_scan <= room
             room -= to_scan * exact
             found = _looked_into(shards[name], store, exact, name in counted, source.get("on_error") == "skip")
-            facts, twins = replace(found.facts, samples=believed.get(name, found.facts.samples)), Traffic()
+            info, sidecars = replace(found.info, samples=believed.get(name, found.info.samples)), Traffic()
         for joined, _ in source.get("joins", ()):
             files = joined.shards.files
             with placed(name), Store(joined.shards.access) as store:
                 amount = joined.shards.size * joined.shards.format.asked_share(store, files[0])
-            facts, twins = joined.added_to(facts), Traffic(twins.bytes + amount, twins.requests + len(files))
+            info, sidecars = joined.added_to(info), Traffic(sidecars.bytes + amount, sidecars.requests + len(files))
         surveys[name] = found._replace(
-            facts=facts,
+            info=info,
             to_scan=0 if exact or name in believed else to_scan,
-            remote_index=census.is_published and not is_local(census.published.url),
-            twins=twins,
+            remote_index=index_builder.is_published and not is_local(index_builder.published.url),
+            sidecars=sidecars,
         )
-    return blueprint, {name: surveys[name] for name in shards}
+    return plan, {name: surveys[name] for name in shards}
 
 
 def _looked_into(shards: ShardSet, store: Store, exact: bool, counted: bool, skips: bool) -> Survey:
     counts = np.diff(shards.index(publish=False).firsts) if exact else None
-    facts, sizes = shards.facts(exact and counted, skips=skips, shuffle=True), np.diff(shards.starts)
+    info, sizes = shards.info(exact and counted, skips=skips, shuffle=True), np.diff(shards.starts)
     densities, weights = (np.array(_densities(shards)), None) if counts is None else (counts / sizes, sizes)
     if not (samples := round(shards.size * (mean := float(np.average(densities, weights=weights))))):
         raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
     spread = math.sqrt(np.average((densities / mean - 1) ** 2, weights=weights))
-    if facts.whole:
+    if info.whole:
         spread = math.hypot(spread, sizes.std() / sizes.mean()) if counts is None else counts.std() / counts.mean()
-    stored_as_is = not (facts.whole or shards.format.has_rows)
-    typical = -(-shards.size // samples) if counted and not exact and stored_as_is else facts.typical
-    groups = 0 if shards.format.has_table else facts.sections or round(shards.size / (facts.section or shards.size))
-    facts = replace(facts, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
+    stored_as_is = not (info.whole or shards.format.has_rows)
+    typical = -(-shards.size // samples) if counted and not exact and stored_as_is else info.typical
+    groups = 0 if shards.format.has_table else info.sections or round(shards.size / (info.section or shards.size))
+    info = replace(info, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
     if groups and counted:
-        facts = replace(facts, whole=True, sections=groups)
+        info = replace(info, whole=True, sections=groups)
     share = shards.format.asked_share(store, shards.files[0])
-    return Survey(facts, not exact, spread=float(spread), row_groups=groups, share=share)
+    return Survey(info, not exact, spread=float(spread), row_groups=groups, share=share)
 
 
 def _densities(shards: ShardSet) -> list[float]:
@@ -107,7 +107,7 @@ def _densities(shards: ShardSet) -> list[float]:
             if whole or shards.format.is_whole(store, file):
                 return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), reach)
             start = max(0, min(at - int(shards.starts[shard]), file.size - reach)) // BLOCK_STEP * BLOCK_STEP
-            [parts] = shards.format.read_blocks(Bench(store, typical), [Block(file, start, start + reach)])
+            [parts] = shards.format.read_blocks(ReadContext(store, typical), [Block(file, start, start + reach)])
         return sum(len(part.samples()) for part in parts if isinstance(part, Found)) / min(reach, file.size - start)
 
     return concurrently(density, range(places))

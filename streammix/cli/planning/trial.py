@@ -12,12 +12,12 @@ from streammix.cli.planning.draws import Yield
 from streammix.errors import ConfigError, placed
 from streammix.loader import Loader
 from streammix.mix import Mix
-from streammix.pipeline.feed import Source
-from streammix.pipeline.measures import checked_length, memory_of
-from streammix.pipeline.stage import Stage
 from streammix.readers.stream import StreamData
-from streammix.run.ranks import Ranks
+from streammix.runtime.ranks import Ranks
 from streammix.sources.streamed import Streamed
+from streammix.stages.feed import Source
+from streammix.stages.measures import checked_length, memory_of
+from streammix.stages.stage import Stage
 
 _SAMPLES, _BYTES, _SECONDS = 5000, 32 << 20, 5  # the most that a trial takes
 

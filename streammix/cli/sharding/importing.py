@@ -17,7 +17,7 @@ from streammix.errors import ConfigError, SampleError, ShardError
 from streammix.formats.expanding import Damage, Expanded
 from streammix.formats.tar.headers import decode_name
 from streammix.formats.tar.walk import Boundary, Files, Unreadable, Walker
-from streammix.plan.order import shuffled
+from streammix.order.permutations import shuffled
 from streammix.settings import Limits
 from streammix.storage.files import File, is_local, redact
 from streammix.storage.store import Store

@@ -13,7 +13,7 @@ from streammix.catalog.finding import FoundShards
 from streammix.cli.common.fields import extension, is_image, why_undecodable
 from streammix.cli.sharding.importing import Advance, Imported, Samples
 from streammix.errors import ConfigError, SampleError
-from streammix.pipeline.kinds import is_sound
+from streammix.media.kinds import is_sound
 from streammix.storage.faults import describe
 
 _LONGEST_LINE = 100_000_000

@@ -18,9 +18,9 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from streammix.cli.common.fields import extension, is_image
 from streammix.cli.sharding.importing import Advance, Imported, Samples
-from streammix.pipeline.images.jpeg import START
-from streammix.pipeline.images.pictures import image_extension_of, loaded, open_picture
-from streammix.pipeline.images.pixels import converted, in_sixteen_bits
+from streammix.media.images.jpeg import START
+from streammix.media.images.pictures import image_extension_of, loaded, open_picture
+from streammix.media.images.pixels import converted, in_sixteen_bits
 
 _QUALITY = 90
 _MOST_PIXELS = 250_000_000  # more than a reader takes, since such pictures need shrinking most

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from streammix.catalog.counting import BESIDE_SHARDS, Census, progress_bar
+from streammix.catalog.index_builder import BESIDE_SHARDS, IndexBuilder, progress_bar
 from streammix.catalog.tables import IndexFolder
 from streammix.cli.common.output import Report
 from streammix.cli.sharding.importing import Imported, Samples
@@ -74,9 +74,9 @@ class Destination:
             with suppress(StreamMixError):
                 self._clear_staging()
         files = [file for file in concurrently(self._store.stat, [f"{self.folder}/{name}" for name in names]) if file]
-        census = Census(self._store, files)
-        census.publish()  # by reading the shards back, which also proves them sound
-        if (read := sum(entry.samples for entry in census.entries if entry)) != written:
+        index_builder = IndexBuilder(self._store, files)
+        index_builder.publish()  # by reading the shards back, which also proves them sound
+        if (read := sum(entry.samples for entry in index_builder.entries if entry)) != written:
             raise ShardError(f"{written:,} samples were written, but {read:,} read back. Run `streammix check`.")
         numbers = f"{{000000..{len(names) - 1:06}}}" if len(names) > 1 else "000000"
         return {

@@ -16,7 +16,6 @@ from streammix.formats.parquet.kinds import Kind, are_alike
 from streammix.formats.parquet.sizes import list_bytes
 from streammix.formats.protocol import (
     Advance,
-    Bench,
     Block,
     Bounds,
     Contents,
@@ -26,12 +25,13 @@ from streammix.formats.protocol import (
     Part,
     Probe,
     Problem,
+    ReadContext,
     Sample,
     ShardFormat,
     digest_of,
 )
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
-from streammix.plan.order import Numbers
+from streammix.order.permutations import Numbers
 from streammix.storage.arena import Room
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store, concurrently
@@ -91,15 +91,15 @@ class Parquet(ShardFormat):
         return footer.mark if isinstance(footer := self._footers.get(store, file), Footer) else 0
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
-        for part in self._parts(Bench(store, chunk=chunk), Block(file, 0, file.size)):
+        for part in self._parts(ReadContext(store, chunk=chunk), Block(file, 0, file.size)):
             yield from part
 
     def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
         yield from self.read(store, file, _SCAN_CHUNK)
         advance(file.size)
 
-    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
-        return list(bench.each(partial(self._parts, bench), blocks))
+    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
+        return list(read_context.each(partial(self._parts, read_context), blocks))
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         footer = self._footers.get(store, file)
@@ -119,20 +119,23 @@ class Parquet(ShardFormat):
         chunks = (chunk for group in range(len(footer.widths)) for chunk in footer.chunks(group, self.columns))
         return float(footer.size + sum(chunk.total_compressed_size for chunk in chunks)) / file.size
 
-    def open(self, bench: Bench, file: File) -> Opened:
-        footer = self._footer(bench.store, file)
-        return _Opened(self, bench, file, footer)
+    def open(self, read_context: ReadContext, file: File) -> Opened:
+        footer = self._footer(read_context.store, file)
+        return _Opened(self, read_context, file, footer)
 
-    def samples_before(self, bench: Bench, file: File, share: Fraction) -> Fraction | None:
+    def samples_before(self, read_context: ReadContext, file: File, share: Fraction) -> Fraction | None:
         """The footer tells the row group. Its rows, which may be books of any length, are read to weigh them."""
-        if isinstance(footer := self._footer(bench.store, file), Damage) or not footer.rows:
+        if isinstance(footer := self._footer(read_context.store, file), Damage) or not footer.rows:
             return None
         group, share = _part_at(footer.offsets, share)
         first, stop = footer.firsts[group : group + 2].tolist()
         if stop - first == 1:
             return Fraction(first + share)
         if (weighed := self._weighed) is None or weighed[:2] != (file, group):
-            reader, step = RowReader(bench, file, footer, self.columns), max(1, _SCAN_CHUNK // footer.widths[group])
+            reader, step = (
+                RowReader(read_context, file, footer, self.columns),
+                max(1, _SCAN_CHUNK // footer.widths[group]),
+            )
             rows = (
                 row for low in range(first, stop, step) for row in reader.take(np.arange(low, min(stop, low + step)))
             )
@@ -184,18 +187,18 @@ class Parquet(ShardFormat):
             total += max(chunk.total_uncompressed_size, each * chunk.num_values)
         size = total // int(np.diff(footer.firsts)[groups].sum()) + 64 * len(self.columns or footer.schema)
         if unknown:
-            reader = RowReader(Bench(store, typical=1 << 16), file, footer, self.columns)
+            reader = RowReader(ReadContext(store, typical=1 << 16), file, footer, self.columns)
             rows = reader.take(np.arange(min(4, footer.rows)))
             size = max(size, weight_of(rows) // len(rows))
         return ROW_BYTES + size
 
-    def _parts(self, bench: Bench, block: Block) -> list[Iterator[Found]]:
+    def _parts(self, read_context: ReadContext, block: Block) -> list[Iterator[Found]]:
         file, start, stop = block
-        if isinstance(footer := self._footer(bench.store, file), Damage):
+        if isinstance(footer := self._footer(read_context.store, file), Damage):
             return [iter([Found([Problem(_told(file, footer))], [0], [1])])] * (not start)
-        low, high = (_row_at(footer, file.size, border, bench.slack) for border in (start, stop))
+        low, high = (_row_at(footer, file.size, border, read_context.slack) for border in (start, stop))
         cuts = [low, *(row for row in footer.sections if low < row < high), high]
-        return [self._stretch(bench, file, first, last) for first, last in pairwise(cuts) if first < last]
+        return [self._stretch(read_context, file, first, last) for first, last in pairwise(cuts) if first < last]
 
     def _mean_width(self, footer: Footer, row: int) -> int:
         """About the bytes of memory for each of the rows near this one."""
@@ -204,11 +207,11 @@ class Parquet(ShardFormat):
         in_lists = sum(list_bytes(chunk, rows) for chunk in footer.chunks(group, self.columns))
         return max(int(footer.widths.max()), in_lists // rows)
 
-    def _stretch(self, bench: Bench, file: File, first: int, stop: int) -> Iterator[Found]:
-        footer = self._footer(bench.store, file)
+    def _stretch(self, read_context: ReadContext, file: File, first: int, stop: int) -> Iterator[Found]:
+        footer = self._footer(read_context.store, file)
         assert isinstance(footer, Footer)
-        reader, told = RowReader(bench, file, footer, self.columns), ""
-        step = max(1, bench.chunk // (bench.typical or self._mean_width(footer, first)))
+        reader, told = RowReader(read_context, file, footer, self.columns), ""
+        step = max(1, read_context.chunk // (read_context.typical or self._mean_width(footer, first)))
         for low in range(first, stop, step):
             numbers = np.arange(low, min(stop, low + step))
             entries: list[Any] = self.labelled(file, reader.take(numbers), numbers)
@@ -221,9 +224,9 @@ class Parquet(ShardFormat):
 
 
 class _Opened:
-    def __init__(self, format: Parquet, bench: Bench, file: File, footer: Footer | Damage) -> None:
+    def __init__(self, format: Parquet, read_context: ReadContext, file: File, footer: Footer | Damage) -> None:
         self._format, self._file, self._footer = format, file, footer
-        self._reader = RowReader(bench, file, footer, format.columns) if isinstance(footer, Footer) else None
+        self._reader = RowReader(read_context, file, footer, format.columns) if isinstance(footer, Footer) else None
 
     def read(self, bounds: Bounds, room: Room | None) -> Found:
         numbers = bounds[:, 0] // (bounds[:, 1] - bounds[:, 0])

@@ -10,7 +10,7 @@ from functools import cache
 
 from streammix.errors import ShardError
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Bench, Block, Found
+from streammix.formats.protocol import Block, Found, ReadContext
 from streammix.formats.tar.headers import RECORD, Buffer, first_member, padded, parse_header, with_magic
 from streammix.formats.tar.offsets import Fetched
 from streammix.formats.tar.samples import SampleParser
@@ -25,13 +25,15 @@ def is_whole(store: Store, file: File) -> bool:
     return not (header and header.ustar)
 
 
-def fetch_block(bench: Bench, block: Block) -> Found | Fetched:
+def fetch_block(read_context: ReadContext, block: Block) -> Found | Fetched:
     """Leaves the block in the room, unparsed, where it can. Its start and stop are multiples of 512."""
-    chunk = bench.store.view(block.file, block.start, _reach(block.start, block.stop, bench.typical), bench.room)
-    if bench.room and isinstance(chunk, memoryview):
-        offset = bench.room.offset_of(chunk)
+    chunk = read_context.store.view(
+        block.file, block.start, _reach(block.start, block.stop, read_context.typical), read_context.room
+    )
+    if read_context.room and isinstance(chunk, memoryview):
+        offset = read_context.room.offset_of(chunk)
         return Fetched(block, chunk, offset, with_magic(chunk) + offset // RECORD)
-    return parse_block(bench, block, bytes(chunk))
+    return parse_block(read_context, block, bytes(chunk))
 
 
 def _reach(start: int, stop: int, typical: int) -> int:
@@ -47,9 +49,9 @@ def _entry(chunk: Buffer, start: int, stop: int) -> int | None:
     return start + member[1] if member and start + member[0] < stop else None
 
 
-def parse_block(bench: Bench, block: Block, chunk: bytes) -> Found:
+def parse_block(read_context: ReadContext, block: Block, chunk: bytes) -> Found:
     """`chunk` is what has been fetched from the block's start on."""
-    (file, start, stop), store, typical, turn = block, bench.store, bench.typical, bench.turn
+    (file, start, stop), store, typical, turn = block, read_context.store, read_context.typical, read_context.turn
     position, step, entry = start, padded(typical) + 4 * RECORD, _entry(chunk, start, stop)
     if entry is None:
         return Found([], [], [])

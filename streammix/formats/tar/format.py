@@ -7,7 +7,7 @@ from typing import Any
 
 from streammix.formats.bytewise import SCAN_CHUNK, ByteFormat
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Advance, Bench, Block, Found, Note, Part
+from streammix.formats.protocol import Advance, Block, Found, Note, Part, ReadContext
 from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
 from streammix.formats.tar.headers import RECORD, Buffer, decode_name, first_member
 from streammix.formats.tar.offsets import Fetched, in_groups, with_offsets
@@ -58,13 +58,13 @@ class Tar(ByteFormat):
             why = "compressed" if source.compressed else "old v7 format" if file.ranges else "no ranged reads"
             note("sequential", f" ({why})")
 
-    def read_blocks(self, bench: Bench, blocks: list[Block]) -> list[list[Part]]:
+    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
         """The blocks that lie in the room become offsets. The parser takes those that cannot."""
-        room, largest, parts = bench.room, bench.store.limits.member_bytes, list[Any]()
-        for group in in_groups(bench.each(partial(fetch_block, bench), blocks)):
-            parts += bench.parse(partial(with_offsets, group, room.whole, largest)) if room else group
+        room, largest, parts = read_context.room, read_context.store.limits.member_bytes, list[Any]()
+        for group in in_groups(read_context.each(partial(fetch_block, read_context), blocks)):
+            parts += read_context.parse(partial(with_offsets, group, room.whole, largest)) if room else group
         rest = [part for part in parts if isinstance(part, Fetched)]
-        parsed = iter(bench.each(lambda part: parse_block(bench, part.block, bytes(part.chunk)), rest))
+        parsed = iter(read_context.each(lambda part: parse_block(read_context, part.block, bytes(part.chunk)), rest))
         return [[next(parsed) if isinstance(part, Fetched) else part] for part in parts]
 
     def parse(self, store: Store, file: File, data: Buffer, start: int) -> Found:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from streammix.formats.bytewise import SCAN_CHUNK
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Bench, Block, Probe, Sample
+from streammix.formats.protocol import Block, Probe, ReadContext, Sample
 from streammix.formats.tar.blocks import is_whole, parse_block
 from streammix.formats.tar.headers import RECORD, first_member
 from streammix.formats.tar.sequential import read_shard
@@ -65,6 +65,8 @@ def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, enter: 
         return False
     if enter:
         start = max(0, file.size - _CHUNK - _ENOUGH_SAMPLES * typical) // RECORD * RECORD
-        tail = parse_block(Bench(store, typical), Block(file, start, file.size), store.read(file, start, file.size))
+        tail = parse_block(
+            ReadContext(store, typical), Block(file, start, file.size), store.read(file, start, file.size)
+        )
         shapes |= {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in tail.samples()}
     return any(first.isdisjoint(second) for first, second in combinations(shapes, 2))

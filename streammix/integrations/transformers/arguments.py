@@ -6,8 +6,8 @@ import torch
 from transformers import TrainingArguments
 
 from streammix.errors import ConfigError
-from streammix.plan.quota import ONE
-from streammix.run.iterable import BatchStream, job_of
+from streammix.mixing.quota import ONE
+from streammix.runtime.batch_stream import BatchStream, job_of
 
 _DEFAULT_BATCH_SIZE = 8
 
@@ -24,7 +24,7 @@ _FOR_EVALUATION = {
 
 
 def batch_size_of(mix: BatchStream) -> int:
-    return sum(job_of(mix).supply.blueprint.recipe.shares[0]) // ONE
+    return sum(job_of(mix).lane_factory.plan.weight_schedule.shares[0]) // ONE
 
 
 def loader_options(args: TrainingArguments) -> dict[str, Any]:
@@ -38,21 +38,21 @@ def loader_options(args: TrainingArguments) -> dict[str, Any]:
 
 
 def check_training(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
-    blueprint = job_of(mix).supply.blueprint
-    if blueprint.until == "once":
+    plan = job_of(mix).lane_factory.plan
+    if plan.until == "once":
         raise ConfigError('until="once" is for evaluation. Leave it out of train_dataset, and set num_train_epochs.')
-    if args.data_seed not in (None, blueprint.seed):
+    if args.data_seed not in (None, plan.seed):
         raise ConfigError(
-            f"data_seed is {args.data_seed}, but the mix has seed={blueprint.seed}. Pass it to the mix as seed=."
+            f"data_seed is {args.data_seed}, but the mix has seed={plan.seed}. Pass it to the mix as seed=."
         )
     _check(mix, args, replicas, "per_device_train_batch_size", _FOR_TRAINING)
 
 
 def check_evaluation(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
-    blueprint = job_of(mix).supply.blueprint
-    if blueprint.until != "once" and not blueprint.steps_per_epoch:
+    plan = job_of(mix).lane_factory.plan
+    if plan.until != "once" and not plan.steps_per_epoch:
         raise ConfigError(
-            f'A mix with until="{blueprint.until}" repeats some samples and leaves others out. To evaluate, give it '
+            f'A mix with until="{plan.until}" repeats some samples and leaves others out. To evaluate, give it '
             'until="once", or steps_per_epoch= for so many batches.'
         )
     _check(mix, args, replicas, "per_device_eval_batch_size", _FOR_EVALUATION)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from streammix.batching.collator import CollateFn, Collator
+from streammix.batching.layouts import Layouts
 from streammix.errors import ConfigError
 from streammix.integrations.transformers.packed_rows import PackedRows
-from streammix.run.collator import CollateFn, Collator
-from streammix.run.iterable import BatchStream, job_of
-from streammix.run.lane import Drawn, LocalSupply
-from streammix.run.layouts import Layouts
+from streammix.runtime.batch_stream import BatchStream, job_of
+from streammix.runtime.lane import LocalLaneFactory, RawBatch
 
 
 class Inputs(NamedTuple):
@@ -46,13 +46,13 @@ class TrainersCollator:
 def for_model(mix: BatchStream, fallback: TrainersCollator, packed_rows: PackedRows | None) -> BatchStream:
     """The same mix, whose batches are `Inputs`. `fallback` collates them unless the mix has a way of its own."""
     job = job_of(mix)
-    blueprint = job.supply.blueprint
-    if blueprint.default_pad and not blueprint.pad and isinstance(job.supply, LocalSupply):
+    plan = job.lane_factory.plan
+    if plan.default_pad and not plan.pad and isinstance(job.lane_factory, LocalLaneFactory):
         # An evaluation keeps its ranks in step by itself, so they may end apart, as under pad=False.
-        blueprint = structs.replace(blueprint, default_pad=False)
-        job = replace(job, supply=replace(job.supply, blueprint=blueprint))
-    inner = Collator(fallback, False, blueprint.sources) if job.collator.is_default else job.collator
-    return BatchStream(replace(job, collator=_ForModel(inner, packed_rows, blueprint.marks_repeats)))
+        plan = structs.replace(plan, default_pad=False)
+        job = replace(job, lane_factory=replace(job.lane_factory, plan=plan))
+    inner = Collator(fallback, False, plan.sources) if job.collator.is_default else job.collator
+    return BatchStream(replace(job, collator=_ForModel(inner, packed_rows, plan.marks_repeats)))
 
 
 class _ForModel(Collator):
@@ -63,7 +63,7 @@ class _ForModel(Collator):
         self._packed_rows = packed_rows
         self._padded = padded
 
-    def __call__(self, drawn: Drawn, seed: Callable[[], int]) -> tuple[Any, Layouts]:
+    def __call__(self, drawn: RawBatch, seed: Callable[[], int]) -> tuple[Any, Layouts]:
         drawn = _without_padding(drawn) if self._padded else drawn
         batch, layouts = super().__call__(drawn, seed) if drawn.samples else (None, {})
         batch = _without_ours(batch)
@@ -72,7 +72,7 @@ class _ForModel(Collator):
         return Inputs(batch, sum(map(len, drawn.samples.values()))), layouts
 
 
-def _without_padding(drawn: Drawn) -> Drawn:
+def _without_padding(drawn: RawBatch) -> RawBatch:
     samples, names = {}, {}
     for name, group in drawn.samples.items():
         if not all(isinstance(sample, Mapping) and "__pad__" in sample for sample in group):

@@ -19,7 +19,7 @@ from streammix.integrations.transformers.collating import TrainersCollator, for_
 from streammix.integrations.transformers.feeding import EvaluationPass, TrainingLoader
 from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.internals.trainers import model_inputs
-from streammix.run.iterable import BatchStream, job_of
+from streammix.runtime.batch_stream import BatchStream, job_of
 
 _STATE_NAME = "loader.json"
 _JOINED: dict[str, Any] = {"samples": sum, "passes": max, "rejected": sum, "skipped": sum}
@@ -174,7 +174,7 @@ class MixTrainer(Trainer):  # type: ignore[misc]
         ranks = dict(gather_object([(job.ranks.current()[0], loader.stats())])).values()
         figures = {
             f"data/{name}/{figure}": join(stats[f"{name}/{figure}"] for stats in ranks)
-            for name in job.supply.blueprint.sources
+            for name in job.lane_factory.plan.sources
             for figure, join in _JOINED.items()
         }
         return figures | {"data/wait_seconds": max(stats["wait_seconds"] for stats in ranks)}

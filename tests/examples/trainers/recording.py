@@ -20,7 +20,7 @@ class RecordingLoader(Loader):
         self._taken, self._steps, self._hook = [], 0, None
 
     def __iter__(self):
-        trains = self._blueprint.until != "once"
+        trains = self._plan.until != "once"
         if trains and not self._hook:
             self._hook = register_optimizer_step_post_hook(self._record)
         for batch in super().__iter__():

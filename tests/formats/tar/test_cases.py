@@ -97,7 +97,7 @@ def test_every_dialect_and_kind_of_name_reads_as_in_webdataset(read):
     assert read(*tars) == samples_of(*tars)
 
 
-def test_macos_twins_are_left_out(read):
+def test_macos_sidecars_are_left_out(read):
     names = ["d/._a.jpg", "d/a.jpg", "d/._a.txt", "d/a.txt", "d/.DS_Store"]
     tar = tar_bytes([(name, name.encode()) for name in names])
     assert read(tar) == [[("__key__", "d/a"), ("jpg", b"d/a.jpg"), ("txt", b"d/a.txt")]]

@@ -1,0 +1,1 @@
+"""The state of a run, its stored forms, and what a resume makes of it."""

@@ -1,0 +1,1 @@
+"""Decoders for images, sound and other fields."""

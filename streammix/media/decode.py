@@ -1,0 +1,93 @@
+"""The decode stage: webdataset's decoders, less the ones that unpickle, with ours for media and bounds on expansion."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from streammix.errors import ConfigError
+from streammix.formats.json_limits import read_json
+from streammix.media.expansion import gunzip, read_npy, read_npz
+from streammix.media.handlers import Audio, Images, Tensors
+from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file
+from streammix.settings import Limits
+from streammix.stages.fields import Fields, checked_dict
+
+Handler = str | Callable[[str, bytes], Any]
+
+_PICKLED = ("pkl", "pickle", "pyd", "pth")
+_SPECS: dict[str, Callable[[int], Callable[[str, bytes], Any]]] = {"audio": Audio, "pth": Tensors}
+
+
+class Decode:
+    def __init__(
+        self, handlers: Iterable[Handler], only: str | Iterable[str] | None, allow_pickle: bool, limits: Limits
+    ) -> None:
+        from webdataset import autodecode
+
+        self._handlers = [_handler(given, limits) for given in handlers]
+        self.is_custom = not all(isinstance(one, Images | Audio | Tensors) for one in self._handlers)
+        choices = () if not only else Fields.of(only, "only").choices
+        self._only = None if only is None else {name.lower() for choice in choices for name in choice}
+        self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
+        self._basic.update(npy=read_npy, npz=partial(read_npz, most=limits.expanded_bytes))
+        self._basic.update(json=read_json, jsn=read_json)
+        self._continue = autodecode.Continue
+        self._expanded_bytes = limits.expanded_bytes
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        decoded = dict(checked_dict(sample))
+        for field, value in sample.items():
+            is_file = type(value) is bytes or holds_hub_files(value)
+            if is_file and not field.startswith("__") and (self._only is None or field.lower() in self._only):
+                try:
+                    decoded[field] = self._decode_field(field, value)
+                except Exception as error:
+                    error.add_note(f"in field {field!r}")
+                    raise
+        return decoded
+
+    def _decode_field(self, field: str, value: Any) -> Any:
+        if type(value) is bytes:
+            return self._decode("." + field, value)
+        if type(value) is list:
+            return self._decode_listed(value)
+        return self._decode_hub_file(value)
+
+    def _decode_listed(self, value: Any) -> Any:
+        """A file that no handler takes stays as it is, for a later stage."""
+        if type(value) is list:
+            return [self._decode_listed(one) for one in value]
+        if not is_hub_file(value):
+            return value
+        decoded = self._decode_hub_file(value)
+        return value if decoded is value["bytes"] else decoded
+
+    def _decode_hub_file(self, file: dict[str, Any]) -> Any:
+        takes_sound = not all(isinstance(one, Images | Tensors) for one in self._handlers)
+        return self._decode("." + hub_extension(file, may_be_sound=takes_sound), file["bytes"])
+
+    def _decode(self, name: str, data: bytes) -> Any:
+        if name.endswith(".gz") and data.startswith(b"\x1f\x8b"):
+            name, data = name.removesuffix(".gz"), gunzip(data, self._expanded_bytes)
+        for handler in self._handlers:
+            result = handler(name, data)
+            if isinstance(result, self._continue):
+                name, data = result.key, result.data
+            elif result is not None:
+                return result
+        basic = self._basic.get(name.rpartition(".")[2])
+        return basic(data) if basic else data
+
+
+def _handler(given: Handler, limits: Limits) -> Callable[[str, bytes], Any]:
+    from webdataset.autodecode import imagespecs
+
+    if callable(given):
+        return given
+    if isinstance(given, str) and given in imagespecs:
+        library, numbers, mode = imagespecs[given]
+        return Images(library, numbers, mode, limits.image_pixels)
+    if isinstance(given, str) and given in _SPECS:
+        return _SPECS[given](limits.expanded_bytes)
+    specs = ", ".join([*imagespecs, *_SPECS])
+    raise ConfigError(f"decode takes functions of (name, data) and the specs {specs}, but got {given!r}.")

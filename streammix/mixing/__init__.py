@@ -1,0 +1,1 @@
+"""How many samples each source gives to each batch. Arithmetic alone."""

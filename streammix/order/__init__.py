@@ -1,0 +1,1 @@
+"""Which samples each lane serves, and in which order. Arithmetic alone."""

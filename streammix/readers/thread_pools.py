@@ -1,0 +1,49 @@
+"""The threads that load windows for all the lanes of one worker."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_LOCAL_READS = 4
+_REMOTE_READS = 32
+_WINDOWS_AT_ONCE = 32
+
+
+class ThreadPools:
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
+    def __init__(self) -> None:
+        # Apart, because a window's thread waits for its reads.
+        self.windows = ThreadPoolExecutor(_WINDOWS_AT_ONCE, "streammix-window")
+        self._local = ThreadPoolExecutor(_LOCAL_READS, "streammix-read")
+        self._remote = ThreadPoolExecutor(_REMOTE_READS, "streammix-read")
+        self._parser = ThreadPoolExecutor(1, "streammix-parse")
+        # Parsing needs the interpreter. One thread at a time does it, so that the trainer has only one rival.
+        self.turn = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_finalizing():  # the threads have ended, and the modules that shutdown needs may be gone
+            return
+        for pool in (self.windows, self._local, self._remote, self._parser):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def parse(self, work: Callable[[], U]) -> U:
+        """In turn, and always on the same thread, since glibc would keep the work's freed memory for each window's."""
+
+        def in_turn() -> U:
+            with self.turn:
+                return work()
+
+        return self._parser.submit(in_turn).result()
+
+    def read_each(self, work: Callable[[T], U], items: Iterable[T], local: bool) -> Iterator[U]:
+        """All are begun at once, and their results come in order."""
+        return (self._local if local else self._remote).map(work, items)

@@ -1,0 +1,158 @@
+"""What a local and a remote mix share, and their life under a plain DataLoader."""
+
+import io
+import math
+import pickle
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streammix.batching.collator import Collator
+from streammix.batching.layouts import LayoutWatch
+from streammix.checkpoint.state import State, check_state, seal, unseal
+from streammix.errors import ConfigError, StateError
+from streammix.order.layout import Count
+from streammix.plan import MixPlan, Topology
+from streammix.runtime.epochs import EpochCounter, Turn
+from streammix.runtime.handover import refusing_unpicklable
+from streammix.runtime.lane import LaneFactory
+from streammix.runtime.ranks import Ranks
+from streammix.runtime.run import BatchMessage, Run
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a mix is, apart from a position."""
+
+    lane_factory: LaneFactory
+    collator: Collator
+    ranks: Ranks
+    layouts: LayoutWatch = field(default_factory=LayoutWatch)
+    epochs: EpochCounter = field(default_factory=EpochCounter)
+
+
+class BatchStream(IterableDataset[Any]):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._job.lane_factory!r})"
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in an epoch."""
+        return length_of(self._job.lane_factory.plan, Topology(*self._job.ranks.current()))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that a plain DataLoader serves, or that a new `Loader` begins with.
+
+        Without this call each iteration is the next epoch, on one rank. After it, only another call moves the epoch.
+        """
+        self._job.epochs.choose(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self._job)
+
+
+def length_of(plan: MixPlan, topology: Topology) -> int:
+    plan.check_ranks(topology.world_size)
+    if not plan.pad:
+        raise TypeError('This until="once" mix has no len(): each rank ends when its data does, as under pad=False.')
+    return plan.epoch_length(topology)
+
+
+def job_of(mix: BatchStream) -> Job:
+    """A function, since any attribute without an underscore would be public."""
+    return mix._job  # noqa: SLF001
+
+
+class _WorkerState(msgspec.Struct):
+    topology: Topology
+    next_step: Count  # of the epoch; it tells the worker too
+    epoch: Count
+    start: State  # at the epoch's start, but with this worker's present cursors
+
+
+class _Epoch:
+    """One worker's part of an epoch. torchdata's StatefulDataLoader saves and loads it; nothing is read before use."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._once = job, job.lane_factory.plan.until == "once"
+        self._topology, step = job.ranks.in_worker()
+        turn = Turn(0) if self._once else job.epochs.begin()
+        epoch = turn.epoch
+        # Not refused at once, since torchdata may yet load a state into it.
+        self._needs_set_epoch = self._topology.world_size > 1 and bool(turn.iteration)
+        start = job.lane_factory.plan.start(self._topology, epoch)
+        self._begin(step, epoch, start)
+
+    def _begin(self, step: int, epoch: int, start: State) -> None:
+        self._step, self._epoch, self._start = step, epoch, start
+        self._length = start.epoch_length or math.inf
+        self._run = Run(self._job.lane_factory, start, self._topology, self._job.collator)
+        self._messages: Generator[BatchMessage, None, None] | None = None
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        if self._needs_set_epoch:
+            raise ConfigError(
+                f"This mix is iterated again, on one of {self._topology.world_size} ranks. It cannot tell whether the "
+                "others have gone on to the next epoch too. Call mix.set_epoch(epoch) before each epoch, or use "
+                "streammix.Loader, which needs no such call."
+            )
+        if self._step >= self._length:
+            self._messages = None
+            raise StopIteration
+        # Put back only after a success: a generator that has raised would end the epoch early, without a word.
+        messages, self._messages = self._messages, None
+        messages = messages or self._run.batches(self._step - self._run.steps)
+        for message in messages:
+            self._job.layouts.check(message.layouts)
+            if not self._run.steps and get_worker_info():
+                with refusing_unpicklable():
+                    pickle.dump(message.batch, io.BytesIO())
+            self._run.advance(message)
+            self._step += self._topology.workers
+            if not message.is_empty:
+                self._messages = messages
+                return message.batch
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, Any]:
+        _, world_size, workers = self._topology
+        mine = self._start.lanes_of(self._topology.rank)
+        stride, first = world_size * workers, self._start.batch + self._step * world_size + self._topology.rank
+        state = replace(self._start, sources=self._run.state().sources).only(
+            [lane for lane in mine if (lane - first) % stride == 0]
+        )
+        return seal(_WorkerState(self._topology, self._step, self._epoch, state), state.format)
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        saved: _WorkerState = unseal(stored, _WorkerState)
+        check_state(saved.start)
+        plan = self._job.lane_factory.plan_for(saved.start)
+        plan.check_fit(saved.start)
+        expected = plan.start(self._topology, saved.epoch)
+        if saved.topology != self._topology or _outline(saved.start) != _outline(expected):
+            raise StateError(
+                f"StatefulDataLoader resumes only with the rank, workers and counts that it saved ({saved.topology}; "
+                f"now {self._topology}). streammix.Loader can change them."
+            )
+        chosen = self._job.epochs.chosen
+        if chosen is not None and chosen < saved.epoch:
+            raise StateError(
+                f"set_epoch({chosen}) goes back before the loaded state, which is in epoch {saved.epoch}. Start the "
+                "loop at that epoch."
+            )
+        self._job.epochs.go_on_with(saved.epoch + 1)
+        self._needs_set_epoch = False
+        self._begin(saved.next_step, saved.epoch, saved.start)
+
+
+def _outline(state: State) -> object:
+    return state.batch, state.lanes, {name: source.assignment.spans for name, source in state.sources.items()}

@@ -1,0 +1,215 @@
+"""A digest of what a function does: its code, and the values that it holds or names.
+
+It is the same in any process, and holds no internal name of streammix's, so that stored cursors outlive a release.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import inspect
+import operator
+import re
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+import streammix
+from streammix.readers.dataset import DatasetData
+from streammix.readers.shards import ShardData
+from streammix.settings import Limits
+from streammix.sources.staged import Staged, source_of
+from streammix.stages.feed import Source
+
+_DEPTH = 40
+# Their code counts by its name alone, so that stored cursors outlive an upgrade.
+_LIBRARIES = sys.stdlib_module_names | {"streammix", "webdataset", "numpy", "torch", "PIL"}
+_ATOMS = (type(None), str, bytes, bytearray, Number, range, slice, date, timedelta, np.dtype, np.generic, torch.dtype)
+_GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
+# Their compiled tokenizers have no attributes, and give their vocabulary only as the state for pickling.
+_TOKENIZERS = ("tokenizers", "sentencepiece", "tiktoken")
+_LIMITS_ON_SAMPLES = ("member_bytes", "header_bytes", "expanded_bytes", "image_pixels")
+
+
+def digest_of(value: object) -> str:
+    return _Reader().digest(value, "", _DEPTH)
+
+
+def _module_of(value: object) -> str:
+    return str(getattr(value, "__module__", None) or "")
+
+
+def _is_ours(value: object) -> bool:
+    return _module_of(value).partition(".")[0] == "streammix"
+
+
+def _name_of(code: type | FunctionType) -> str:
+    """Empty for what is internal to streammix."""
+    is_public = code.__qualname__.partition(".")[0] in streammix.__all__
+    if _is_ours(code) and not is_public:
+        return ""
+    return code.__qualname__
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(module: str) -> bool:
+    return _is_library(module) or "-packages" in str(getattr(sys.modules.get(module), "__file__", ""))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+
+@dataclasses.dataclass
+class _Found:
+    """A value that code names, and was not handed. Another module's globals may differ between processes."""
+
+    value: object
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds the value, so that its id stays its own
+
+    def digest(self, value: Any, home: str, depth: int) -> str:
+        """`home` is the module of the nearest function that was handed over."""
+        value, found = (value.value, True) if type(value) is _Found else (value, False)
+        if isinstance(value, _ATOMS) and not isinstance(value, Enum):
+            return ascii(value)
+        if (key := (id(value), found)) not in self._known and depth:
+            self._known[key] = value, "itself"
+            if isinstance(value, FunctionType) and not found:
+                home = _module_of(value)
+            elif not (home or _is_library(_module_of(type(value)))):
+                home = _module_of(type(value))
+            parts = [self.digest(part, home, depth - 1) for part in self._parts(value, home, depth - 1)]
+            self._known[key] = value, hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+        return self._known.get(key, (None, "deep"))[1]
+
+    def _parts(self, value: Any, home: str, depth: int) -> Iterator[object]:
+        kind = type(value)
+        yield _name_of(kind)
+        if isinstance(value, Source):
+            yield from _source_parts(value)
+        elif isinstance(value, Staged):
+            yield source_of(value)
+        elif isinstance(value, set | frozenset):
+            yield from sorted(self.digest(item, home, depth) for item in value)
+        elif isinstance(value, tuple | list | deque):
+            yield from value
+        elif isinstance(value, dict):  # one that was filled from a set has another order in each process
+            pairs = [(self.digest(key, home, depth), item) for key, item in value.items()]
+            for pair in pairs if kind is OrderedDict else sorted(pairs, key=operator.itemgetter(0)):
+                yield from pair
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            yield from (value.dtype, tuple(value.shape), _contents(value))
+        elif isinstance(value, Enum):
+            yield from (value.name, value.value)
+        elif isinstance(value, re.Pattern):
+            yield from (value.pattern, value.flags)
+        elif isinstance(value, PurePath):
+            yield value.name
+        elif isinstance(value, _GETTERS):
+            yield value.__reduce__()
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_names, *value.co_consts)
+        elif isinstance(value, partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+        elif isinstance(value, FunctionType):
+            yield from _function_parts(value, home)
+        elif isinstance(value, type):
+            yield from _class_parts(value)
+        elif isinstance(value, property):
+            yield _Found(value.fget)
+        elif inspect.isroutine(value) or isinstance(value, np.ufunc):  # a method, a built-in or a wrapper
+            yield from (getattr(value, name, None) for name in ("__name__", "__self__"))
+            yield from (_Found(getattr(value, name, None)) for name in ("__func__", "__wrapped__"))
+        else:
+            yield from _object_parts(value)
+
+
+def _source_parts(source: Source) -> Iterator[object]:
+    """Its stages and options. Its data is told by the fingerprint."""
+    data, pipeline = source.data, source.pipeline
+    # Replicas may have other numbers of threads. That changes a batch only through which draws a sample gets.
+    for call in pipeline.calls:
+        yield call.method, {name: value for name, value in call.arguments.items() if name != "threads"}
+    yield pipeline.draws and pipeline.draws_by_item
+    yield pipeline.skips
+    for name in _LIMITS_ON_SAMPLES:
+        if getattr(pipeline.limits, name) != getattr(Limits(), name):
+            yield name, getattr(pipeline.limits, name)
+    if isinstance(data, ShardData):
+        yield data.shuffle
+    if isinstance(data, DatasetData):
+        yield type(data.dataset)  # its attributes tell where its files lie, which may differ
+
+
+def _contents(array: np.ndarray | torch.Tensor) -> object:
+    with suppress(TypeError, RuntimeError):  # a sparse tensor, or one without data
+        if isinstance(array, torch.Tensor):
+            array = array.detach().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
+        if array.dtype.hasobject:
+            return array.tolist()
+        # A table that is mapped from a file may be larger than memory.
+        return None if isinstance(array, np.memmap) else hashlib.blake2b(array.tobytes()).digest()
+    return None
+
+
+def _function_parts(function: FunctionType, home: str) -> Iterator[object]:
+    module = _module_of(function)
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+    if _is_library(module):
+        yield _name_of(function)
+        return
+    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+    names = sorted(_names_in(function.__code__)) if module == home else []
+    for found in (function.__globals__[name] for name in names if name in function.__globals__):
+        yield _Found(found)
+        if isinstance(found, ModuleType) and not _is_installed(found.__name__):
+            yield from (_Found(vars(found)[name]) for name in names if name in vars(found))
+
+
+def _class_parts(kind: type) -> Iterator[object]:
+    yield _name_of(kind)
+    for base in kind.__mro__:
+        for name, member in sorted(vars(base).items()) if not _is_library(_module_of(base)) else ():
+            is_code = inspect.isroutine(member) or isinstance(member, property)
+            if is_code or not (name.startswith("__") or _is_installed(_module_of(base))):
+                yield from (name, _Found(member))
+
+
+def _object_parts(value: Any) -> Iterator[object]:
+    """A library's objects that cannot be called are clients, logs and locks, which differ between processes."""
+    kind, module = type(value), _module_of(type(value))
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, msgspec.Struct)
+    if _is_ours(kind):  # such as the field by which a mix file sorts
+        yield from getattr(value, "__dict__", {}).values()
+    elif module.partition(".")[0] in _TOKENIZERS:
+        yield value.__getstate__()
+    elif (
+        is_record
+        or isinstance(value, SimpleNamespace | argparse.Namespace)
+        or (callable(value) and module.partition(".")[0] not in sys.stdlib_module_names)
+        or not _is_installed(module)
+    ):
+        slots = [name for base in kind.__mro__ for name, one in vars(base).items() if inspect.ismemberdescriptor(one)]
+        yield from (kind, getattr(value, "__dict__", None), [getattr(value, name, None) for name in slots])

@@ -1,0 +1,129 @@
+"""Make a run's batches in a DataLoader's workers."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from streammix.errors import ConfigError, StreamMixError
+from streammix.internals.pytorch import pinned, stop_workers
+from streammix.order.permutations import derive
+from streammix.runtime.devices import Ahead, as_current, checked_device, has_streams
+from streammix.runtime.handover import Handover, explaining_no_room_for_locks
+from streammix.runtime.memfiles import unmap_batches
+from streammix.runtime.run import BatchMessage, Run
+from streammix.storage.arena import keep_freed_batches
+
+_REFUSED = {
+    "batch_size": "the mix makes whole batches; its counts set their size",
+    "batch_sampler": "the mix makes whole batches",
+    "sampler": "the mix chooses the samples",
+    "shuffle": "the sources shuffle themselves",
+    "drop_last": "the mix decides how an epoch ends",
+    "collate_fn": "pass it to the mix",
+    "generator": "pass seed= to the mix",
+}
+
+
+def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `device`, and all the arguments for the DataLoader."""
+    options = dict(given)
+    if has_streams(device := checked_device(options.pop("device", None))):
+        options.setdefault("pin_memory", True)
+    for option, why in _REFUSED.items():
+        if options.pop(option, None) not in (None, False):
+            raise ConfigError(f"Loader takes no {option}=: {why}.")
+    if not options.get("in_order", True):
+        raise ConfigError("Loader takes no in_order=False: the order of batches would depend on timing.")
+    options.pop("persistent_workers", None)  # the Loader starts and stops them itself
+    if options.get("timeout") and not options.get("num_workers"):
+        raise ConfigError("timeout= is for waiting on workers. Set num_workers, or leave it out.")
+    options |= {"batch_size": None, "collate_fn": _same}
+    try:
+        DataLoader([], **options)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The DataLoader refuses its options: {error}") from None
+    return options | {"device": device}
+
+
+def lead_of(options: Mapping[str, Any]) -> int:
+    """How many batches may have been begun beyond those that were received."""
+    return int(options.get("num_workers", 0) * (options.get("prefetch_factor") or 2)) + bool(options["device"])
+
+
+class Workers:
+    """The parcels from the run's state on, in order."""
+
+    def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
+        keep_freed_batches()
+        device = (options := dict(options)).pop("device")
+        # It seeds the workers. Without one of their own, starting them would draw from the trainer's.
+        state = run.state()
+        generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
+        with as_current(device), explaining_no_room_for_locks():
+            live = iter(DataLoader(_Turns(run), generator=generator, **options))
+        # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
+        self.close = weakref.finalize(self, _shut_down, live, os.getpid())
+        self.receive: Callable[[], BatchMessage | None] = partial(_receive, live)  # None once all lanes have ended
+        if device:
+            self.receive = Ahead(self.receive, device).receive
+
+
+def _receive(live: Iterator[Any]) -> BatchMessage | None:
+    delivery: Delivery | _Failure | None = next(live, None)
+    if isinstance(delivery, _Failure):
+        raise delivery.error from _WorkerTraceback(delivery.trace)
+    return delivery.message if delivery else None
+
+
+class Delivery:
+    """Keeps the DataLoader's pinning to the batch."""
+
+    def __init__(self, message: BatchMessage) -> None:
+        self.message = message
+
+    def pin_memory(self) -> "Delivery":
+        return Delivery(self.message._replace(batch=pinned(self.message.batch)))
+
+
+class _Failure:
+    """Our own error, sent as a value because torch would rebuild it with another message."""
+
+    def __init__(self, error: StreamMixError) -> None:
+        self.error = error
+        self.trace = "".join(traceback.format_exception(error))
+
+
+class _WorkerTraceback(Exception):
+    pass
+
+
+class _Turns(IterableDataset[Any]):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        deliveries = map(Delivery, self._run.batches(info.id if info else 0))
+        if info is None:
+            yield from deliveries
+            return
+        handover = Handover()
+        try:
+            yield from map(handover.send, deliveries)
+        except StreamMixError as error:
+            yield _Failure(error)
+
+
+def _shut_down(live: Any, owner: int) -> None:
+    if owner == os.getpid() and stop_workers(live):
+        unmap_batches()
+
+
+def _same(item: Any) -> Any:
+    return item

@@ -1,0 +1,202 @@
+"""Stages as frozen data, and all that follows from a source's list of them."""
+
+import inspect
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import cloudpickle
+
+from streammix.errors import ConfigError
+from streammix.settings import Limits, whole_number
+
+# What a stage's function gives: a sample; whether to keep the sample; any number of samples; a document of tokens;
+# what the sample is arranged by in a pool.
+StageKind = Literal["one", "filter", "many", "packed", "pooled"]
+OnError = Literal["raise", "skip"]
+
+_MOST_THREADS = 256
+DEFAULT_POOL = 4096  # items, if they fit the buffer
+POOLED_ROWS = 32  # rows' worth of tokens that whole documents are chosen from
+_LARGEST_POOL = 1_000_000
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The settings of a pooled stage."""
+
+    rule: Literal["shuffle", "sort_by", "group_by", "whole=True"]
+    size: int | None = None  # in items; by default, what fits the buffer
+    least: int = 0  # what a shuffle before or after it asked for
+
+    @staticmethod
+    def checked_size(size: object) -> int:
+        if (size := whole_number("pool", size, 1)) > _LARGEST_POOL:
+            raise ConfigError(f"A pool holds at most {_LARGEST_POOL:,} items, not {size:,}.")
+        return size
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: Callable[..., Any]
+    kind: StageKind = "one"
+    randomness: Literal["none", "global", "rng"] = "none"  # it may use the global generators; it is handed one
+    threads: int = 1
+    on_error: OnError | None = None  # None leaves it to the source
+    settings: Any = None  # for its kind's operator
+    phases: Callable[..., Generator[None, None, Any]] | None = None  # `function`, pausing between parts of its work
+    beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        function: Callable[..., Any],
+        kind: StageKind = "one",
+        *,
+        custom: bool = True,
+        rng: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """From the public arguments. A `custom` function is a user's, so it may draw unless it is known not to."""
+        if not callable(function):
+            raise ConfigError(f"{name} takes a function of one sample, but got {function!r}.")
+        if not isinstance(rng, bool):
+            raise ConfigError(f"rng must be True, which calls fn(sample, rng), or False, but is {rng!r:.80}.")
+        if whole_number("threads", threads, 1) > _MOST_THREADS:
+            raise ConfigError(f"A stage has at most {_MOST_THREADS} threads, not {threads:,}.")
+        if on_error not in (None, "raise", "skip"):
+            raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
+        if rng and not _takes_two(function):
+            raise ConfigError(f"With rng=True, {name} calls fn(sample, rng), but {function!r:.80} takes no rng.")
+        drawing = custom and threads == 1
+        return cls(name, function, kind, "rng" if rng else "global" if drawing else "none", int(threads), on_error)
+
+    @property
+    def may_draw_unseeded(self) -> bool:
+        """Whether it is a user's function for which the global generators are not seeded as a rule."""
+        is_ours = self.phases is not None
+        return not is_ours and (self.randomness == "rng" or self.threads > 1)
+
+    @property
+    def remedy(self) -> str:
+        if self.name in ("map", "select", "flat_map", "decode", "decode_image"):
+            return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
+        if self.name == "join":
+            return 'Mend the sidecar, or pass missing="drop" or "keep" to join, or give Shards on_error="skip".'
+        if self.name.endswith("="):  # an option of the source, which no stage can come before
+            return 'Mend the sample, or give Shards on_error="skip".'
+        return 'Mend the sample or the stage, leave such samples out with select, or give Shards on_error="skip".'
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        with suppress(ValueError):  # a built-in need not have a signature
+            inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    return True
+
+
+class StageCall(NamedTuple):
+    """A stage as the user wrote it, in public names alone: `StageCall("decode", {"only": "cls"})`."""
+
+    method: str
+    arguments: dict[str, Any]  # without those that have their default value
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: tuple[Stage, ...] = ()
+    skips: bool = False  # the source's on_error="skip"
+    limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    names_pad: bool = False  # its tuples hold `__pad__` already
+    calls: tuple[StageCall, ...] = ()  # what the stages were made from; the service's id rests on it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By cloudpickle, so that lambdas reach spawned workers.
+        return _load, (cloudpickle.dumps(vars(self)),)
+
+    def __repr__(self) -> str:
+        return "".join(f".{stage.name}(...)" for stage in self.stages if stage.name.isidentifier())
+
+    def then(self, stage: Stage) -> "Pipeline":
+        if stage.kind == "packed" and self.has("packed"):
+            raise ConfigError("This source is packed already. Call pack_tokens once.")
+        if stage.kind == "many" and self.has("packed"):
+            raise ConfigError(
+                "flat_map cannot follow pack_tokens: other ranks would form other rows, so a half-served one could not "
+                "be resumed. Write flat_map first."
+            )
+        if (pool := self.pool) is None or stage.kind in ("one", "filter"):
+            return replace(self, stages=(*self.stages, stage))
+        place = self.pool_place
+        # A pool is served in a seeded order anyway, so a shuffle beside another pooled stage only enlarges that one.
+        if stage.name == "shuffle":
+            larger = replace(self.stages[place], settings=replace(pool, least=max(pool.least, stage.settings.least)))
+            return replace(self, stages=(*self.stages[:place], larger, *self.stages[place + 1 :]))
+        if pool.rule == "shuffle" and stage.kind == "pooled":
+            larger = replace(stage, settings=replace(stage.settings, least=pool.least))
+            return replace(self, stages=(*self.stages[:place], *self.stages[place + 1 :], larger))
+        if stage.kind == "pooled":
+            raise ConfigError(f"A source has one pool, so {pool.rule} cannot go with {stage.name}. Leave one out.")
+        remedy = f"Write {pool.rule} after it." if pool.rule == "shuffle" or stage.kind == "many" else "Leave one out."
+        raise ConfigError(
+            f"{stage.name} cannot follow {pool.rule}: a state tells which items of a pool were served, not which parts "
+            f"of them. {remedy}"
+        )
+
+    @property
+    def pool_place(self) -> int:
+        """The stages before it fill the pool. Without one, that is all of them."""
+        return next((place for place, stage in enumerate(self.stages) if stage.kind == "pooled"), len(self.stages))
+
+    @property
+    def most_pooled(self) -> int:
+        """The most items that its pool holds, batches aside."""
+        if (pool := self.pool) and pool.rule == "whole=True":
+            return max(POOLED_ROWS, pool.least) * int(self.stages[self.pool_place - 1].settings.length)
+        return max(pool.size or DEFAULT_POOL, pool.least) if pool else 0
+
+    @property
+    def pool(self) -> Pooling | None:
+        return next((stage.settings for stage in self.stages if stage.kind == "pooled"), None)
+
+    def has(self, *kinds: StageKind) -> bool:
+        return any(stage.kind in kinds for stage in self.stages)
+
+    @property
+    def labels(self) -> list[str]:
+        """The stages' names in messages and figures: a second map is "map_2"."""
+        names = [stage.name.rstrip("=") for stage in self.stages]
+        earlier = [names[:place].count(name) for place, name in enumerate(names)]
+        return [f"{name}_{times + 1}" if times else name for name, times in zip(names, earlier, strict=True)]
+
+    @property
+    def recuts(self) -> bool:
+        """Whether what is served is not stored samples, so that no index counts it."""
+        return self.has("many", "packed")
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether the stored samples are served one for one and in their order, as far as can be told beforehand."""
+        skips = self.skips or any(stage.on_error == "skip" for stage in self.stages)
+        return not (skips or self.recuts or self.has("filter", "pooled"))
+
+    @property
+    def draws_by_item(self) -> bool:
+        """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
+        drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]
+        between = self.stages[drawing[0] : drawing[-1]] if drawing else ()
+        return self.has("many", "packed", "pooled") or any(stage.threads > 1 or stage.phases for stage in between)
+
+    @property
+    def draws(self) -> bool:
+        return any(stage.randomness == "global" for stage in self.stages)
+
+
+def _load(pickled: bytes) -> Pipeline:
+    return Pipeline(**cloudpickle.loads(pickled))
