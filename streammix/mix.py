@@ -13,13 +13,14 @@ from streammix.catalog.lengths import Lengths, can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError, SampleError, placed
 from streammix.mixing.weights import Amounts, Schedule
-from streammix.order.layout import DEFAULT_BUFFER, SourceInfo
+from streammix.order.sizing import DEFAULT_BUFFER
+from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan, Topology
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
 from streammix.runtime.batch_stream import BatchStream, Job, job_of
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.ranks import Ranks
 from streammix.settings import byte_size, whole_number
 from streammix.sources.agreeing import with_pools

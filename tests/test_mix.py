@@ -16,8 +16,6 @@ from tests.support.bucket import Bucket
 from tests.support.runs import assert_fair_at_every_step, keys_of, run_ranks, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

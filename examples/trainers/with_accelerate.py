@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
 
     step = max((int(path.name.removeprefix("step-")) for path in folder.glob("step-*")), default=0)
     if step:
-        accelerator.load_state(folder / f"step-{step}")
+        accelerator.load(folder / f"step-{step}")
 
     for epoch in range(step // len(loader), EPOCHS):
         for batch in loader:  # after a resume, the rest of the epoch

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from streammix.checkpoint.state import State
+from streammix.hashing import derive
 from streammix.mixing.live_weights import WeightChange
 from streammix.mixing.phases import GOLDEN, phase_step
 from streammix.mixing.quota import ONE, Quota
-from streammix.order.assignment import Cursor
-from streammix.order.permutations import derive
+from streammix.order.cursor import Cursor
 from streammix.plan import MixPlan
 
 _LEEWAY = 2  # steps that a source may fall behind another before it takes that one's turn
@@ -28,14 +28,14 @@ class BatchCounts:
     def __init__(self, plan: MixPlan, state: State) -> None:
         self._plan, self._state, self._live_weights = plan, state, state.live_weights
         self._names, lane = plan.weight_schedule.names, state.batch % state.lanes
-        self._began = min(source.assignment.began for source in state.sources.values())
+        self._began = min(source.assignment.first_batch for source in state.sources.values())
         self._salt = derive(state.seed, "quantile")
-        self.quotas = {name: Quota(state.sources[name].assignment.spans, state.lanes) for name in self._names}
+        self.quotas = {name: Quota(state.sources[name].assignment.counts.spans, state.lanes) for name in self._names}
         self.deficits = {name: state.sources[name].cursors.get(lane, Cursor()).deficit for name in self._names}
 
-    def steer(self, change: WeightChange, origin: State) -> None:
-        """No batch before the change's step may be still to come. `origin` is the run's state, not one lane's."""
-        live_weights = self._live_weights or self._plan.live_weights(change.step, origin)
+    def change_weights(self, change: WeightChange, batch_offset: int) -> None:
+        """No batch before the change's step may be still to come."""
+        live_weights = self._live_weights or self._plan.live_weights(change.step, batch_offset)
         self._live_weights = live_weights.then(change, change.step)
 
     def shares(self, batch: int) -> dict[str, int] | None:

@@ -4,7 +4,7 @@ from enum import Enum
 from functools import lru_cache
 
 from streammix.errors import SampleError
-from streammix.order.permutations import derive
+from streammix.hashing import derive
 from streammix.runtime.shared_numbers import SharedNumbers
 from streammix.storage.files import printable
 

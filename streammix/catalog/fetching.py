@@ -9,7 +9,7 @@ import numpy as np
 
 from streammix.catalog.index import Index
 from streammix.formats.protocol import Bounds, Opened, ReadContext
-from streammix.order.permutations import Numbers
+from streammix.integers import Numbers
 from streammix.storage.store import Store
 
 Pages = Callable[[int, int], Bounds]

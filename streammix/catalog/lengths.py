@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streammix.catalog.shardset import ShardSet
-from streammix.order.layout import LARGEST_SCAN, counted_sources
 from streammix.storage.store import Store
+
+COUNTED_FREELY = 256_000_000  # bytes of a mix's smallest sources
+LARGEST_SCAN = 20_000_000_000  # bytes that a mix scans unasked
 
 
 class Lengths(NamedTuple):
@@ -22,6 +24,17 @@ class _Scan(NamedTuple):
 
     anywhere: int  # on a machine with an empty cache; 0 if an index is published
     here: int
+
+
+def counted_sources(shards: Mapping[str, tuple[int, object]], needs_length: bool) -> set[str]:
+    """Which sources to count, given each one's bytes and `index=`."""
+    counted = {name for name, (_, index) in shards.items() if index or needs_length}
+    total = 0
+    for size, name in sorted((size, name) for name, (size, index) in shards.items() if index is None):
+        total += size
+        if total <= COUNTED_FREELY:
+            counted.add(name)
+    return counted
 
 
 def can_count(shards: Mapping[str, ShardSet]) -> bool:

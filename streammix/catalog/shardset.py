@@ -17,7 +17,8 @@ from streammix.catalog.index import Index
 from streammix.catalog.index_builder import IndexBuilder
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
-from streammix.order.layout import BLOCK_STEP, SourceInfo
+from streammix.order.layout import BLOCK_STEP
+from streammix.order.source_info import SourceInfo
 from streammix.storage.files import File, printable, redact
 from streammix.storage.listing import Urls, relative_names
 from streammix.storage.options import check_storage_options

@@ -12,7 +12,8 @@ from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError
 from streammix.formats.protocol import Sample
 from streammix.formats.rows import FLAW, lacking
-from streammix.order.layout import MOST_EXPANSION, SourceInfo
+from streammix.order.sizing import MOST_EXPANSION
+from streammix.order.source_info import SourceInfo
 from streammix.storage.files import File, printable
 from streammix.storage.listing import relative_names
 from streammix.storage.store import Store
@@ -201,7 +202,8 @@ class Sidecars:
 
 
 UNRELATED_REMEDY = (
-    "Name the shards and the sidecars in the same order. If the keys are spelled otherwise, mend the sidecars' with map_dict "
+    "Name the shards and the sidecars in the same order. If the keys are spelled otherwise, mend "
+    "the sidecars' with map_dict "
     "on the source that is joined. If this shard has no rows on purpose, leave it and its sidecar out."
 )
 
@@ -227,7 +229,8 @@ def _paired(shards: ShardSet, sidecars: ShardSet) -> list[File]:
         place = next((at for at, (a, b) in enumerate(zip(*stems, strict=False)) if a != b), min(map(len, stems)))
         longer = max(shards.files, sidecars.files, key=len)
         raise ConfigError(
-            f"A join needs one sidecar for each shard, in the same order, but got {shards} and {sidecars}. The lists part at "
+            f"A join needs one sidecar for each shard, in the same order, but got {shards} and "
+            f"{sidecars}. The lists part at "
             f"{printable(longer[place].shown)}, file number {place + 1:,}. Name the same shards in both."
         )
     if len({file.shown for file in shards.files}) < len(shards.files):

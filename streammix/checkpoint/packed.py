@@ -1,6 +1,5 @@
 """Long lists in few bytes, for states."""
 
-import hashlib
 import zlib
 from typing import Any, TypeVar
 
@@ -15,10 +14,6 @@ T = TypeVar("T")
 Bits = NDArray[np.bool_]
 
 _LARGEST = 1 << 28
-
-
-def digest(*values: Any) -> str:
-    return hashlib.blake2b(msgspec.json.encode(values), digest_size=6).hexdigest()
 
 
 def pack(values: list[Any]) -> bytes:

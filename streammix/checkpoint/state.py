@@ -1,21 +1,44 @@
-"""A run's position as plain data, and its stored form."""
+"""A run's position, as plain data.
 
-import hashlib
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, pairwise
-from typing import Any
+Rank `r` gets batch `batch + r` at the next step, and batch `m` is made by lane `m % lanes`. So with 2 ranks of 2
+workers at step 5, `batch` is 10: rank 0 gets batch 10 from lane 2, and rank 1 gets batch 11 from lane 3.
+"""
+
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from streammix.errors import StateError
+from streammix.integers import Count, Positive
 from streammix.mixing.live_weights import LiveWeights
-from streammix.mixing.quota import ONE
-from streammix.order.assignment import Assignment, Cursor, LaneBacklog, WorkRange
-from streammix.order.layout import Count, Layout, Positive
+from streammix.order.assignment import Assignment
+from streammix.order.cursor import Cursor
+from streammix.order.layout import Layout
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import RemainingWork
+from streammix.plan import Topology
 
-FORMAT = 3  # the newest that is read. A state that needs nothing new is still written as format 1.
+T = TypeVar("T")
+
+LaneCursors = dict[int, dict[str, Cursor]]  # by lane, and then by source
+
+
+class Tracking(IntEnum):
+    """What tells where a source's lanes stand. It can only rise while an assignment lasts."""
+
+    BY_STEP = 0  # arithmetic
+    BY_STEP_UNLESS_DROPPED = 1  # arithmetic, unless a `map` has returned None, which only that lane can know
+    BY_CURSOR = 2  # nothing but each lane's cursor
+
+    @classmethod
+    def of(cls, info: SourceInfo) -> "Tracking":
+        if not info.computable:
+            return cls.BY_CURSOR
+        if info.may_drop:
+            return cls.BY_STEP_UNLESS_DROPPED
+        return cls.BY_STEP
 
 
 class SourceState(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -23,10 +46,19 @@ class SourceState(msgspec.Struct, frozen=True, omit_defaults=True):
     layout: Layout
     assignment: Assignment
     cursors: dict[int, Cursor]  # by lane, for the lanes that this state knows of
-    shares: dict[int, LaneBacklog] = {}  # the same, worked out from `assignment.earlier`; they are not stored
+    tracking: Tracking | None = None  # formats 1 and 2 do not say, so `resume` takes the mix's word for them
+
+    # `complete` works these out for a rank that is about to run. They are not saved.
+    lane_backlogs: dict[int, RemainingWork] = {}  # where the backlog is not listed
+    assumes_no_drops: bool = False  # a cursor was computed that would be wrong if a `map` had dropped a sample
 
 
-class State(msgspec.Struct, frozen=True):
+class RankProgress(NamedTuple):
+    step: Count
+    epoch_step: Count
+
+
+class State(msgspec.Struct, frozen=True, omit_defaults=True):
     seed: int
     step: Count
     batch: Count  # the number of rank 0's next batch
@@ -35,176 +67,102 @@ class State(msgspec.Struct, frozen=True):
     sources: dict[str, SourceState]
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
-    live_weights: LiveWeights | msgspec.UnsetType = msgspec.UNSET
-    spread: bool | msgspec.UnsetType = msgspec.UNSET  # its until="once" pass has short batches, and is not filled up
-    named_epoch: Count | msgspec.UnsetType = msgspec.UNSET  # by set_epoch, for its until="once" pass
+    live_weights: LiveWeights | None = None
+
+    # Of an until="once" pass.
+    spread: bool = False  # it ends in short batches, and is not filled up
+    named_epoch: Count | None = None  # by set_epoch
+    rank_progress: dict[int, RankProgress] = {}  # if several ranks' states of pad=False were merged
 
     @property
-    def format(self) -> int:
-        """The oldest whose readers go on with the same batches. They pass over what they do not know."""
-        if self.spread or self.named_epoch is not msgspec.UNSET or (self.live_weights and self.live_weights.over_lanes):
-            return 3
-        deals = [max(source.layout.format, source.assignment.format) for source in self.sources.values()]
-        cursors = [at.format for source in self.sources.values() for at in source.cursors.values()]
-        return max([2 if self.live_weights else 1, *deals, *cursors])
+    def batch_offset(self) -> int:
+        """Not 0 once the number of ranks has changed."""
+        return self.batch - self.step * self.world_size
 
     @property
-    def is_steered(self) -> bool:
-        """Batches have been made that the deals' spans do not tell."""
-        return bool(self.live_weights and self.live_weights.since < self.step)
+    def has_running_totals(self) -> bool:
+        """Batches have been made whose counts the assignments do not tell."""
+        return self.live_weights is not None and self.live_weights.since < self.step
+
+    @property
+    def next_batch_is_by_totals(self) -> bool:
+        return self.live_weights is not None and self.live_weights.since <= self.step
+
+    @property
+    def weights_history(self) -> str:
+        """A digest of all calls of `set_weights`."""
+        if self.live_weights is None:
+            return ""
+        return self.live_weights.history
 
     @property
     def ends(self) -> bool:
-        """Each rank ends when its data does, so the ranks' steps need not agree."""
-        return any(source.assignment.rounds is not None for source in self.sources.values())
+        """Each rank ends when its data does, as under pad=False, so the ranks' steps need not agree."""
+        return any(source.assignment.passes.rounds is not None for source in self.sources.values())
+
+    def follows_step(self, name: str) -> bool:
+        """Whether the source's cursors can be computed, for all that this state knows."""
+        source = self.sources[name]
+        if source.tracking == Tracking.BY_CURSOR or self.has_running_totals:
+            return False
+        return not any(cursor.dropped for cursor in source.cursors.values())
 
     def is_of_another_epoch(self, named: int | None) -> bool:
         """Whether set_epoch has moved on from this until="once" pass."""
         if named is None:
             return False
-        if self.named_epoch is not msgspec.UNSET:
+        if self.named_epoch is not None:
             return named != self.named_epoch
         others_may_be_midway = self.ends and self.world_size > 1
         return named > 0 and not others_may_be_midway
 
     def first_batch(self, lane: int) -> int:
+        """The lane's next one."""
         return self.batch + (lane - self.batch) % self.lanes
 
     def lanes_of(self, rank: int) -> range:
         return range((self.batch + rank) % self.world_size, self.lanes, self.world_size)
 
-    def only(self, lanes: Sequence[int]) -> "State":
-        """Without the cursors of other lanes."""
+    def rank_of(self, lane: int) -> int:
+        return (lane - self.batch) % self.world_size
+
+    def at_step(self, step: int, epoch_step: int) -> Self:
+        batch = self.batch + (step - self.step) * self.world_size
+        return replace(self, step=step, batch=batch, epoch_step=epoch_step)
+
+    def cursors_by_lane(self) -> LaneCursors:
+        by_lane: LaneCursors = {}
+        for name, source in self.sources.items():
+            for lane, cursor in source.cursors.items():
+                by_lane.setdefault(lane, {})[name] = cursor
+        return by_lane
+
+    def only(self, lanes: Iterable[int]) -> Self:
+        """Without what it knows of other lanes."""
+        lanes = list(lanes)
         sources = {
-            name: replace(source, cursors=_of(lanes, source.cursors), shares=_of(lanes, source.shares))
+            name: replace(source, cursors=_of(lanes, source.cursors), lane_backlogs=_of(lanes, source.lane_backlogs))
             for name, source in self.sources.items()
         }
         return replace(self, sources=sources)
 
-    def moved(self, cursors: Mapping[int, Mapping[str, Cursor]]) -> "State":
-        """With the cursors that these lanes have reported."""
-        sources = {
-            name: replace(source, cursors=source.cursors | {lane: at[name] for lane, at in cursors.items()})
-            for name, source in self.sources.items()
-        }
+    def with_cursors(self, reported: Mapping[int, Mapping[str, Cursor]]) -> Self:
+        """With the cursors that these lanes have reported, in place of those that it had for them."""
+        sources = {}
+        for name, source in self.sources.items():
+            newer = {lane: cursors[name] for lane, cursors in reported.items() if name in cursors}
+            sources[name] = replace(source, cursors=source.cursors | newer)
         return replace(self, sources=sources)
 
 
-def _of(lanes: Sequence[int], by_lane: dict[int, Any]) -> dict[int, Any]:
+class WorkerState(msgspec.Struct, frozen=True):
+    """What torchdata's StatefulDataLoader saves of one worker."""
+
+    topology: Topology
+    next_step: Count  # of the epoch; it tells the worker too
+    epoch: Count
+    start: State  # at the epoch's start, but with this worker's present cursors
+
+
+def _of(lanes: list[int], by_lane: dict[int, T]) -> dict[int, T]:
     return {lane: by_lane[lane] for lane in lanes if lane in by_lane}
-
-
-def _checksum(body: Mapping[str, Any]) -> str:
-    return hashlib.blake2b(json.dumps(body, sort_keys=True).encode(), digest_size=8).hexdigest()
-
-
-def seal(body: Any, version: int | None = None) -> dict[str, Any]:
-    """`body` as plain JSON data, with a format version and a checksum."""
-    plain = {"format": version or body.format, **json.loads(json.dumps(msgspec.to_builtins(body, str_keys=True)))}
-    return plain | {"checksum": _checksum(plain)}
-
-
-def unseal(stored: object, kind: type[Any], version: int = FORMAT) -> Any:
-    if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
-        raise StateError(f"Expected what state_dict() returned, a dict with a format, but got {stored!r:.80}.")
-    if not 1 <= stored["format"] <= version:
-        raise StateError(
-            f"The state has format {stored['format']}; this release reads up to {version}. Upgrade streammix."
-        )
-    body = {key: value for key, value in stored.items() if key != "checksum"}
-    try:
-        loaded = msgspec.convert(body, kind, str_keys=True)
-        if stored.get("checksum") != _checksum(body):
-            raise ValueError("its checksum does not match")
-    except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
-        raise StateError(f"The state is damaged: {error}. Resume from an earlier checkpoint.") from None
-    return loaded
-
-
-def load_state(stored: object) -> State:
-    """One state from a stored one, or from a list of several ranks' states."""
-    states: list[State] = [unseal(one, State) for one in (stored if isinstance(stored, list | tuple) else [stored])]
-    if not states:
-        raise StateError("The list of states is empty. Pass every rank's state.")
-    for state in states:
-        check_state(state)
-    return merged(states)
-
-
-def merged(states: list[State]) -> State:
-    if states[0].ends:
-        furthest = {field: max(getattr(state, field) for state in states) for field in ("step", "batch", "epoch_step")}
-        states = [replace(state, **furthest) for state in states]
-    first, common = states[0], states[0].only(())
-    for state in states:
-        if state.step == first.step and state.live_weights != first.live_weights:
-            raise StateError(
-                f"The ranks' weights differ at step {state.step}. Every rank must call set_weights at the same steps "
-                "with the same amounts, so all-reduce what they are computed from. Resume from an earlier checkpoint."
-            )
-        if state.only(()) != common:
-            raise StateError(
-                f"The states are not from one step of one run (steps {first.step} and {state.step}). "
-                "Pass the states that all ranks saved together."
-            )
-        for name, source in state.sources.items():
-            first.sources[name].cursors.update(source.cursors)
-    return first
-
-
-def check_state(state: State) -> None:
-    """Refuse numbers that contradict each other."""
-    for name, source in state.sources.items():
-        assignment, layout = source.assignment, source.layout
-        sound = (
-            assignment.lanes == state.lanes
-            and state.lanes % state.world_size == 0
-            and all(0 <= lane < assignment.lanes and is_sound_cursor(at, layout) for lane, at in source.cursors.items())
-            and _is_sound_assignment(assignment, layout, state.batch)
-            and all(
-                _is_sound_assignment(one.assignment, layout, one.batch) and not one.assignment.earlier
-                for one in assignment.earlier
-            )
-            and all(len(share.rounds) == len(assignment.sizes) for share in source.shares.values())
-            and all(_is_sound_work(work, layout) for work in ranges_of(source))
-            and all(work.budget for one in source.shares.values() for at in one.stretches for work in at.ranges)
-            and (not state.live_weights or state.live_weights.is_sound(len(state.sources)))
-        )
-        if not sound:
-            raise StateError(f"The state of {name!r} contradicts itself. Resume from an earlier checkpoint.")
-
-
-def ranges_of(source: SourceState) -> Iterator[WorkRange]:
-    """All the leftovers that it lists."""
-    for assignment in (source.assignment, *(ended.assignment for ended in source.assignment.earlier)):
-        yield from chain(*assignment.pool)
-    for share in source.shares.values():
-        yield from chain(*share.rounds, *(stretch.ranges for stretch in share.stretches))
-
-
-def is_sound_cursor(cursor: Cursor, layout: Layout) -> bool:
-    return cursor.place <= cursor.frontier.place and cursor.frontier.place.round * layout.units < 2**58
-
-
-def _is_sound_assignment(assignment: Assignment, layout: Layout, batch: int) -> bool:
-    return (
-        all(
-            0 <= spans[0].batch <= batch
-            and spans[-1].batch < 2**60
-            and all(earlier.batch < later.batch for earlier, later in pairwise(spans))
-            and all(0 <= span.low < ONE and span.low <= span.high < 2**56 for span in spans)
-            for spans in (assignment.spans, assignment.planned or assignment.spans)
-        )
-        and all(assignment.pool)
-        and not (assignment.pool and (assignment.sizes or assignment.earlier))
-        and sum(assignment.sizes) < 2**58
-        and (layout.kind != "counted" or all(assignment.sizes))
-    )
-
-
-def _is_sound_work(work: WorkRange, layout: Layout) -> bool:
-    return bool(
-        work.start < work.stop <= layout.units
-        and (work.budget or (work.first, work.last, work.step) == (0, None, 1))
-        and (layout.kind != "counted" or (work.step == 1 and 0 < work.samples <= work.stop - work.start))
-    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from streammix.formats.expanding import Expanded, decompressor_bytes
 from streammix.formats.protocol import Advance, Bounds, Contents, Found, Note, Opened, ReadContext, ShardFormat
-from streammix.order.layout import MOST_EXPANSION
+from streammix.order.sizing import MOST_EXPANSION
 from streammix.storage.arena import Room
 from streammix.storage.files import File
 from streammix.storage.store import Store

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils.data._utils import pin_memory, worker
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def pinned(batch: Any) -> Any:

@@ -11,8 +11,9 @@ from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampl
 
 from streammix import randomness
 from streammix.errors import SampleError
+from streammix.hashing import derive
 from streammix.mixing.quota import Quota
-from streammix.order.permutations import derive, permuted
+from streammix.order.permutations import permuted
 
 _INDICES_AT_ONCE = 4096
 _EPOCHS_APART = 1_000_003  # keeps the later passes of an epoch from repeating the first passes of other epochs

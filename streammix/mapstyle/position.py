@@ -1,12 +1,9 @@
 """A `FixedCountSampler`'s place as plain data, and how it moves to another number of ranks."""
 
 import msgspec
-from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from streammix.order.layout import Count, Positive
-
-FORMAT = 2  # the newest that is read. Only a state with a `base` needs it.
+from streammix.integers import Count, Positive
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -26,7 +23,7 @@ class Position(msgspec.Struct, frozen=True):
     step: Count = 0  # within the epoch
     entropy: Count | None = None  # seeds what torch samplers draw from the global generators
     last_batch: Count | None = None  # a checksum of the batch before this step, if a torch sampler had a part in it
-    base: Base | UnsetType = UNSET
+    base: Base | None = None
 
     def since_base(self, length: int) -> tuple[Base, int]:
         """With the steps since then."""
@@ -36,7 +33,7 @@ class Position(msgspec.Struct, frozen=True):
     def start_of(self, epoch: int) -> "Position":
         """An epoch that began on other ranks is served as if the run had always had these."""
         kept = self.base and (epoch, 0) >= (self.base.epoch, self.base.step)
-        return Position(epoch, 0, self.entropy, None, self.base if kept else UNSET)
+        return Position(epoch, 0, self.entropy, None, self.base if kept else None)
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -53,10 +50,6 @@ class SamplerState(msgspec.Struct, frozen=True):
     drawn: list[int]  # by one rank since the base. They tell a change of the past counts from one of the future's.
     ranks: list[int]  # of the sampler that saved it, and of its torch samplers
     position: Position
-
-    @property
-    def format(self) -> int:
-        return 2 if self.position.base else 1
 
     def moved_to(self, world_size: int, length: int) -> Position:
         """What is left of the epoch keeps its number of samples, as far as whole steps allow."""

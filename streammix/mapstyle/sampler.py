@@ -4,6 +4,7 @@ import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import starmap
 from typing import Any, Literal
 
@@ -11,15 +12,16 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import Sampler
 
-from streammix.checkpoint.state import seal, unseal
+from streammix.checkpoint.envelope import decode, encode
+from streammix.checkpoint.migrate import read_old
 from streammix.errors import ConfigError, StateError
+from streammix.hashing import derive
 from streammix.internals.callers import STATEFUL_DATALOADER, is_called_from
 from streammix.mapstyle.entries import LONGEST, Entries
 from streammix.mapstyle.passes import SamplerPasses, shuffled_indices
-from streammix.mapstyle.position import FORMAT, Base, Position, SamplerState, Setup
+from streammix.mapstyle.position import Base, Position, SamplerState, Setup
 from streammix.mixing.quota import Quota
 from streammix.mixing.weights import Amounts, Schedule, WeightSchedule
-from streammix.order.permutations import derive
 from streammix.runtime.ranks import Ranks
 from streammix.settings import whole_number
 
@@ -145,11 +147,11 @@ class FixedCountSampler(Sampler[Batch]):
             )
         last_batch = run.checksums[done - 1] if done and run.checksums else run.start.last_batch
         position = replace(run.start, step=run.start.step + done, last_batch=last_batch)
-        return seal(self._state(position, self._world_size()))
+        return encode(self._state(position, self._world_size()), position.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration finishes the state's epoch. Any rank's state will do, on any number of ranks."""
-        saved: SamplerState = unseal(state, SamplerState, FORMAT)
+        saved = decode(state, SamplerState, partial(read_old, kind=SamplerState))
         position, world_size = saved.position, self._world_size()
         if saved.setup.world_size != world_size and self._entries.samplers:
             raise StateError(

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from streammix import randomness
-from streammix.order.permutations import derive
+from streammix.hashing import derive
 
 _CALLS_WATCHED = 16
 _END = object()

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streammix.integers import Numbers
 from streammix.mixing.phases import ONE as ONE
 from streammix.mixing.phases import phase_step
-from streammix.order.permutations import Numbers
 
 
 class CountSpan(NamedTuple):
@@ -30,6 +30,10 @@ def spans_from(spans: tuple[CountSpan, ...], batch: int) -> tuple[CountSpan, ...
         if not kept or span[1:] != kept[-1][1:]:
             kept.append(span._replace(batch=max(batch, span.batch)))
     return tuple(kept)
+
+
+def spans_before(spans: tuple[CountSpan, ...], batch: int) -> tuple[CountSpan, ...]:
+    return tuple(span for span in spans if span.batch < batch)
 
 
 def even_spans(batch: int) -> tuple[CountSpan, ...]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 
-from streammix.checkpoint.packed import digest
 from streammix.errors import ConfigError
+from streammix.hashing import digest
 from streammix.mixing.quota import ONE, CountSpan, Quota, spans_from
 from streammix.settings import whole_number
 

@@ -1,153 +1,102 @@
-"""How a source's passes are shared among the lanes, and where a lane stands, as plain data.
+"""How a source's passes are shared among the lanes, as plain data.
 
-A *deal* is a series of rounds: first the leftovers of earlier deals, one round for each pass that was open,
-then one round for each fresh pass. Every lane takes a share of every round, and cuts it into windows.
+An assignment is a series of *rounds*, and every lane takes a share of each. A run begins with an assignment whose
+rounds are passes 0, 1, 2 and so on. A resume on other lanes, or with other counts, makes a new one. If passes 4 and 5
+were open then, its rounds are:
+
+    0: the rest of pass 4   (the backlog)
+    1: the rest of pass 5   (the backlog)
+    2: pass 6
+    3: pass 7 ...
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Self
 
 import msgspec
 from msgspec.structs import replace
 
+from streammix.integers import Count, Positive
 from streammix.mixing.quota import CountSpan
-from streammix.order.layout import Count, Positive
+from streammix.order.work import OpenPasses
 
 MOST_LANES = 1 << 20
 
-_Slots = Annotated[int, msgspec.Meta(ge=0, le=1 << 23)]
+Lanes = Annotated[int, msgspec.Meta(ge=1, le=MOST_LANES)]
+Spans = Annotated[tuple[CountSpan, ...], msgspec.Meta(min_length=1)]
+
+# With no counts to follow, the lanes get equal shares of a pass.
+NO_COUNTS = (CountSpan(0, 0, 0),)
 
 
-class WorkRange(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """The units from `start` to `stop` of a pass's order.
+class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One lane's, for this source."""
 
-    With a `budget` it is one window, whose samples have a fixed order, and stands for `[first:last:step]` of them.
+    window_bytes: Positive
+    window_units: Positive  # the most units in a window
+    pool_bytes: Count = 0
+
+
+class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How many samples the source gives to each batch, since the assignment began."""
+
+    spans: Spans
+    planned: Spans | None = None  # the counts that the lanes' shares were cut for, if they were others
+    # A stored state leaves a long schedule out. These stand in for the part that is over.
+    drawn_before: bytes = b""  # packed, by lane: the samples drawn before `spans` begin
+    past_digest: str = ""
+
+    @property
+    def of_shares(self) -> tuple[CountSpan, ...]:
+        return self.planned or self.spans
+
+
+class Passes(msgspec.Struct, frozen=True, omit_defaults=True):
+    first: Count = 0  # the pass that follows the backlog
+    rounds: Count | None = None  # after which the source ends, if it does
+    pads_with_one_sample: bool = False  # under until="once", a lane repeats one sample instead of making more
+    left_out: Count = 0  # by a seek; they do not show in `stats()`
+
+
+class Backlog(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rounds that earlier assignments left.
+
+    Their ranges are `listed`, or follow from the `history`, whichever is smaller: a list grows with the lanes.
+    Once they are served, a stored state keeps only their sizes.
     """
 
-    pass_number: Count
-    start: Count
-    stop: Count
-    budget: Count = 0
-    first: Count = 0
-    last: Count | None = None
-    step: Positive = 1
-    tokens: Count = 0  # of its first sample that were packed already
-    outputs: tuple[Count, ...] = ()  # of its first sample that were served already, for each flat_map in turn
-
-    def after(self, served: int, tokens: int = 0, outputs: tuple[int, ...] = ()) -> "WorkRange":
-        if not (served or tokens or outputs):
-            return self
-        return replace(self, first=self.first + served * self.step, tokens=tokens, outputs=outputs)
-
-    def within(self, passed: int, size: int) -> slice:
-        """Its part of the window's `size` samples that follow the first `passed`."""
-        first = self.first - passed if self.first >= passed else (self.first - passed) % self.step
-        return slice(first, size if self.last is None else max(0, min(size, self.last - passed)), self.step)
+    sizes: tuple[Count, ...] = ()  # each round's samples; 0 in an uncounted source
+    listed: OpenPasses = ()
+    history: "tuple[PastAssignment, ...]" = ()  # the oldest first
 
     @property
-    def samples(self) -> int:
-        """In a counted source."""
-        return (self.stop - self.start if self.last is None else self.last) - self.first
-
-
-class Place(NamedTuple):
-    """Names a window: the round, the piece within the lane's share, and the window within the piece."""
-
-    round: Count = 0
-    work: Count = 0
-    window: Count = 0
-
-
-class PoolCursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """What a lane's pool has taken in: `size` items, from the start of a stretch or else from the cursor on."""
-
-    stretch: Count  # how many of the lane's stretches are done with
-    size: _Slots = 0
-    waiting: bytes = b""  # a packed bit for each item: it is yet to be served
-    end: "Cursor | None" = None  # after the last item, unless that is in a stretch
-
-
-class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """Where a lane stands in a source."""
-
-    place: Place = Place()
-    served: Count = 0  # samples of that window, rejected ones too
-    tokens: Count = 0  # of the next sample that were packed already
-    dropped: bool = False  # a sample was rejected, so the lane is ahead of what the step implies
-    saved: Any = None  # a stream's own state
-    outputs: tuple[Count, ...] = ()  # of the next sample; `tokens` are then those of the next output
-    deficit: Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)] = 0  # its shares so far less what it gave, in 1 / ONE
-    pooled: PoolCursor | None = None
-
-    @property
-    def format(self) -> int:
-        return 2 if self.outputs or self.deficit or self.pooled else 1
-
-    @property
-    def frontier(self) -> "Cursor":
-        """Where reading goes on."""
-        return (self.pooled and self.pooled.end) or self
-
-
-class PoolRemainder(msgspec.Struct, frozen=True, array_like=True):
-    """What waited in a pool when the lanes changed: some of the first `size` items that the stages make of `ranges`."""
-
-    ranges: tuple[WorkRange, ...]
-    size: _Slots
-    waiting: bytes
-
-
-class LaneBacklog(msgspec.Struct, frozen=True, array_like=True):
-    """One lane's part of what earlier deals left."""
-
-    rounds: tuple[tuple[WorkRange, ...], ...] = ()
-    stretches: tuple[PoolRemainder, ...] = ()
-
-
-class Window(NamedTuple):
-    place: Place
-    work: WorkRange  # what is left of it
-    served: int  # what is not
-
-
-_Spans = Annotated[tuple[CountSpan, ...], msgspec.Meta(min_length=1)]
+    def is_forgotten(self) -> bool:
+        return not (self.listed or self.history)
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Its leftovers are listed in `pool`, or follow from the `earlier` deals, or are all served and forgotten."""
-
-    lanes: Annotated[int, msgspec.Meta(ge=1, le=MOST_LANES)]
-    budget: Positive  # bytes in a window
-    window: Positive  # units in a window
-    spans: _Spans  # the source's counts since the deal
-    planned: _Spans | None = None  # the counts that the shares were cut for, if they are others
-    next_pass: Count = 0
-    pool: tuple[tuple[WorkRange, ...], ...] = ()
-    rounds: Count | None = None  # after which the source ends
-    repeats: bool = False  # under until="once", a lane pads with one sample instead of making more
-    passes_left_out: Count = 0  # by a seek
-    room: Count = 0  # bytes for a pool of items
-    earlier: "tuple[PastAssignment, ...]" = ()  # the oldest first
-    sizes: tuple[Count, ...] = ()  # of the rounds of leftovers that `pool` does not list; 0 if uncounted
-    drawn: bytes = b""  # packed, by lane: the draws before `spans` begin
-    past: str = ""  # where `spans` leave a long schedule out, a digest of its part that is over
+    lanes: Lanes
+    memory: Memory
+    counts: Counts
+    passes: Passes = Passes()
+    backlog: Backlog = Backlog()
 
     @property
-    def format(self) -> int:
-        begun = any(work.outputs for pool in self.pool for work in pool)
-        new = self.repeats or self.room or self.earlier or self.sizes or self.drawn
-        return 2 if begun or new or self.rounds is not None else 1
+    def first_batch(self) -> int:
+        return self.counts.of_shares[0].batch
 
-    @property
-    def began(self) -> int:
-        """Its first batch."""
-        return (self.planned or self.spans)[0].batch
+    def single_pass(self, lanes: int) -> Self:
+        """The first fresh pass alone, in equal shares for so many lanes."""
+        passes = Passes(first=self.passes.first, rounds=1)
+        return replace(self, lanes=lanes, counts=Counts(NO_COUNTS), passes=passes, backlog=Backlog())
 
-    @property
-    def left_sizes(self) -> tuple[int, ...]:
-        return self.sizes or tuple(sum(work.samples for work in pool) for pool in self.pool)
+    def with_backlog_served(self) -> Self:
+        return replace(self, backlog=Backlog(self.backlog.sizes))
+
+    def without_history(self) -> Self:
+        return replace(self, backlog=replace(self.backlog, history=()))
 
 
 class PastAssignment(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    assignment: Assignment  # without its own `earlier`
-    batch: Count
-    cursors: bytes = b""  # packed, by lane, unless `batch` tells them
+    assignment: Assignment  # without its own history
+    batch: Count  # before which it ended
+    cursors: bytes = b""  # packed, by lane, unless they follow from `batch`

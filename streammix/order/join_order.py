@@ -1,8 +1,10 @@
-"""The order of a joined source's pass, which stays with a few shards at a time so that a lane can keep their sidecars."""
+"""The order of a joined source's pass, which stays with a few shards at a time, whose sidecars a lane keeps."""
 
 import numpy as np
 
-from streammix.order.permutations import Numbers, block_order, derive, permuted
+from streammix.hashing import derive
+from streammix.integers import Numbers
+from streammix.order.permutations import block_order, permuted
 
 
 def shard_order(shards: int, seed: int) -> Numbers:

@@ -1,21 +1,15 @@
-"""Seeds and permutations. They rest on integer arithmetic alone, so no library's version can change an order."""
-
-import hashlib
+"""Permutations. They rest on integer arithmetic alone, so no library's version can change an order."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-Numbers = NDArray[np.int64]
+from streammix.hashing import derive
+from streammix.integers import Numbers
 
 _SORTED_UP_TO = 4096  # a Feistel network mixes few bits poorly
 _ROUNDS = 6
 _FEW = 8  # places, which Python's integers permute sooner than NumPy's
 _ALL_BITS = 2**64 - 1
-
-
-def derive(*parts: int | str) -> int:
-    """A 64-bit seed that depends on every part."""
-    return int.from_bytes(hashlib.blake2b(ascii(tuple(map(str, parts))).encode(), digest_size=8).digest(), "little")
 
 
 def _scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:

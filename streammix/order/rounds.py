@@ -7,9 +7,9 @@ from itertools import accumulate, chain, islice
 import numpy as np
 from msgspec.structs import replace
 
+from streammix.integers import Numbers
 from streammix.mixing.quota import Quota
-from streammix.order.assignment import WorkRange
-from streammix.order.permutations import Numbers
+from streammix.order.work import WorkRange
 
 _TURNS_AHEAD = 128
 _ROUNDS_AHEAD = 1024

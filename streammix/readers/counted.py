@@ -8,8 +8,10 @@ import numpy as np
 from streammix.catalog.fetching import Located, changes, fetch, locate, pages_of, runs
 from streammix.formats.protocol import Opened, Sample
 from streammix.formats.rows import own_copy
-from streammix.order.assignment import WorkRange
-from streammix.order.permutations import Numbers, block_order, derive, permuted, shuffled
+from streammix.hashing import derive
+from streammix.integers import Numbers
+from streammix.order.permutations import block_order, permuted, shuffled
+from streammix.order.work import WorkRange
 from streammix.readers.sample_buffer import Listed
 from streammix.readers.windows import Load, WindowReader
 

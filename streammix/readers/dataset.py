@@ -8,9 +8,10 @@ import numpy as np
 
 from streammix import randomness
 from streammix.errors import SampleError, StreamMixError
-from streammix.order.assignment import Window
-from streammix.order.layout import SourceInfo
-from streammix.order.permutations import derive, permuted
+from streammix.hashing import derive
+from streammix.order.permutations import permuted
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import Window
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader
 
 

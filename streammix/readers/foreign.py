@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from streammix.errors import ConfigError
+from streammix.hashing import derive
 from streammix.internals.iterables import is_split_by_node, is_webdataset_shuffle
-from streammix.order.permutations import derive
 
 
 def is_stateful(iterable: object) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from streammix.catalog.shardset import ShardSet
 from streammix.catalog.sidecars import Sidecar, Sidecars, key_text
 from streammix.formats.protocol import Sample
-from streammix.order.permutations import Numbers
+from streammix.integers import Numbers
 from streammix.readers.thread_pools import ThreadPools
 from streammix.storage.files import is_local
 from streammix.storage.store import Store
@@ -101,7 +101,7 @@ class Matcher:
     def _check_related(self, shard: int) -> None:
         """A lane sees only some of a shard's samples, so the shard is searched before its sidecar is refused.
 
-        A sidecar may have rows for just a few. So once the keys of any pair have matched, the search waits until a match
+        A sidecar may have rows for just a few. So once any pair's keys have matched, the search waits until a match
         was to be expected. It then reads about as much as the lane has read of that shard.
         """
         sidecar = self._kept[shard]

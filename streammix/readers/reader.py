@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from streammix.checkpoint.state import SourceState
-from streammix.order.assignment import Window
-from streammix.order.layout import SourceInfo
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import Window
 from streammix.readers.thread_pools import ThreadPools
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from streammix.formats.protocol import Offsets, Sample
-from streammix.order.permutations import Numbers
+from streammix.integers import Numbers
 from streammix.storage.arena import Room
 
 

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from streammix import randomness
 from streammix.catalog.shardset import ShardSet
 from streammix.catalog.sidecars import Sidecars
-from streammix.order.assignment import Window, WorkRange
-from streammix.order.layout import Layout, SourceInfo
+from streammix.order.layout import Layout
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import Window, WorkRange
 from streammix.readers.counted import CountedReader
 from streammix.readers.joined import Matcher, slot
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader

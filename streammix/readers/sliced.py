@@ -10,9 +10,11 @@ import numpy as np
 
 from streammix.catalog.fetching import PAGE, Located, changes, runs
 from streammix.formats.protocol import Block, Found, Part, ReadContext
-from streammix.order.assignment import WorkRange
-from streammix.order.layout import BLOCK_STEP, LARGEST_BLOCK
-from streammix.order.permutations import Numbers, block_order
+from streammix.integers import Numbers
+from streammix.order.layout import BLOCK_STEP
+from streammix.order.permutations import block_order
+from streammix.order.sizing import LARGEST_BLOCK
+from streammix.order.work import WorkRange
 from streammix.readers.counted import CountedReader
 from streammix.readers.reader import PART
 from streammix.readers.sample_buffer import Listed

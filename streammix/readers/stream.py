@@ -1,7 +1,6 @@
 """Read a foreign iterable: deal its items out, start it again for each pass, and resume it."""
 
 import copy
-import json
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -10,14 +9,16 @@ from itertools import islice
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from streammix import randomness
 from streammix.errors import SampleError, StreamMixError
+from streammix.hashing import derive
 from streammix.internals.iterables import has_shuffle_buffer
 from streammix.internals.pytorch import as_worker
-from streammix.order.assignment import Cursor, Place, Window
-from streammix.order.layout import SourceInfo
-from streammix.order.permutations import derive
+from streammix.order.cursor import Cursor, Place
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import Window
 from streammix.readers.dataset import own_copy
 from streammix.readers.foreign import identity, is_stateful, restarted
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader
@@ -90,9 +91,9 @@ class _StreamReader(Reader):
         """The last state up to there. One that JSON cannot hold unchanged is left out, and the stream is replayed."""
         while len(self._states) > 1 and self._states[1][0] <= (window.place, served):
             self._states.popleft()
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, msgspec.MsgspecError):
             saved = self._states[0][1]
-            if saved and saved[1] is not None and json.loads(json.dumps(saved, allow_nan=False)) == saved:
+            if saved and saved[1] is not None and msgspec.json.decode(msgspec.json.encode(saved)) == saved:
                 return saved
         return None
 
@@ -109,11 +110,12 @@ class _StreamReader(Reader):
         self._window, self._read, self._taken = window, 0, 0
         shared = self._split and lane_context.state.assignment.lanes > 1
         start = lane_context.state.cursors.get(lane_context.lane, Cursor())
-        saved = start.saved if window.place == start.place else None
+        saved = start.stream_state if window.place == start.place else None
         if saved is not None and not self._state_is_exact():
             saved = None
             warnings.warn(
-                f"{lane_context.name}: the stream's state_dict does not go on where it stood (a shuffle buffer is often left "
+                f"{lane_context.name}: the stream's state_dict does not go on where it stood (a "
+                "shuffle buffer is often left "
                 f"out of it), so its first {window.work.first:,} items are replayed instead.",
                 stacklevel=2,
             )
@@ -124,7 +126,8 @@ class _StreamReader(Reader):
                     "others. Seed its shuffling, or let it split itself and pass split=False."
                 )
             warnings.warn(
-                f"{lane_context.name}: the stream gives another order each time it starts, so the resumed pass repeats some "
+                f"{lane_context.name}: the stream gives another order each time it starts, so the "
+                "resumed pass repeats some "
                 "items and misses others. Seed its shuffling.",
                 stacklevel=2,
             )

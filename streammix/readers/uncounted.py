@@ -9,10 +9,10 @@ import numpy as np
 
 from streammix.catalog.fetching import changes, runs
 from streammix.formats.protocol import Block, Found, Offsets, Part, ReadContext, Sample
-from streammix.order.assignment import WorkRange
 from streammix.order.join_order import JoinOrder
-from streammix.order.layout import kept_together
 from streammix.order.permutations import block_order, permuted, shuffled
+from streammix.order.sizing import kept_together
+from streammix.order.work import WorkRange
 from streammix.readers.sample_buffer import count_of, sample_buffer_of
 from streammix.readers.windows import Load, WindowReader
 

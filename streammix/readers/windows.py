@@ -9,10 +9,13 @@ import numpy as np
 
 from streammix.catalog.shardset import ShardSet
 from streammix.formats.protocol import ReadContext
-from streammix.order.assignment import WorkRange
+from streammix.hashing import derive
+from streammix.integers import Numbers
 from streammix.order.join_order import JoinOrder, shard_order
-from streammix.order.layout import Layout, chunk_for, open_at_most
-from streammix.order.permutations import Numbers, derive, shuffled
+from streammix.order.layout import Layout
+from streammix.order.permutations import shuffled
+from streammix.order.sizing import chunk_for, open_at_most
+from streammix.order.work import WorkRange
 from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.thread_pools import ThreadPools
 from streammix.storage.arena import Arena
@@ -81,7 +84,7 @@ class WindowReader(ABC):
 
     def _open_at_once(self, work: WorkRange) -> int:
         most = open_at_most(
-            work.budget, self._shards.open_bytes(self._read_context.store) if self._layout.thrifty else 0
+            work.budget, self._shards.open_bytes(self._read_context.store) if self._layout.limits_open_shards else 0
         )
         most = min(most, self._layout.group or most)
         return max(1, min(most, work.budget // (2 * self._layout.typical))) if self._shuffle else 1

@@ -5,21 +5,24 @@ import math
 import pickle
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
-import msgspec
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streammix.batching.collator import Collator
 from streammix.batching.layouts import LayoutWatch
-from streammix.checkpoint.state import State, check_state, seal, unseal
+from streammix.checkpoint.envelope import decode, encode
+from streammix.checkpoint.migrate import migrate_worker_state
+from streammix.checkpoint.start import first_state
+from streammix.checkpoint.state import State, WorkerState
+from streammix.checkpoint.validate import check_fit, check_state
 from streammix.errors import ConfigError, StateError
-from streammix.order.layout import Count
 from streammix.plan import MixPlan, Topology
 from streammix.runtime.epochs import EpochCounter, Turn
 from streammix.runtime.handover import refusing_unpicklable
 from streammix.runtime.lane import LaneFactory
+from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
 from streammix.runtime.run import BatchMessage, Run
 
@@ -69,13 +72,6 @@ def job_of(mix: BatchStream) -> Job:
     return mix._job  # noqa: SLF001
 
 
-class _WorkerState(msgspec.Struct):
-    topology: Topology
-    next_step: Count  # of the epoch; it tells the worker too
-    epoch: Count
-    start: State  # at the epoch's start, but with this worker's present cursors
-
-
 class _Epoch:
     """One worker's part of an epoch. torchdata's StatefulDataLoader saves and loads it; nothing is read before use."""
 
@@ -86,7 +82,7 @@ class _Epoch:
         epoch = turn.epoch
         # Not refused at once, since torchdata may yet load a state into it.
         self._needs_set_epoch = self._topology.world_size > 1 and bool(turn.iteration)
-        start = job.lane_factory.plan.start(self._topology, epoch)
+        start = first_state(job.lane_factory.plan, self._topology, epoch)
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:
@@ -94,6 +90,8 @@ class _Epoch:
         self._length = start.epoch_length or math.inf
         self._run = Run(self._job.lane_factory, start, self._topology, self._job.collator)
         self._messages: Generator[BatchMessage, None, None] | None = None
+        self._checks: RankChecks | None = None
+        self._has_ended = False
 
     def __iter__(self) -> "_Epoch":
         return self
@@ -105,9 +103,13 @@ class _Epoch:
                 "others have gone on to the next epoch too. Call mix.set_epoch(epoch) before each epoch, or use "
                 "streammix.Loader, which needs no such call."
             )
+        if self._has_ended:
+            raise StopIteration
+        self._checks = self._checks or RankChecks(self._job.lane_factory.plan, self._topology)
         if self._step >= self._length:
             self._messages = None
-            raise StopIteration
+            self._end(self._checks)
+        self._checks.note_batch()
         # Put back only after a success: a generator that has raised would end the epoch early, without a word.
         messages, self._messages = self._messages, None
         messages = messages or self._run.batches(self._step - self._run.steps)
@@ -121,6 +123,11 @@ class _Epoch:
             if not message.is_empty:
                 self._messages = messages
                 return message.batch
+        self._end(self._checks)
+
+    def _end(self, checks: RankChecks) -> NoReturn:
+        self._has_ended = True
+        checks.note_end()
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,14 +137,14 @@ class _Epoch:
         state = replace(self._start, sources=self._run.state().sources).only(
             [lane for lane in mine if (lane - first) % stride == 0]
         )
-        return seal(_WorkerState(self._topology, self._step, self._epoch, state), state.format)
+        return encode(WorkerState(self._topology, self._step, self._epoch, state), self._step)
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        saved: _WorkerState = unseal(stored, _WorkerState)
+        saved = decode(stored, WorkerState, migrate_worker_state)
         check_state(saved.start)
         plan = self._job.lane_factory.plan_for(saved.start)
-        plan.check_fit(saved.start)
-        expected = plan.start(self._topology, saved.epoch)
+        check_fit(plan, saved.start)
+        expected = first_state(plan, self._topology, saved.epoch)
         if saved.topology != self._topology or _outline(saved.start) != _outline(expected):
             raise StateError(
                 f"StatefulDataLoader resumes only with the rank, workers and counts that it saved ({saved.topology}; "
@@ -155,4 +162,4 @@ class _Epoch:
 
 
 def _outline(state: State) -> object:
-    return state.batch, state.lanes, {name: source.assignment.spans for name, source in state.sources.items()}
+    return state.batch, state.lanes, {name: source.assignment.counts.spans for name, source in state.sources.items()}

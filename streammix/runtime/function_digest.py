@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import operator
 import re
+import secrets
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -25,11 +26,9 @@ import msgspec
 import numpy as np
 import torch
 
-import streammix
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.settings import Limits
-from streammix.sources.staged import Staged, source_of
 from streammix.stages.feed import Source
 
 _DEPTH = 40
@@ -46,6 +45,14 @@ def digest_of(value: object) -> str:
     return _Reader().digest(value, "", _DEPTH)
 
 
+def digest_in_this_process(value: object) -> str:
+    """It also tells apart the objects that cannot be looked into, by their identity. So it is not for storing."""
+    try:
+        return _Reader(by_identity=True).digest(value, "", _DEPTH)
+    except Exception:  # looking at a user's objects runs their code, and that must not fail a batch
+        return secrets.token_hex(16)
+
+
 def _module_of(value: object) -> str:
     return str(getattr(value, "__module__", None) or "")
 
@@ -56,7 +63,7 @@ def _is_ours(value: object) -> bool:
 
 def _name_of(code: type | FunctionType) -> str:
     """Empty for what is internal to streammix."""
-    is_public = code.__qualname__.partition(".")[0] in streammix.__all__
+    is_public = code.__qualname__.partition(".")[0] in sys.modules["streammix"].__all__
     if _is_ours(code) and not is_public:
         return ""
     return code.__qualname__
@@ -82,7 +89,8 @@ class _Found:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, by_identity: bool = False) -> None:
+        self._by_identity = by_identity
         self._known: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds the value, so that its id stays its own
 
     def digest(self, value: Any, home: str, depth: int) -> str:
@@ -105,8 +113,8 @@ class _Reader:
         yield _name_of(kind)
         if isinstance(value, Source):
             yield from _source_parts(value)
-        elif isinstance(value, Staged):
-            yield source_of(value)
+        elif _is_ours(kind) and isinstance(getattr(value, "_source", None), Source):  # such as a joined Shards
+            yield vars(value)["_source"]
         elif isinstance(value, set | frozenset):
             yield from sorted(self.digest(item, home, depth) for item in value)
         elif isinstance(value, tuple | list | deque):
@@ -140,6 +148,8 @@ class _Reader:
         elif inspect.isroutine(value) or isinstance(value, np.ufunc):  # a method, a built-in or a wrapper
             yield from (getattr(value, name, None) for name in ("__name__", "__self__"))
             yield from (_Found(getattr(value, name, None)) for name in ("__func__", "__wrapped__"))
+        elif self._by_identity:
+            yield from list(_object_parts(value)) or [id(value)]
         else:
             yield from _object_parts(value)
 

@@ -4,13 +4,9 @@ import os
 from typing import Any
 
 import torch.distributed as dist
-from msgspec.structs import replace
 from torch.utils.data import get_worker_info
 
-from streammix.checkpoint.packed import digest
-from streammix.checkpoint.state import State, merged
 from streammix.errors import ConfigError
-from streammix.order.assignment import Assignment
 from streammix.plan import Topology
 from streammix.runtime.launchers import accelerate_problem, launcher_problem, mesh_problem
 from streammix.settings import whole_number
@@ -18,25 +14,6 @@ from streammix.settings import whole_number
 
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def gathered(state: State) -> State:
-    """With every rank's cursors. The deals, which may be large, travel only as digests."""
-    if not has_process_group():
-        raise ConfigError("gather_state=True needs torch.distributed. Call init_process_group first.")
-    light = {
-        name: replace(
-            one, assignment=Assignment(1, 1, 1, (), rounds=one.assignment.rounds, past=digest(one.assignment))
-        )
-        for name, one in state.sources.items()
-    }
-    states: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(states, replace(state, sources=light))
-    whole = merged(states)
-    return replace(
-        whole,
-        sources={name: replace(one, assignment=state.sources[name].assignment) for name, one in whole.sources.items()},
-    )
 
 
 class Ranks:

@@ -1,8 +1,11 @@
-"""A run: the batches that follow a state, and the state that follows each batch. All else is an adapter to it."""
+"""A run: the batches that follow a state, and the state that follows each batch.
+
+`Loader`, a mix under a plain DataLoader, the service and the commands all drive one of these.
+"""
 
 from collections.abc import Generator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, cast
@@ -11,12 +14,11 @@ from msgspec.structs import replace
 
 from streammix.batching.collator import Collator
 from streammix.batching.layouts import Layouts
-from streammix.checkpoint.state import State
+from streammix.checkpoint.state import LaneCursors, State
 from streammix.errors import StreamMixError
+from streammix.hashing import derive
 from streammix.media.batch_allocator import BatchAllocator
 from streammix.mixing.live_weights import WeightChange
-from streammix.order.assignment import Cursor
-from streammix.order.permutations import derive
 from streammix.plan import Topology
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.handover import room_for
@@ -31,13 +33,13 @@ class BatchMessage(NamedTuple):
     batch: Any
     number: int
     lane: int
-    drawn: RawBatch  # without its samples
+    raw: RawBatch  # without its samples
     layouts: Layouts
 
     @property
     def is_empty(self) -> bool:
         """A lane that is running out may have nothing at some step."""
-        return not self.drawn.names
+        return not self.raw.names
 
 
 class _Progress(NamedTuple):
@@ -45,14 +47,16 @@ class _Progress(NamedTuple):
 
     steps: int
     epoch_step: int
-    cursors: dict[int, dict[str, Cursor]]
+    cursors: LaneCursors
+    weights: str  # the history of the live weights when the last batch came
 
 
 class Run:
-    """Workers get a copy and call `batches`; whoever receives their parcels calls `advance` on the original.
+    """Workers get a copy and call `batches`. Whoever receives their messages calls `advance` on the original.
 
     Args:
-        lead: for a run that can be steered, the most steps by which its batches are made before they are received.
+        state: completed for this rank.
+        lead: where weights can change, the most steps by which batches are made before they are received.
     """
 
     def __init__(
@@ -63,12 +67,17 @@ class Run:
         collator: Collator | None = None,
         lead: int | None = None,
     ) -> None:
-        self.topology, self._lead = topology, lead or 0
-        self._mailbox = None if lead is None else WeightMailbox(len(state.sources), lead + topology.workers)
-        self._lane_factory, self._origin, self._collator = lane_factory, state, collator
-        self._progress = _Progress(0, state.epoch_step, {})
-        self._lanes: dict[int, Lane] = {}
-        self._cancelled = False
+        self.lane_factory = lane_factory
+        self.topology = topology
+        self._origin = state
+        self._collator = collator
+        self._lead = lead or 0
+        self._mailbox: WeightMailbox | None = None
+        if lead is not None:
+            self._mailbox = WeightMailbox(len(state.sources), lead + topology.workers)
+        self._progress = _Progress(0, state.epoch_step, {}, state.weights_history)
+        self._lanes: dict[int, Lane] = {}  # that are open in this process
+        self._is_cancelled = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lanes": {}}
@@ -78,51 +87,96 @@ class Run:
         """That were received since it was made."""
         return self._progress.steps
 
+    @property
+    def step(self) -> int:
+        return self._origin.step + self._progress.steps
+
+    @property
+    def weights_at_last_batch(self) -> str:
+        return self._progress.weights
+
+    @property
+    def has_running_totals(self) -> bool:
+        live_weights = self._origin.live_weights
+        return live_weights is not None and live_weights.since < self.step
+
     def batches(self, worker: int = 0, thread_pools: ThreadPools | None = None) -> Generator[BatchMessage, None, None]:
         """Every `workers`th of this rank's batches, from `worker` steps after the state on."""
-        state, (rank, world_size, workers) = self.state(), self.topology
-        first, stride = state.batch + worker * world_size + rank, world_size * workers
+        state = self.state()
+        rank, world_size, workers = self.topology
+        first = state.batch + worker * world_size + rank
+        stride = world_size * workers
         keep_freed_batches()
         with ExitStack() as stack:
-            thread_pools, lanes = thread_pools or stack.enter_context(ThreadPools()), {}
+            thread_pools = thread_pools or stack.enter_context(ThreadPools())
+            lanes = {}
             for batch in range(first, first + state.lanes, stride):
-                opened = self._lane_factory.open(replace(state, batch=batch), thread_pools)
-                lanes[batch % state.lanes] = stack.enter_context(closing(opened))
+                lane = self.lane_factory.open(replace(state, batch=batch), thread_pools)
+                lanes[batch % state.lanes] = stack.enter_context(closing(lane))
             self._lanes = lanes
             stack.callback(setattr, self, "_lanes", {})
-            allocator = BatchAllocator(room_for)
-            last: dict[int, RawBatch] = {}  # of the lanes that have ended
-            for batch in count(first, stride):
-                if self._cancelled:
-                    raise CancelledError
-                if len(last) == len(lanes):
-                    return
-                step = state.step + (batch - state.batch) // world_size
-                for change in self._mailbox.due(range(step - workers + 1, step + 1)) if self._mailbox else ():
-                    for steered in lanes.values():
-                        cast(ReweightableLane, steered).steer(change, state)
-                if (lane := batch % state.lanes) not in last:
-                    with allocator.for_batch() if self._collator and self._collator.is_ours else nullcontext():
-                        message = self._message(lanes[lane].draw(), batch)
-                    last |= {lane: message.drawn._replace(names={}, skips=[])} if message.drawn.ended else {}
-                else:  # the other workers' batches must keep their turns
-                    message = self._message(last[lane], batch)
-                yield message
-                del message
+            yield from self._batches_of(lanes, count(first, stride), state)
+
+    def _batches_of(
+        self, lanes: dict[int, Lane], numbers: "count[int]", state: State
+    ) -> Generator[BatchMessage, None, None]:
+        allocator = BatchAllocator(room_for)
+        ended: dict[int, RawBatch] = {}  # what each such lane has to say from then on
+        for number in numbers:
+            if self._is_cancelled:
+                raise CancelledError
+            if len(ended) == len(lanes):
+                return
+            self._read_mailbox(lanes, number, state)
+            lane = number % state.lanes
+            if lane in ended:  # an empty message, since the other workers' batches must keep their turns
+                message = self._message(ended[lane], number)
+            else:
+                with self._allocating(allocator):
+                    message = self._message(lanes[lane].draw(), number)
+                if message.raw.ended:
+                    ended[lane] = message.raw._replace(names={}, skips=[])
+            yield message
+            del message
+
+    def _read_mailbox(self, lanes: dict[int, Lane], number: int, state: State) -> None:
+        """Pass on the weights that were posted for the steps since this worker's last batch."""
+        if self._mailbox is None:
+            return
+        step = state.step + (number - state.batch) // state.world_size
+        for change in self._mailbox.due(range(step - self.topology.workers + 1, step + 1)):
+            for lane in lanes.values():
+                cast(ReweightableLane, lane).change_weights(change, state.batch_offset)
+
+    def _allocating(self, allocator: BatchAllocator) -> AbstractContextManager[object]:
+        """Images are decoded into the batch's own memory, unless a user's function collates them."""
+        if self._collator and self._collator.is_ours:
+            return allocator.for_batch()
+        return nullcontext()
+
+    def _message(self, raw: RawBatch, number: int) -> BatchMessage:
+        batch: Any = raw.samples
+        layouts: Layouts = {}
+        if self._collator and raw.samples:
+            batch, layouts = self._collator(raw, partial(derive, self._origin.seed, "collate", number))
+        return BatchMessage(batch, number, number % self._origin.lanes, raw._replace(samples={}), layouts)
 
     def advance(self, message: BatchMessage) -> None:
-        origin, (_, epoch_step, cursors) = self._origin, self._progress
-        steps = (message.number - origin.batch) // origin.world_size + 1
+        origin = self._origin
+        before = self._progress
         self._progress = _Progress(
-            steps, epoch_step + (not message.is_empty), cursors | {message.lane: message.drawn.cursors}
+            steps=(message.number - origin.batch) // origin.world_size + 1,
+            epoch_step=before.epoch_step + (not message.is_empty),
+            cursors=before.cursors | {message.lane: message.raw.cursors},
+            weights=origin.weights_history,
         )
 
-    def steer(self, shares: tuple[int, ...]) -> int:
+    def change_weights(self, shares: tuple[int, ...]) -> int:
         """Returns the step from which they hold."""
-        origin, now = self._origin, self._origin.step + self._progress.steps
-        change = WeightChange(now + self._lead, shares)
-        live_weights = origin.live_weights or self._lane_factory.plan.live_weights(change.step, origin)
-        self._origin = replace(origin, live_weights=live_weights.then(change, now))
+        origin = self._origin
+        change = WeightChange(self.step + self._lead, shares)
+        live_weights = origin.live_weights or self.lane_factory.plan.live_weights(change.step, origin.batch_offset)
+        self._origin = replace(origin, live_weights=live_weights.then(change, self.step))
         cast(WeightMailbox, self._mailbox).post(change)
         return change.step
 
@@ -130,38 +184,31 @@ class Run:
         self._progress = self._progress._replace(epoch_step=0)
 
     def state(self) -> State:
-        origin, (steps, epoch_step, cursors) = self._origin, self._progress
-        if epoch_step == origin.epoch_length and self._lane_factory.plan.until != "once":
+        """This rank's own."""
+        origin = self._origin
+        steps, epoch_step, cursors, _ = self._progress
+        if epoch_step == origin.epoch_length and self.lane_factory.plan.until != "once":
             epoch_step = 0
-        return replace(
-            origin.moved(cursors),
-            step=origin.step + steps,
-            batch=origin.batch + steps * origin.world_size,
-            epoch_step=epoch_step,
-        )
+        return origin.with_cursors(cursors).at_step(origin.step + steps, epoch_step)
 
     def recover_cursors(self) -> None:
         """Replay, here, the lanes that were resumed without a cursor and have not reported one yet."""
         state = self.state()
         for lane in state.lanes_of(self.topology.rank):
-            if lost := [name for name, source in state.sources.items() if lane not in source.cursors]:
-                before = replace(state, batch=state.first_batch(lane) - state.lanes)
-                with (
-                    ThreadPools() as thread_pools,
-                    closing(self._lane_factory.open(before, thread_pools)) as opened,
-                    suppress(StreamMixError),
-                ):
-                    cursors = opened.draw().cursors
-                    for name in lost:
-                        self._origin.sources[name].cursors[lane] = cursors[name]
+            lost = [name for name, source in state.sources.items() if lane not in source.cursors]
+            if not lost:
+                continue
+            last_batch = replace(state, batch=state.first_batch(lane) - state.lanes)
+            with (
+                ThreadPools() as thread_pools,
+                closing(self.lane_factory.open(last_batch, thread_pools)) as opened,
+                suppress(StreamMixError),
+            ):
+                cursors = opened.draw().cursors
+                self._origin = self._origin.with_cursors({lane: {name: cursors[name] for name in lost}})
 
     def cancel(self) -> None:
         """From any thread. A batch in the making is given up at its next read, and must not be used."""
-        self._cancelled = True
+        self._is_cancelled = True
         for lane in self._lanes.values():
             lane.close()
-
-    def _message(self, drawn: RawBatch, number: int) -> BatchMessage:
-        lane, seed = number % self._origin.lanes, partial(derive, self._origin.seed, "collate", number)
-        batch, layouts = self._collator(drawn, seed) if self._collator and drawn.samples else (drawn.samples, {})
-        return BatchMessage(batch, number, lane, drawn._replace(samples={}), layouts)

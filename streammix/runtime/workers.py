@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streammix.errors import ConfigError, StreamMixError
+from streammix.hashing import derive
 from streammix.internals.pytorch import pinned, stop_workers
-from streammix.order.permutations import derive
 from streammix.runtime.devices import Ahead, as_current, checked_device, has_streams
 from streammix.runtime.handover import Handover, explaining_no_room_for_locks
 from streammix.runtime.memfiles import unmap_batches

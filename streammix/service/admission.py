@@ -13,14 +13,19 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streammix.batching.counts import BatchCounts
+from streammix.checkpoint.assign import coming_spans
+from streammix.checkpoint.complete import can_replay
 from streammix.checkpoint.packed import unpack_bits
-from streammix.checkpoint.resume import can_replay
-from streammix.checkpoint.state import SourceState, State, check_state, ranges_of
+from streammix.checkpoint.resume import plan_as_saved
+from streammix.checkpoint.start import first_state
+from streammix.checkpoint.state import SourceState, State
+from streammix.checkpoint.validate import check_fit, check_state, listed_ranges
 from streammix.errors import ConfigError, StateError
 from streammix.mixing.quota import ONE, Quota, spans_from
 from streammix.mixing.weights import WeightSchedule
-from streammix.order.assignment import Cursor
-from streammix.order.layout import BLOCK_STEP, Layout, layout_for, window_for
+from streammix.order.cursor import Cursor
+from streammix.order.layout import BLOCK_STEP, Layout
+from streammix.order.sizing import layout_for, window_for
 from streammix.plan import MixPlan, Topology
 from streammix.service.protocol import Start, read_cursor
 
@@ -81,7 +86,7 @@ class Admission:
             raise ConfigError(f"lane must be below lanes, but they are {lane} and {lanes}.")
         if not world_size or lanes % world_size:
             raise ConfigError(f"lanes must be a multiple of world_size, but they are {lanes} and {world_size}.")
-        state = self._plan.start(Topology(lane % world_size, world_size, lanes // world_size))
+        state = first_state(self._plan, Topology(lane % world_size, world_size, lanes // world_size))
         return Start(self._mix_id, replace(state.only([lane]), batch=lane))
 
     def _check_lanes(self, lanes: int) -> None:
@@ -108,8 +113,8 @@ class Admission:
         if state.sources.keys() != set(names):
             raise StateError(f"The cursor must have the sources {list(names)}. Send it unchanged.")
         check_state(state)
-        plan = self._plan.as_saved(state)
-        plan.check_fit(state)
+        plan = plan_as_saved(self._plan, state)
+        check_fit(plan, state)
         for name, source in state.sources.items():
             if flaw := self._flaw(name, source, state.batch, plan.pad):
                 raise StateError(f"The cursor of {name!r} {flaw}.")
@@ -120,12 +125,15 @@ class Admission:
 
     def _flaw(self, name: str, source: SourceState, batch: int, pad: bool) -> str | None:
         info, layout, assignment = self._plan.sources[name], source.layout, source.assignment
-        windows = [work for work in ranges_of(source) if work.budget]
+        windows = [work for work in listed_ranges(source) if work.budget]
         least, most = max(1, 2 * info.typical), max(1, 2 * info.typical, self._plan.buffer // 2)
-        coarsest, budgets = layout_for(info, most, 1), {assignment.budget, *(work.budget for work in windows)}
+        coarsest, budgets = (
+            layout_for(info, most, 1),
+            {assignment.memory.window_bytes, *(work.budget for work in windows)},
+        )
         if (
             max(budgets) > most
-            or assignment.room > 2 * most
+            or assignment.memory.pool_bytes > 2 * most
             or (layout.block > coarsest.block and not layout.slicing)
             or (layout.group or 0) > (coarsest.group or 0)
         ):
@@ -133,21 +141,24 @@ class Admission:
                 f"was made for a larger buffer than this server's {self._plan.buffer:,} bytes. Serve the mix "
                 "with the buffer that the run began with"
             )
-        inherited = sum(stretch.size for share in source.shares.values() for stretch in share.stretches)
+        inherited = sum(stretch.size for share in source.lane_backlogs.values() for stretch in share.pool_remainders)
         if inherited > max(_MOST_INHERITED, _SLOTS_OF_AN_ITEM * self._plan.pooled.get(name, 0)):
             return f"takes over {inherited:,} items from the pools of earlier lanes. Resume on more ranks or workers"
-        counted, histories = layout.kind == "counted", (assignment.spans, assignment.planned or assignment.spans)
+        counted, histories = (
+            layout.kind == "counted",
+            (assignment.counts.spans, assignment.counts.planned or assignment.counts.spans),
+        )
         sound = (
             min(budgets) >= least
             and self._is_sound_layout(name, layout, least)
-            and not assignment.earlier
+            and not assignment.backlog.history
             and self._is_sound_pool(name, source)
-            and assignment.window == window_for(info, layout, assignment.budget)
+            and assignment.memory.window_units == window_for(info, layout, assignment.memory.window_bytes)
             and all(work.stop - work.start <= window_for(info, layout, work.budget) for work in windows)
             and not (counted and any(work.first + work.samples > work.stop - work.start for work in windows))
             and batch <= _LAST_BATCH
-            and (assignment.rounds is None) == pad
-            and (assignment.rounds or 0) <= max(1, len(assignment.left_sizes))
+            and (assignment.passes.rounds is None) == pad
+            and (assignment.passes.rounds or 0) <= max(1, len(assignment.backlog.sizes))
             and all(sum(place.outputs) <= _MOST_OUTPUTS for place in windows)
             and all(len(spans) <= len(self._plan.weight_schedule.steps) + _PAST_CHANGES for spans in histories)
             and all(spans[-1].batch <= _LAST_BATCH for spans in histories)
@@ -169,14 +180,14 @@ class Admission:
     def _is_sound_pool(self, name: str, source: SourceState) -> bool:
         """Going on makes a pool's items again, and holds those that wait."""
         most = self._plan.pooled.get(name, 0) and self._plan.pooled[name] + self._largest_batch
-        stretches = [stretch for share in source.shares.values() for stretch in share.stretches]
-        pools = [cursor.pooled for cursor in source.cursors.values() if cursor.pooled]
+        stretches = [stretch for share in source.lane_backlogs.values() for stretch in share.pool_remainders]
+        pools = [cursor.pool for cursor in source.cursors.values() if cursor.pool]
         return (
             len(stretches) <= _STRETCHES_OF_A_LANE * self._max_lanes
             and max([0] + [one.size for one in stretches] + [one.size for one in pools]) <= _SLOTS_OF_AN_ITEM * most
             and all(unpack_bits(one.waiting, one.size).sum() <= 2 * most for one in pools)
             and all(one.ranges and unpack_bits(one.waiting, one.size)[-1:].any() for one in stretches)
-            and not any(pool.end and pool.end.pooled for pool in pools)
+            and not any(pool.end and pool.end.pool for pool in pools)
         )
 
     def _check_counts(self, state: State) -> None:
@@ -192,7 +203,8 @@ class Admission:
         if self._plan.runs_by_totals:
             raise StateError("The cursor is not one of a mix that is made by running totals. Send it unchanged.")
         coming = [
-            spans_from(state.sources[name].assignment.spans, state.batch) for name in self._plan.weight_schedule.names
+            spans_from(state.sources[name].assignment.counts.spans, state.batch)
+            for name in self._plan.weight_schedule.names
         ]
         changes = sorted({span.batch for spans in coming for span in spans})
         if len(changes) > len(self._plan.weight_schedule.steps) or not self._entries.issuperset(
@@ -205,13 +217,13 @@ class Admission:
         plan = self._plan
         is_sound = plan.computable and not state.live_weights
         for name, source in state.sources.items():
-            coming = spans_from(source.assignment.spans, state.batch)
-            is_sound = is_sound and coming == plan.spans(name, state, state.world_size)
+            coming = spans_from(source.assignment.counts.spans, state.batch)
+            is_sound = is_sound and coming == coming_spans(plan, name, state, state.world_size)
         if not is_sound:
             raise StateError("The cursor asks for other counts than this mix has. Send it unchanged.")
 
     def _check_replay(self, name: str, source: SourceState, start: Start) -> None:
-        spans, (batch, lanes) = source.assignment.spans, (start.state.batch, start.state.lanes)
+        spans, (batch, lanes) = source.assignment.counts.spans, (start.state.batch, start.state.lanes)
         if (
             not can_replay(start.state, name)
             or start.state.live_weights
@@ -229,20 +241,20 @@ class Admission:
         """Two windows, two batches, the pool, the sidecars of two groups, and the tables of the deal."""
         source, changes = state.sources[name], state.live_weights.changes if state.live_weights else ()
         info, layout, assignment = self._plan.sources[name], source.layout, source.assignment
-        ranges = list(ranges_of(source))
-        window = max([assignment.budget, *(work.budget for work in ranges)])
+        ranges = list(listed_ranges(source))
+        window = max([assignment.memory.window_bytes, *(work.budget for work in ranges)])
         window = min(window, info.samples * info.typical) if info.kind == "counted" else max(window, layout.block)
         share = self._largest_share / ONE if changes else self._plan.weight_schedule.largest_share(name)
         own = 2 * (window + max([math.ceil(share), *self._plan.sizes]) * info.typical)
         sidecars = own * info.added // info.typical + 2 * (layout.group or 0) * (info.sidecar or 0) if info.added else 0
         tables = _PIECE_BYTES * len(ranges) + 8 * assignment.lanes * (
-            len(assignment.spans) + len(assignment.planned or ())
+            len(assignment.counts.spans) + len(assignment.counts.planned or ())
         )
-        return own + assignment.room + sidecars + tables
+        return own + assignment.memory.pool_bytes + sidecars + tables
 
 
 def _is_plain(at: Cursor, layout: Layout) -> bool:
-    return at.saved is None and sum(at.outputs) <= _MOST_OUTPUTS and at.place.round * layout.units <= _LAST_DRAW
+    return at.stream_state is None and sum(at.outputs) <= _MOST_OUTPUTS and at.place.round * layout.units <= _LAST_DRAW
 
 
 def _numbers(query: Mapping[str, str]) -> dict[str, int]:

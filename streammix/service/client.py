@@ -7,10 +7,12 @@ from typing import Any
 
 from streammix import randomness
 from streammix.batching.collator import CollateFn, Collator
+from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, placed
-from streammix.order.assignment import Place, Window, WorkRange
-from streammix.order.permutations import derive
+from streammix.hashing import derive
+from streammix.order.cursor import Place
+from streammix.order.work import Window, WorkRange
 from streammix.plan import MixPlan
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.batch_stream import BatchStream, Job
@@ -95,7 +97,14 @@ class _RemoteLaneFactory:
         return repr(urls[0] if len(urls) == 1 else urls)
 
     def plan_for(self, saved: State) -> MixPlan:
-        return self.plan.as_saved(saved)
+        return plan_as_saved(self.plan, saved)
+
+    def stage_names(self) -> list[list[str]]:
+        return []
+
+    def signature(self) -> str:
+        """A transform cannot move a cursor, so the server's stages alone count."""
+        return self.mix_id
 
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
         start = Start(self.mix_id, state.only([state.batch % state.lanes]))

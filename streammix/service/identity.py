@@ -7,7 +7,7 @@ later must count only where it is used.
 
 from streammix.plan import MixPlan
 from streammix.runtime.function_digest import digest_of
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
 
 _ID_LENGTH = 16
 

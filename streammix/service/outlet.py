@@ -7,8 +7,9 @@ from time import perf_counter
 from typing import Any
 
 from streammix import randomness
+from streammix.checkpoint.resume import plan_as_saved
 from streammix.plan import Topology
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.run import Run
 from streammix.service import compact, tar
 from streammix.service.protocol import CursorWriter, Position, Start
@@ -24,7 +25,7 @@ def outlet(
     lane_factory: LocalLaneFactory, start: Start, is_compact: bool
 ) -> tuple[Run, Generator[Written, None, None]]:
     """Nothing is done before the first batch is asked for. The lane shares no thread, so its stalls are its own."""
-    lane_factory = replace(lane_factory, plan=lane_factory.plan.as_saved(start.state))
+    lane_factory = replace(lane_factory, plan=plan_as_saved(lane_factory.plan, start.state))
     run = Run(_giving_way(lane_factory), start.state, Topology(0, start.state.lanes))
 
     def batches() -> Generator[Written, None, None]:
@@ -32,7 +33,7 @@ def outlet(
             randomness.scramble()  # or forked workers, and a server that is started again, would all draw alike
         cursors = CursorWriter(start)
         for message in run.batches():
-            number, drawn = message.number, message.drawn._replace(samples=message.batch)
+            number, drawn = message.number, message.raw._replace(samples=message.batch)
             if is_compact:
                 pieces = compact.write_batch(number, drawn)
             else:

@@ -14,17 +14,18 @@ import msgspec
 from msgspec.structs import replace
 
 from streammix import errors
+from streammix.checkpoint.migrate import OldState
 from streammix.checkpoint.state import State
 from streammix.errors import SampleError, StateError, StorageError, StreamMixError, about
-from streammix.order.assignment import Cursor
-from streammix.order.layout import Count
+from streammix.integers import Count
+from streammix.order.assignment import Assignment
+from streammix.order.cursor import Cursor
 from streammix.plan import MixPlan
 from streammix.storage.files import printable
 
 T = TypeVar("T")
 
 FORMAT = 3  # a client and its servers must have the same; cursors of earlier formats are still read
-_FIRST_FORMAT_WITH_LASTING_ID = 3
 LARGEST_CURSOR = 1 << 20
 CHECKSUM_HEADER = "Streammix-Checksum"  # of the description
 _LARGEST_EXPANDED = 4 << 20
@@ -76,6 +77,10 @@ class _Plan(msgspec.Struct, frozen=True):
     state: State  # without cursors
 
 
+class _OldPlan(msgspec.Struct, frozen=True):
+    state: OldState
+
+
 class Start(NamedTuple):
     """Where a stream begins. The lane is the one that holds `state.batch`."""
 
@@ -92,7 +97,7 @@ class CursorWriter:
         state, lane = start.state, start.lane
         # The lane's own share of the leftovers and its cursor stand in for what tells those of all lanes.
         sources = {
-            name: replace(source, assignment=replace(source.assignment, earlier=(), drawn=b""), cursors={})
+            name: replace(source, assignment=_for_one_lane(source.assignment), cursors={})
             for name, source in state.only([lane]).sources.items()
         }
         assert start.mix_id is not None, "a server gives each stream that it admits its own id"
@@ -110,6 +115,10 @@ class CursorWriter:
         return b"%d.%b.%b" % (FORMAT, self._plan, _pack(msgspec.json.encode(position)))
 
 
+def _for_one_lane(assignment: Assignment) -> Assignment:
+    return replace(assignment.without_history(), counts=replace(assignment.counts, drawn_before=b""))
+
+
 def read_cursor(cursor: bytes) -> Start:
     """Only its form is checked here."""
     if len(cursor) > LARGEST_CURSOR:
@@ -120,14 +129,16 @@ def read_cursor(cursor: bytes) -> Start:
     version = int(parts[0])
     if not 1 <= version <= FORMAT:
         raise StateError(f"The cursor has format {version}; this release reads up to {FORMAT}. Upgrade streammix.")
-    plan, position = _unpack(parts[1], _Plan), _unpack(parts[2], Position)
+    position = _unpack(parts[2], Position)
+    if version < FORMAT:
+        old = _unpack(parts[1], _OldPlan).state
+        return Start(
+            None, replace(old.migrated_lane(position.batch % old.lanes, position.cursors), batch=position.batch)
+        )
+    plan = _unpack(parts[1], _Plan)
     lane = position.batch % plan.state.lanes
-    sources = {
-        name: replace(source, cursors={lane: position.cursors[name]} if name in position.cursors else {})
-        for name, source in plan.state.sources.items()
-    }
-    mix_id = plan.mix if version >= _FIRST_FORMAT_WITH_LASTING_ID else None
-    return Start(mix_id, replace(plan.state, batch=position.batch, sources=sources))
+    state = plan.state.only([lane]).with_cursors({lane: position.cursors})
+    return Start(plan.mix, replace(state, batch=position.batch))
 
 
 def _pack(plain: bytes) -> bytes:

@@ -22,7 +22,7 @@ from itertools import accumulate
 import msgspec
 
 from streammix.errors import SampleError, StreamMixError
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.service import compact, tar
 from streammix.service.metrics import Counts
 from streammix.service.outlet import Written, outlet

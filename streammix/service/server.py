@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest
 from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.mixing.quota import ONE
 from streammix.plan import Topology
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.service import compact, tar
 from streammix.service.access import is_authorized
 from streammix.service.admission import Admission, Admitted, OtherMixError

@@ -13,7 +13,8 @@ from streammix.catalog.lookup import Lookup, check_reach
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.errors import ConfigError
 from streammix.formats.protocol import Sample
-from streammix.order.assignment import Place, Window, WorkRange
+from streammix.order.cursor import Place
+from streammix.order.work import Window, WorkRange
 from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
 from streammix.sources.staged import Staged, first_stages, refusing_flaws

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
+from streammix.catalog.lengths import COUNTED_FREELY
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.catalog.sidecars import Sidecars
 from streammix.errors import ConfigError
-from streammix.order.layout import COUNTED_FREELY
 from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
 from streammix.runtime.ranks import Ranks

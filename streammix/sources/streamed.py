@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, M
 from functools import partial
 from typing import Any, Literal, Self
 
-from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
-from streammix.mixing.quota import CountSpan
+from streammix.checkpoint.start import first_state_alone
 from streammix.mixing.weights import WeightSchedule
-from streammix.order.layout import DEFAULT_BUFFER
+from streammix.order.sizing import DEFAULT_BUFFER
 from streammix.plan import MixPlan, Topology
-from streammix.runtime.lane import LocalLaneFactory
+from streammix.runtime.local_lane import LocalLaneFactory
+from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
 from streammix.runtime.run import Run
 from streammix.settings import byte_size
@@ -42,13 +42,12 @@ class Streamed(Staged, IterableDataset[Any]):
             info, weight_schedule, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False
         )
         plan = with_stages(plan, {name: self._source})
-        state = plan.start(topology)
-        source = state.sources[name]
-        state.sources[name] = replace(
-            source, assignment=replace(source.assignment, planned=(CountSpan(0, 0, 0),), next_pass=epoch)
-        )
+        state = first_state_alone(plan, topology, epoch)
+        checks = RankChecks(plan, topology)
         for message in Run(LocalLaneFactory({name: self._source}, plan, alone=True), state, topology).batches(worker):
+            checks.note_batch()
             yield from message.batch.get(name, ())
+        checks.note_end()
 
     @stage_method
     def select(

@@ -16,8 +16,8 @@ import numpy as np
 
 from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
+from streammix.hashing import derive
 from streammix.media.stray import StrayDraws
-from streammix.order.permutations import derive
 from streammix.readers.reader import Part
 from streammix.stages.items import REJECTED, Context, Gap, Item, Operator
 from streammix.stages.stage import Stage

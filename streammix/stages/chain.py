@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from streammix.catalog.shardset import refusal
 from streammix.errors import SampleError, about
 from streammix.media.stray import StrayDraws
-from streammix.order.assignment import Window
+from streammix.order.work import Window
 from streammix.readers.reader import PART, LaneContext, Reader
 from streammix.stages.apply import Apply, ApplyInPhases, ApplyOnThreads, Step
 from streammix.stages.flat_map import Flatten

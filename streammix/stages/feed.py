@@ -2,20 +2,19 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from streammix import randomness
-from streammix.errors import SampleError, about
+from streammix.errors import SampleError, StateError, about
+from streammix.hashing import derive
 from streammix.media.batch_allocator import no_allocator
-from streammix.mixing.quota import CountSpan
-from streammix.order.assignment import Assignment, Cursor, Window
-from streammix.order.layout import SourceInfo
-from streammix.order.permutations import derive
+from streammix.order.cursor import Cursor
+from streammix.order.source_info import SourceInfo
 from streammix.order.window_schedule import WindowSchedule
+from streammix.order.work import Window
 from streammix.readers.reader import Data, LaneContext
 from streammix.stages.chain import Intake, chain, steps_of
 from streammix.stages.items import ENTERED, Context, Gap, Item, Picked
@@ -40,7 +39,8 @@ class Source(NamedTuple):
 
     def info(self, counted: bool) -> SourceInfo:
         info = self.data.info(counted, self.pipeline.skips)
-        return replace(info, computable=info.kind == "counted" and self.pipeline.keeps_count)
+        computable = info.kind == "counted" and self.pipeline.keeps_count
+        return replace(info, computable=computable, may_drop=self.pipeline.may_drop)
 
     @property
     def draws(self) -> bool:
@@ -69,9 +69,14 @@ class Feed:
         self.cursor = state.cursors.get(lane_context.lane, Cursor())
         self.ledger = Ledger(lane_context.name, lane_context.lane, None if quiet else pipeline.limits)
         self.ended = False
-        self._ends = state.assignment.rounds is not None or windows is not None
-        self._repeats, self._packed = ending == "marked" and state.assignment.repeats, pipeline.has("packed")
-        window_schedule = WindowSchedule(state.layout, state.assignment, share=state.shares.get(lane_context.lane))
+        self._ends = state.assignment.passes.rounds is not None or windows is not None
+        self._repeats, self._packed = (
+            ending == "marked" and state.assignment.passes.pads_with_one_sample,
+            pipeline.has("packed"),
+        )
+        window_schedule = WindowSchedule(
+            state.layout, state.assignment, lane_backlog=state.lane_backlogs.get(lane_context.lane)
+        )
         self._reader = data.open(lane_context, windows or window_schedule.windows_from(lane_context.lane, self.cursor))
         rng_seed = (
             derive(lane_context.seed, lane_context.lane) if private else lane_context.seed
@@ -99,7 +104,10 @@ class Feed:
         self._window_gave = False
         self._barren_units = self._rejected_in_a_row = self._scouted = 0
         # A scout loads whole windows, so none is sent before as much has been rejected.
-        share = max(-(-state.layout.units // state.assignment.lanes), min(state.layout.units, state.assignment.window))
+        share = max(
+            -(-state.layout.units // state.assignment.lanes),
+            min(state.layout.units, state.assignment.memory.window_units),
+        )
         self._patience = _BARREN_PASSES if private else share
 
     def start(self) -> None:
@@ -111,7 +119,7 @@ class Feed:
 
     def tally(self) -> Tally:
         passes = (
-            self._window.work.pass_number + 1 - self._lane_context.state.assignment.passes_left_out
+            self._window.work.pass_number + 1 - self._lane_context.state.assignment.passes.left_out
             if self._window
             else 0
         )
@@ -201,11 +209,11 @@ class Feed:
     def _note_drop(self, item: Item) -> None:
         kind = self._lane_context.state.layout.kind
         if not self.cursor.dropped:
-            if self._source.pipeline.keeps_count and kind == "counted" and not self._ends:
-                warnings.warn(
-                    f"{self._lane_context.name}: a map returned None, which drops the sample. Other ranks cannot know that, so "
-                    "a resume needs every rank's state. Filter with select instead.",
-                    stacklevel=2,
+            if self._lane_context.state.assumes_no_drops:
+                raise StateError(
+                    f"A map returned None for sample {item.key!r}, which drops it. This rank took its place from "
+                    "another rank's state, and that is wrong if a sample was dropped before the save. Resume from a "
+                    "list of every rank's state, or from a state that this run has saved since."
                 )
             self.cursor = replace(self.cursor, dropped=True)
         self._rejected_in_a_row += 1
@@ -218,16 +226,8 @@ class Feed:
         """This lane's share may be barren by chance, so the verdict takes a look through all that it could be dealt."""
         lane_context, state = self._lane_context, self._lane_context.state
         lane, lanes = (lane_context.lane, state.assignment.lanes) if state.layout.kind == "private" else (0, 1)
-        assignment = Assignment(
-            lanes,
-            state.assignment.budget,
-            state.assignment.window,
-            (CountSpan(0, 0, 0),),
-            None,
-            state.assignment.next_pass,
-            rounds=1,
-        )
-        whole = replace(state, assignment=assignment, cursors={}, shares={})
+        assignment = state.assignment.single_pass(lanes)
+        whole = replace(state, assignment=assignment, cursors={}, lane_backlogs={}, assumes_no_drops=False)
         scout = Feed(self._source, lane_context._replace(lane=lane, state=whole), "whole", quiet=True)
         try:
             with randomness.borrowed():

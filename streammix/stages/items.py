@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from streammix.errors import StreamMixError
-from streammix.order.assignment import Window
-from streammix.order.permutations import derive
+from streammix.hashing import derive
+from streammix.order.work import Window
 from streammix.randomness import Snapshot
 from streammix.readers.reader import Part
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from streammix.errors import ConfigError
-from streammix.order.permutations import derive
+from streammix.hashing import derive
 from streammix.settings import whole_number
 from streammix.stages.apply import Step
 from streammix.stages.fields import field_in

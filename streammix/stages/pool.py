@@ -17,8 +17,11 @@ from numpy.typing import NDArray
 
 from streammix.checkpoint.packed import Bits, pack_bits, unpack_bits
 from streammix.errors import SampleError, about, placed
-from streammix.order.assignment import Cursor, LaneBacklog, Place, PoolCursor, Window
-from streammix.order.permutations import Numbers, derive, noise
+from streammix.hashing import derive
+from streammix.integers import Numbers
+from streammix.order.cursor import Cursor, Place, PoolCursor
+from streammix.order.permutations import noise
+from streammix.order.work import RemainingWork, Window
 from streammix.readers.reader import LaneContext
 from streammix.stages.chain import Given, chain
 from streammix.stages.feed import HOPELESS, Ending, Feed, Source
@@ -52,10 +55,13 @@ class Pool:
         later = self._main.steps[place + 1 :]
         self._later = chain(self._leaving, later, by_batch=True) if later else None
         self._draws_later = any(step.stage.randomness == "global" for step in later)
-        self._stretches = lane_context.state.shares.get(lane_context.lane, LaneBacklog()).stretches
+        self._stretches = lane_context.state.lane_backlogs.get(lane_context.lane, RemainingWork()).pool_remainders
         saved = self._main.cursor
-        self._start, self._saved = replace(saved, deficit=0, pooled=None), saved.pooled
-        self._first = self._reading = min(len(self._stretches), saved.pooled.stretch if saved.pooled else 0)
+        self._start, self._saved = replace(saved, deficit=0, pool=None), saved.pool
+        remainders_done = saved.pool.remainders_done if saved.pool else 0
+        self._first = self._reading = min(len(self._stretches), remainders_done)
+        # A state forgets the remainders once they are served, but the pool's seed still rests on their number.
+        self._forgotten = remainders_done - self._first
         self._stretch: tuple[Feed, list[bool]] | None = None  # that is being read, with its remaining bits, last first
         self._stretches_tally = Tally()
         self._slots: list[Item] = []
@@ -85,12 +91,16 @@ class Pool:
 
     @property
     def cursor(self) -> Cursor:
-        if self._saved or not (self._slots or self._first):
-            return replace(self._start, pooled=self._saved) if self._saved else self._start
+        if self._saved or not (self._slots or self._remainders_done):
+            return replace(self._start, pool=self._saved) if self._saved else self._start
         in_stretches = sum(stretch.size for stretch in self._stretches[self._first :])
         end = self._main.cursor_after(self._slots[-1], resumable=False) if len(self._slots) > in_stretches else None
         waiting = pack_bits(np.frombuffer(bytes(self._waiting), bool))
-        return replace(self._start, pooled=PoolCursor(self._first, len(self._slots), waiting, end))
+        return replace(self._start, pool=PoolCursor(self._remainders_done, len(self._slots), waiting, end))
+
+    @property
+    def _remainders_done(self) -> int:
+        return self._forgotten + self._first
 
     def restore(self) -> None:
         """Make the items again that waited when the cursor was saved. Call it before anything else is asked."""
@@ -151,7 +161,7 @@ class Pool:
             return 1
         weighed = self.waiting()[:: -(-self.held // _WEIGHED)].tolist()
         memory = sum(memory_of(self._slots[slot].value) for slot in weighed)
-        return min(DEFAULT_POOL, self._lane_context.state.assignment.room * len(weighed) // memory)
+        return min(DEFAULT_POOL, self._lane_context.state.assignment.memory.pool_bytes * len(weighed) // memory)
 
     @property
     def pass_size(self) -> float:
@@ -168,8 +178,8 @@ class Pool:
             lane_context.seed,
             "pool",
             lane_context.lane,
-            lane_context.state.assignment.began,
-            self._first,
+            lane_context.state.assignment.first_batch,
+            self._remainders_done,
             *at.place,
             at.served,
             at.tokens,
@@ -273,7 +283,8 @@ class Pool:
 
     def _warn_of_other_items(self) -> None:
         warnings.warn(
-            f"{self._lane_context.name}: the stages before {self.pooling.rule} give other items than when the state was saved, "
+            f"{self._lane_context.name}: the stages before {self.pooling.rule} give other items "
+            "than when the state was saved, "
             "so some of those that were in the pool are repeated or missed. They must give the same results again.",
             stacklevel=2,
         )

@@ -187,6 +187,11 @@ class Pipeline:
         return not (skips or self.recuts or self.has("filter", "pooled"))
 
     @property
+    def may_drop(self) -> bool:
+        """Whether a user's function can drop a sample unannounced, by returning None."""
+        return any(stage.name == "map" for stage in self.stages)
+
+    @property
     def draws_by_item(self) -> bool:
         """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
         drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]

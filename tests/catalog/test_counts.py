@@ -19,7 +19,7 @@ def keys(tmp_path):
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr("streammix.catalog.lengths.LARGEST_SCAN", 1000)
-    monkeypatch.setattr("streammix.order.layout.COUNTED_FREELY", 1000)
+    monkeypatch.setattr("streammix.catalog.lengths.COUNTED_FREELY", 1000)
 
 
 def write_sizes(folder, *counts):

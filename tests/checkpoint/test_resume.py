@@ -16,8 +16,9 @@ from streammix import Loader, Mix, Schedule, Shards
 from streammix.errors import StateError
 from tests.support.runs import assert_fair_at_every_step, assert_resumes_at_every_step, keys_of, run_ranks, stored, take
 from tests.support.shards import write_source
+from tests.support.states import opened
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only", "ignore:.*set_vital", "ignore:.*a map returned")
+pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
 
 def augment(sample):
@@ -98,7 +99,9 @@ def test_packed_rows_lose_no_token_across_topologies(tmp_path, index):
         batches, states = run_ranks(partial(make, [13]), world_size, steps, state=states)
         tokens += torch.cat([batch["ids"] for batch in batches]).flatten().tolist()
     everything = [token for document in documents.values() for token in document]
-    passes = run_ranks(partial(make, [1]), 1, 0, state=states)[1][0]["sources"]["0"]["deal"]["next_pass"]
+    passes = opened(run_ranks(partial(make, [1]), 1, 0, state=states)[1][0])["sources"]["0"]["assignment"]["passes"][
+        "first"
+    ]
     [rest], _ = run_ranks(partial(make, [passes * len(everything) - len(tokens)]), 1, 1, state=states)
     assert Counter(tokens + rest["ids"].flatten().tolist()) == dict.fromkeys(everything, passes)
 
@@ -129,11 +132,10 @@ def test_one_ranks_state_is_enough_for_computable_sources(data):
 def test_a_rank_without_its_cursors_replays_or_refuses(data, index, stage):
     make = mix_of(data[0], "plain", index, stage=stage)
     unbroken, _ = run_ranks(make, 2, 9)
-    with pytest.warns(UserWarning, match="only this rank's cursors"):
-        _, [first, _] = run_ranks(make, 2, 5)
+    _, [first, _] = run_ranks(make, 2, 5)
     with pytest.warns(UserWarning, match="replays them"):
         assert repr(run_ranks(make, 2, 4, state=first)[0]) == repr(unbroken[10:])
-    with pytest.raises(StateError, match=r"'a' needs the cursors of all 2 lanes.*gather_state"):
+    with pytest.raises(StateError, match=r"'a' needs the cursors of all 2 lanes.*every rank's state"):
         run_ranks(make, 3, 1, state=first)
 
 
@@ -176,8 +178,10 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(data):
         (mix_of(root, "large", False)(), state, r"'a' is not the data.*was 3 shard\(s\) of 2.*is 3 shard"),
         (make(seed=1), state, "seed=0, but this mix has seed=1"),
         (Mix({"x": range(3)}, [1]), state, r"sources \['a', 'b'\]"),
-        (make(), state | {"step": 3}, "checksum"),
-        (make(), {key: value for key, value in state.items() if key != "sources"}, "damaged.*sources"),
+        (make(), state | {"step": 3}, "damaged.*saved at step 2"),
+        (make(), state | {"state": state["state"][:-8]}, "damaged"),
+        (make(), state | {"state": state["state"].swapcase()}, "damaged"),
+        (make(), {key: value for key, value in state.items() if key != "state"}, "damaged.*no text"),
         (make(), state | {"format": 4}, "format 4.*Upgrade"),
         (make(), {"model": 1}, r"what state_dict\(\) returned"),
         (make(), [], "empty"),
@@ -220,7 +224,7 @@ def test_torchdata_resumes_a_mix(data, workers, steps):
             list(elsewhere)
 
 
-STORED = Path(__file__).parent / "stored" / "state-1"
+STORED = Path(__file__).parents[1] / "stored" / "state-1"
 
 
 def stored_mix(**options):
@@ -251,7 +255,7 @@ def test_a_stored_state_of_format_1_goes_on_with_the_same_batches(world_size):
     assert outline(batches) == example[f"batches on {world_size} ranks"]
 
 
-@pytest.mark.filterwarnings("ignore:This state has only", "ignore:The state lacks")
+@pytest.mark.filterwarnings("ignore:The state lacks")
 @pytest.mark.parametrize("steps", [0, 1])
 def test_states_that_are_saved_soon_after_a_replay_go_on_over_other_ranks(tmp_path, steps):
     keys = write_source(tmp_path / "a", [120], payload=(20, 20))
@@ -267,7 +271,6 @@ def test_states_that_are_saved_soon_after_a_replay_go_on_over_other_ranks(tmp_pa
     assert sorted(keys_of(before + replayed + after)) == keys
 
 
-@pytest.mark.filterwarnings("ignore:This state has only")
 @pytest.mark.parametrize("rare", [0.01, 0.03])
 def test_ranks_with_their_own_states_agree_though_only_some_drew_from_a_source(tmp_path, rare):
     keys = write_source(tmp_path / "a", [90], payload=(20, 20))

@@ -4,7 +4,6 @@ import pytest
 
 from streammix import Mix, Schedule
 from streammix.mix import lane_factory_of
-from streammix.plan import Topology
 
 
 @pytest.mark.parametrize(
@@ -16,4 +15,4 @@ from streammix.plan import Topology
 )
 def test_the_digest_of_a_mixs_weights_never_changes(options, stored):
     mix = Mix({"a": range(9), "b": range(9)}, batch_size=4, steps_per_epoch=5, **options)
-    assert lane_factory_of(mix).plan.start(Topology()).live_weights.weight_schedule == stored
+    assert lane_factory_of(mix).plan.live_weights(0, 0).mix_digest == stored

@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.recorded import MIXES, RECORDS, following
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 STOPS = {version: json.loads(path.read_text()) for version, path in RECORDS.items()}
 
 
@@ -16,5 +14,5 @@ def test_a_recorded_state_goes_on_with_the_same_batches_and_draws(version, name)
     make = MIXES[version]()[name]
     assert max(state["format"] for stop in STOPS[version][name] for state in stop["states"]) == version
     for stop in STOPS[version][name]:
-        for world_size, batches in stop["following"].items():
-            assert following(make, int(world_size), stop["states"]) == batches
+        world_size = len(stop["states"])
+        assert following(make, world_size, stop["states"]) == stop["following"][str(world_size)]

@@ -8,14 +8,12 @@ from pathlib import Path
 import pytest
 
 from streammix import Loader, Mix
+from streammix.catalog import lengths
 from streammix.cli.planning import survey
-from streammix.order import layout
 from tests.support.bucket import Bucket
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_rows, write_source
 from tests.support.staged import write_staged
-
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
 
 RAMP = "ramp = true\n[[schedule]]\nstep = 40\nweights = { a = 1, b = 9 }\n"
 BALANCE = "balance = { sizes = { a = 300, b = 100 }, total = 600, temperature = inf, max_passes = 2 }\n"
@@ -105,7 +103,7 @@ def test_plan_counts_a_pools_memory(report):
 
 
 def test_plan_warns_of_uncounted_shards_whose_samples_differ_in_size(run, report, monkeypatch):
-    for module in (layout, survey):
+    for module in (lengths, survey):
         monkeypatch.setattr(module, "COUNTED_FREELY", 0)
     write_source("a", [400] * 2, payload=(20, 20))
     write_source("b", [100], payload=(60_000, 60_000))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from streammix import Loader, Mix, Shards
-from streammix.order import layout
+from streammix.catalog import lengths
 from tests.support.pictures import picture
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import tar_bytes, write_source
@@ -82,7 +82,7 @@ def test_any_step_of_any_rank_is_the_runs_own(report, top, index, workers):
 
 
 def test_it_counts_a_large_source_as_the_run_would(report, monkeypatch):
-    monkeypatch.setattr(layout, "COUNTED_FREELY", 0)
+    monkeypatch.setattr(lengths, "COUNTED_FREELY", 0)
     write_source("a", [30])
     served = take(Loader(Mix({"a": Shards("a")}, [4], collate_fn=list)), 1)
     assert shown_keys(report("peek", "a:4", "--batches", 1)) == [keys_of(served)]
@@ -94,7 +94,6 @@ def test_a_far_step_of_counted_sources_is_reached_at_once(report):
     assert shown_keys(report("peek", "m.toml", "--step", 10**9, "--batches", 1)) == [keys_of(take(loader, 1))]
 
 
-@pytest.mark.filterwarnings("ignore:This state has only")
 def test_it_goes_on_from_states_on_their_ranks_or_on_others(report, refusal):
     make = write_mix()
     _, states = run_ranks(make, 2, 5)

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from streammix import Loader, Mix
+from streammix.catalog import lengths
 from streammix.cli.planning import cautions, survey
 from streammix.cli.planning.outline import outline_of_file
 from streammix.mix import lane_factory_of
-from streammix.order import layout
 from streammix.spec.mixfile import read_mix_file
 from tests.support.bucket import Bucket
 from tests.support.runs import run_ranks, take
@@ -54,7 +54,7 @@ def test_the_served_samples_are_those_of_a_real_run(report):
 
 @pytest.mark.parametrize("top", ["", "steps_per_epoch = 5"])
 def test_it_sees_the_sources_as_the_mix_does(run, monkeypatch, top):
-    for module in (layout, survey):
+    for module in (lengths, survey):
         monkeypatch.setattr(module, "COUNTED_FREELY", 200_000)
     write_source("small", [9])
     write_source("large", [40, 40])

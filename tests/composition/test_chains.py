@@ -12,27 +12,26 @@ import pytest
 
 from tests.composition.batching import BATCHINGS
 from tests.composition.cases import draw_case
-from tests.composition.open_faults import OPEN_FAULTS
+from tests.composition.examples import EXAMPLES
 from tests.composition.oracle import Passes, assert_nothing_repeated_or_skipped, assert_one_whole_pass
 from tests.composition.running import build_sources, run_job, samples_after
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:This state has only", "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
+    "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
 )
 
 QUICK_SEEDS = range(24)
 SLOW_SEEDS = range(len(QUICK_SEEDS), int(os.environ.get("SEEDS", 200)))
 
 
-def check_case(case, data, faults_to_pass_over):
+def check_case(case, data):
     pprint(case._asdict(), width=120)  # shown if the case fails
     batching, sources = BATCHINGS[case.batching], build_sources(case, data)
     all_batches, states, weights_were_live = [], None, False
 
     for job in case.jobs:
         unbroken, restarted, states = run_job(case, sources, job, states)
-        if not any(fault.applies(case, job) for fault in faults_to_pass_over):
-            assert_same_batches(restarted, unbroken, job)
+        assert_same_batches(restarted, unbroken, job)
 
         weights_were_live = weights_were_live or job.live_weights
         for batches in restarted:
@@ -51,24 +50,19 @@ def check_case(case, data, faults_to_pass_over):
                 assert_nothing_repeated_or_skipped(pipeline, passes, samples, later_samples)
 
 
-class OtherBatchesError(AssertionError):
-    pass
-
-
 def assert_same_batches(restarted, unbroken, job):
     for rank, (got, expected) in enumerate(zip(restarted, unbroken, strict=True)):
         for step in range(max(len(got), len(expected))):
             if got[step : step + 1] != expected[step : step + 1]:
                 print("restarted:", got[step : step + 1], "unbroken:", expected[step : step + 1], sep="\n")
-                raise OtherBatchesError(f"rank {rank} has another batch at step {step} of {job}")
+                raise AssertionError(f"rank {rank} has another batch at step {step} of {job}")
 
 
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
 def test_restarts_give_the_same_batches_and_changes_repeat_and_skip_nothing(data, seed):
-    check_case(draw_case(seed), data, faults_to_pass_over=OPEN_FAULTS.values())
+    check_case(draw_case(seed), data)
 
 
-@pytest.mark.xfail(strict=True, raises=OtherBatchesError, reason="once it is mended, take it out of OPEN_FAULTS")
-@pytest.mark.parametrize("name", OPEN_FAULTS)
-def test_a_restart_gives_the_same_batches_in_spite_of(data, name):
-    check_case(OPEN_FAULTS[name].example, data, faults_to_pass_over=[])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_restart_gives_the_same_batches_with(data, name):
+    check_case(EXAMPLES[name], data)

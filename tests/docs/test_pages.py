@@ -124,16 +124,12 @@ def outcome(make, options):
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_the_table_of_features_tells_what_combines(row, recwarn):
+def test_the_table_of_features_tells_what_combines(row):
     header, _, *lines = re.findall(r"^\|(.*)\|$", REFERENCE.split("## ")[1], re.MULTILINE)
     table = [dict(zip(*(map(str.strip, one.split("|")) for one in (header, line)), strict=True)) for line in lines]
     assert [cells["with"] for cells in table] == list(ROWS)
     cells, (make, options) = table[list(ROWS).index(row)], ROWS[row]
 
     found = {column: outcome(make, options | more) for column, more in COLUMNS.items() if column != row}
-    with loader_of(make, **options, rank=0, world_size=2) as loader:
-        loader.state_dict()
-    warned = any("only this rank's cursors" in str(warning.message) for warning in recwarn)
-    found["to change ranks, save"] = "all states" if warned else "any one rank's state"
 
     assert found == {column: cells[column] for column in found}

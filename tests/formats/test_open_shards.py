@@ -3,9 +3,9 @@
 import pytest
 
 from streammix import Loader, Mix, Shards
-from streammix.checkpoint.state import seal
-from tests.support.runs import keys_of, stored, take
+from tests.support.runs import keys_of, take
 from tests.support.shards import write_source
+from tests.support.states import closed, opened
 
 
 @pytest.mark.parametrize("index", [True, False])
@@ -18,11 +18,11 @@ def test_a_small_buffer_opens_fewer_shards_but_not_under_a_state_that_had_them_a
         with loader:
             if state:
                 loader.load_state_dict(state)
-            return stored(loader.state_dict()), keys_of(take(loader, 16))
+            return opened(loader.state_dict()), keys_of(take(loader, 16))
 
-    state, thrifty = served()
-    del state["checksum"], state["format"], state["sources"]["0"]["layout"]["thrifty"]
-    _, older = served(seal(state, 1))
-    assert sorted(thrifty) == sorted(older) == keys
-    assert len({key[:-6] for key in thrifty[:40]}) <= 6 < len({key[:-6] for key in older[:40]})
-    assert "thrifty" not in served(buffer="256MB")[0]["sources"]["0"]["layout"]
+    state, limited = served()
+    del state["sources"]["0"]["layout"]["limits_open_shards"]
+    _, older = served(closed(state))
+    assert sorted(limited) == sorted(older) == keys
+    assert len({key[:-6] for key in limited[:40]}) <= 6 < len({key[:-6] for key in older[:40]})
+    assert "limits_open_shards" not in served(buffer="256MB")[0]["sources"]["0"]["layout"]

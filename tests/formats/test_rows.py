@@ -22,8 +22,6 @@ from tests.support.bucket import Bucket
 from tests.support.runs import assert_fair_at_every_step, assert_resumes_at_every_step, keys_of, run_ranks, take
 from tests.support.shards import write_rows, write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 each_suffix = pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json.gz"])
 both_formats = pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
 counted_or_not = pytest.mark.parametrize("index", [True, False])

@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_64_digest
 
 from streammix.errors import StreamMixError
-from streammix.order.assignment import Cursor
+from streammix.order.cursor import Cursor
 from streammix.runtime.lane import RawBatch
 from streammix.service import compact
 from streammix.service.protocol import Failure

@@ -7,12 +7,13 @@ import pytest
 
 from streammix import Shards
 from streammix.checkpoint.resume import resume
-from streammix.checkpoint.state import load_state, seal
+from streammix.checkpoint.stored import load
 from streammix.errors import ShardError, StateError
 from streammix.plan import Topology
 from tests.fuzz import states, targets
 from tests.support.memory import check_offsets
 from tests.support.shards import tar_bytes
+from tests.support.states import closed
 
 
 @pytest.mark.parametrize("target", targets.TARGETS)
@@ -23,21 +24,26 @@ def test_the_seeds_pass(target):
 
 @pytest.mark.parametrize(
     ("form", "field"),
-    [("pooled", "room"), ("steered", "changes"), ("linked", "earlier"), ("sliced", "slicing"), ("scheduled", "drawn")],
+    [
+        ("pooled", "pool_bytes"),
+        ("steered", "changes"),
+        ("linked", "history"),
+        ("sliced", "slicing"),
+        ("scheduled", "drawn_before"),
+    ],
 )
-def test_the_seeds_hold_each_kind_of_state_after_format_1(form, field):
+def test_the_seeds_hold_each_kind_of_state(form, field):
     saved = [states.saved_state(source, 0, again, form) for source in states.FACTS for again in (False, True)]
-    assert sum(f'"{field}"' in one and json.loads(one)["format"] >= 2 for one in saved) >= 4
+    assert sum(f'"{field}"' in one for one in saved) >= 4
 
 
 @pytest.mark.parametrize("source", ["counted", "filtered", "blocks", "whole", "stream"])
 @pytest.mark.parametrize("round", [2**20, 2**60])
 def test_a_lane_countless_passes_ahead_is_refused_not_waited_for(source, round):
     body = json.loads(states.saved_state(source, 0, False))
-    del body["checksum"]
     body["sources"][source]["cursors"]["0"][0][0] = round
     with pytest.raises(StateError, match=r"passes apart|contradicts itself"):
-        resume(states.plan_of(source, 0), load_state(seal(body, 2)), Topology(0, 1, 3))
+        resume(states.plan_of(source, 0), load(closed(body)), Topology(0, 1, 3))
 
 
 @pytest.mark.parametrize(("samples", "number", "by"), [(3, 0, 512), (3, 5, -512), (1100, 2048, 512), (1100, 7, -512)])

@@ -12,12 +12,10 @@ import pytest
 from msgspec.structs import replace
 
 from streammix import Loader, Mix, Schedule, Shards, Stream, balance
-from streammix.checkpoint.state import load_state, seal
+from streammix.checkpoint.stored import load, save
 from streammix.errors import ConfigError, StateError
 from tests.support.runs import run_ranks, stored, take
 from tests.support.shards import write_source
-
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
 
 NAMES = ["a", "b", "c"]
 THOUSANDS = {name: range(1000 * place, 1000 * place + 997) for place, name in enumerate(NAMES)}
@@ -138,9 +136,9 @@ def test_other_weights_in_the_mix_replace_the_live_ones_with_a_warning():
         assert counts_in(take(resumed, 1)[0]) == [0, 0, 8]
 
 
-def as_format_2(state):
-    loaded = load_state(state)
-    return seal(replace(loaded, live_weights=replace(loaded.live_weights, over_lanes=False, amounts=())))
+def as_migrated(state):
+    loaded = load(state)
+    return save(replace(loaded, live_weights=replace(loaded.live_weights, over_lanes=False, amounts=())))
 
 
 def by_name(amounts, what="weights", **options):
@@ -173,7 +171,7 @@ def test_the_live_weights_of_an_older_state_stay_when_an_idle_source_is_added():
     loader, resumed = by_name({"a": 1, "b": 2}), by_name({"new": 0, "a": 1, "b": 2})
     loader.set_weights({"a": 1, "b": 0})
     take(loader, 3)
-    resumed.load_state_dict(as_format_2(loader.state_dict()))
+    resumed.load_state_dict(as_migrated(loader.state_dict()))
     assert list(take(resumed, 1)[0]) == ["a"]
 
 
@@ -215,9 +213,9 @@ def test_a_rare_source_gets_its_share_of_small_pools_over_many_lanes(pooled):
 def test_an_older_state_keeps_its_rounding_on_many_lanes():
     make = partial(mix, weights=Schedule({0: [0.99, 0.01, 0], 10**6: [0.99, 0.01, 0]}, ramp=True), lanes=16)
     loader = Loader(make())
-    loader.load_state_dict(as_format_2(loader.state_dict()))
+    loader.load_state_dict(as_migrated(loader.state_dict()))
     assert [counts_in(batch)[1] for batch in take(loader, 16 * 7)] == [0] * 16 * 6 + [1] * 16
-    assert loader.state_dict()["format"] == 2
+    assert not load(loader.state_dict()).live_weights.over_lanes
 
 
 @pytest.mark.parametrize("lanes", [(2, 4), (9, 12)])

@@ -1,4 +1,4 @@
-"""Dealing and re-dealing, simulated with no files: a sample is (pass, unit, number within the unit)."""
+"""Assignments and their changes, simulated with no files: a sample is (pass, unit, number within the unit)."""
 
 from collections import Counter, defaultdict
 
@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from streammix import Schedule
-from streammix.checkpoint.resume import resume, stored
-from streammix.checkpoint.state import load_state, seal
+from streammix.checkpoint.complete import complete
+from streammix.checkpoint.resume import resume
+from streammix.checkpoint.start import first_state
+from streammix.checkpoint.stored import load, save
 from streammix.mixing.quota import Quota
 from streammix.mixing.weights import WeightSchedule
-from streammix.order.assignment import Cursor
-from streammix.order.layout import SourceInfo
+from streammix.order.cursor import Cursor
+from streammix.order.source_info import SourceInfo
 from streammix.order.window_schedule import WindowSchedule
 from streammix.plan import MixPlan, Topology
 
@@ -23,9 +25,8 @@ def unit_size(layout, unit):
 
 def serve(source, lane):
     start = source.cursors[lane]
-    for place, work in WindowSchedule(source.layout, source.assignment, share=source.shares.get(lane)).windows(
-        lane, start.place
-    ):
+    schedule = WindowSchedule(source.layout, source.assignment, lane_backlog=source.lane_backlogs.get(lane))
+    for place, work, _ in schedule.windows_from(lane, Cursor(start.place)):
         units = range(work.start, work.stop)
         samples = [(work.pass_number, unit, n) for unit in units for n in range(unit_size(source.layout, unit))]
         for served, sample in enumerate(samples[work.first : work.last : work.step], 1):
@@ -38,10 +39,10 @@ def run(plan, saved, world_size, workers, steps):
     by_step, states = defaultdict(list), []
     for rank in range(world_size):
         topology = Topology(rank, world_size, workers)
-        state = resume(plan, load_state(saved), topology) if saved else plan.start(topology)
+        state = complete(plan, resume(plan, load(saved), topology), rank) if saved else first_state(plan, topology)
         source = state.sources["a"]
         quota, lanes = (
-            Quota(source.assignment.spans, state.lanes),
+            Quota(source.assignment.counts.spans, state.lanes),
             {lane: serve(source, lane) for lane in source.cursors},
         )
         for step in range(steps):
@@ -51,7 +52,7 @@ def run(plan, saved, world_size, workers, steps):
                 by_step[step].append(sample)
         state.sources["b"].cursors.clear()  # computable, so it needs none
         state = replace(state, step=state.step + steps, batch=state.batch + steps * world_size)
-        states.append(seal(stored(plan, state)))
+        states.append(save(state))
     return [by_step[step] for step in range(steps)], states
 
 
@@ -87,7 +88,8 @@ def test_an_uncounted_source_neither_repeats_nor_skips_in_any_history(shards, wh
         served += [sample for step in samples for sample in step]
     opened = max((sample[0] for sample in served), default=0)
     # One lane serves what is left in the order of the passes, so it completes each before it opens the next.
-    last = resume(plan_for(info, [1, 9]), load_state(states), Topology()).sources["a"]
+    plan = plan_for(info, [1, 9])
+    last = complete(plan, resume(plan, load(states), Topology()), 0).sources["a"]
     for sample, _ in serve(last, 0):
         if sample[0] > opened:
             break

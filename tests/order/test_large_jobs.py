@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from streammix import Loader, Mix, Schedule, Shards
 from streammix.mixing.quota import ONE, CountSpan, Quota
-from streammix.order.assignment import Assignment, WorkRange
+from streammix.order.assignment import Assignment, Counts, Memory
 from streammix.order.layout import Layout
 from streammix.order.rounds import shares_ahead
 from streammix.order.window_schedule import WindowSchedule
+from streammix.order.work import WorkRange
 from tests.support.runs import run_ranks, stored, take
 from tests.support.shards import write_source
-
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
+from tests.support.states import opened
 
 
 def size_of(state):
@@ -46,8 +46,8 @@ def test_earlier_lanes_are_forgotten_once_their_passes_are_over():
         return Mix([range(100_000)], [10], steps_per_epoch=7, **ranks)
 
     changed = after(mix, 300, 2, after(mix, 400, 2))
-    assert "earlier" in changed["sources"]["0"]["deal"]
-    assert "earlier" not in after(mix, 300, 40, changed)["sources"]["0"]["deal"]
+    assert "history" in opened(changed)["sources"]["0"]["assignment"]["backlog"]
+    assert "history" not in opened(after(mix, 300, 40, changed))["sources"]["0"]["assignment"]["backlog"]
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_a_schedule_of_2000_entries_stays_out_of_the_state_and_resumes():
 @given(st.integers(64, 300), st.integers(1, 3000), st.integers(ONE // 50, 9 * ONE), st.integers(0, 5), st.data())
 def test_looking_ahead_finds_the_shares_that_cutting_whole_rounds_does(lanes, size, share, first, data):
     lane, spans = data.draw(st.integers(0, lanes - 1)), (CountSpan(0, ONE // 3, ONE // 3 + share),)
-    window_schedule = WindowSchedule(Layout("counted", size), Assignment(lanes, 1, 4096, spans))
+    window_schedule = WindowSchedule(Layout("counted", size), Assignment(lanes, Memory(1, 4096), Counts(spans)))
     if ahead := shares_ahead(Quota(spans, lanes), lanes, lane, first * size, WorkRange(first, 0, size)):
         passes = range(first, first + min(ahead[1], 100))
         found = [work for work in ahead[0] if work.pass_number in passes]

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streammix.order.permutations import block_order, derive, permuted, shuffled
+from streammix.hashing import derive
+from streammix.order.permutations import block_order, permuted, shuffled
 
 seeds = st.integers(0, 2**64 - 1)
 

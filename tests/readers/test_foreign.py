@@ -12,8 +12,6 @@ from streammix.errors import ConfigError, SampleError
 from tests.support.runs import assert_resumes_at_every_step, keys_of, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank's cursors")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

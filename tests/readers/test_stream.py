@@ -13,8 +13,6 @@ from streammix import Loader, Mix, Stream
 from streammix.errors import ConfigError, SampleError, StateError
 from tests.support.runs import assert_resumes_at_every_step, run_ranks, stored, take
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank's cursors")
-
 
 def mix_of(source, count=3, **options):
     return Mix({"s": source}, [count], **{"steps_per_epoch": 4, "collate_fn": list} | options)

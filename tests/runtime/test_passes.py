@@ -11,8 +11,6 @@ from streammix.errors import ConfigError, StateError
 from tests.support.runs import assert_resumes_at_every_step, keys_of, stored, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 
 @pytest.fixture
 def keys(tmp_path):

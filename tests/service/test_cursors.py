@@ -1,4 +1,5 @@
 import base64
+import copy
 import json
 import random
 import zlib
@@ -11,9 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from streammix import Mix, Shards
+from streammix.checkpoint.complete import complete
 from streammix.checkpoint.packed import pack_bits
 from streammix.checkpoint.resume import resume
-from streammix.checkpoint.state import load_state
+from streammix.checkpoint.start import first_state
+from streammix.checkpoint.stored import load
 from streammix.errors import ConfigError, StateError
 from streammix.mix import lane_factory_of
 from streammix.mixing.quota import ONE
@@ -25,8 +28,6 @@ from tests.service import stored_mixes
 from tests.service.kinds import KINDS, mix_of
 from tests.service.serving import COUNTS, ask, cursors_in, make_mix, members, serving
 from tests.support.runs import run_ranks
-
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
 
 MIX_ID = "id"
 STORED = {
@@ -79,10 +80,10 @@ def test_a_damaged_cursor_is_refused(url):
         (cursor[:-5], 400, "damaged"),
         (cursor.replace(plan[40:44], b"AAAA"), 400, "damaged"),
         (b"1.%b.%b" % (packed(b" " * 50_000_000), position), 400, "expands to over"),
-        (b"1.%b.%b" % (plan, packed(b'{"x":' + b"[" * 100_000)), 400, "damaged"),
-        (b"1.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,[1,{}]]}}')), 400, "numbers"),
+        (b"3.%b.%b" % (plan, packed(b'{"x":' + b"[" * 100_000)), 400, "damaged"),
+        (b"3.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,[1,{}]]}}')), 400, "numbers"),
         (
-            b"2.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,null,[9999999999]]}}')),
+            b"3.%b.%b" % (plan, packed(b'{"batch":1,"cursors":{"a":[[0,0,0],0,0,false,null,[9999999999]]}}')),
             400,
             "numb",
         ),
@@ -94,10 +95,11 @@ def test_a_damaged_cursor_is_refused(url):
             assert message in answer[1]
 
 
-def redealt(make):
+def reassigned(make):
     """A lane's cursor one step after a change of lanes, as plain data."""
     _, states = run_ranks(make, 3, 1, state=run_ranks(make, 4, 3)[1])
-    state = resume(lane_factory_of(make()).plan, load_state(states), Topology(0, 3))
+    plan = lane_factory_of(make()).plan
+    state = complete(plan, resume(plan, load(states), Topology(0, 3)), 0)
     return plain_of(state)
 
 
@@ -128,7 +130,7 @@ def numbers_in(value):
 @pytest.mark.parametrize("kind", ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)])
 def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind):
     make = partial(make_mix, folder, **KINDS.get(kind, {}))
-    mix, plain, served = make(), redealt(make), 0
+    mix, plain, served = make(), reassigned(make), 0
     usual = admit(mix, plain).memory
     edits = list(product(numbers_in(plain), (-1, 0, 1, 2**22, 2**42, 2**59, 2**70)))
     for (holder, key), number in random.Random(0).sample(edits, 400 if kind == "plain" else 150):
@@ -153,11 +155,11 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
         return [size, base64.b64encode(pack_bits(np.arange(size) < waiting)).decode()]
 
     make = partial(mix_of, "shuffle", folder, **KINDS["ramp"])
-    plain = redealt(make)
+    plain = reassigned(make)
     state, at = plain["plan"]["state"], plain["position"]["cursors"]["a"]
-    source, pooled, live_weights = state["sources"]["a"], at[-1], state["steering"]
-    stretches, slicing = source["shares"]["0"][1], source["layout"]["slicing"]
-    pieces = stretches[0][0]
+    source, pooled, live_weights = state["sources"]["a"], at[-1], state["live_weights"]
+    stretches, slicing = source["lane_backlogs"]["0"][1], source["layout"]["slicing"]
+    pieces, backlog = stretches[0][0], source["assignment"]["backlog"]
     with serving(make()) as url:
         plain["plan"]["mix"] = json.loads(ask(url, "/v1/mix")[1])["id"]
         assert ask(url, "/v1/batches?batches=1", cursor_of(plain))[0] == 200
@@ -169,15 +171,20 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
             (stretches, 0, [pieces, 9, "AAAA"], "contradicts itself"),
             (stretches, 0, [pieces, *bits(400, 0)], "cannot have given"),
             (stretches, 0, [[], *bits(9, 9)], "cannot have given"),
-            (source["shares"]["0"], 1, [stretches[0]] * 100, "cannot have given"),
-            (source["shares"]["0"], 1, [[pieces, *bits(400, 400)]] * 3000, "Resume on more ranks"),
-            (source["deal"], "room", 2**40, "larger buffer"),
+            (source["lane_backlogs"]["0"], 1, [stretches[0]] * 100, "cannot have given"),
+            (source["lane_backlogs"]["0"], 1, [[pieces, *bits(400, 400)]] * 3000, "Resume on more ranks"),
+            (source["assignment"]["memory"], "pool_bytes", 2**40, "larger buffer"),
             (source["layout"], "slicing", [1, *slicing[1:]], "cannot have given"),
             (source, "layout", source["layout"] | {"group": 3}, "larger buffer"),
-            (source, "deal", source["deal"] | {"earlier": [[source["deal"], 12]]}, "cannot have given"),
-            (state, "steering", live_weights | {"changes": [[0, [ONE * 10**6, 0]]]}, "larger batches"),
-            (state, "steering", live_weights | {"changes": [[0, [ONE]]]}, "contradicts itself"),
-            (state, "steering", live_weights | {"since": 10**9}, "running totals"),
+            (
+                source["assignment"],
+                "backlog",
+                backlog | {"history": [[copy.deepcopy(source["assignment"]), 12]]},
+                "cannot have given",
+            ),
+            (state, "live_weights", live_weights | {"changes": [[0, [ONE * 10**6, 0]]]}, "larger batches"),
+            (state, "live_weights", live_weights | {"changes": [[0, [ONE]]]}, "contradicts itself"),
+            (state, "live_weights", live_weights | {"since": 10**9}, "running totals"),
         ]:
             original, holder[key] = holder[key], value
             status, answer = ask(url, "/v1/batches?batches=1", cursor_of(plain))
@@ -190,7 +197,7 @@ def test_a_pass_with_short_batches_must_have_this_mixs_counts(folder):
     def once(count):
         return Mix([Shards(folder / "a")], [count], until="once")
 
-    plain = plain_of(lane_factory_of(once(16)).plan.start(Topology()))
+    plain = plain_of(first_state(lane_factory_of(once(16)).plan, Topology()))
     assert admit(once(16), plain).start.state.spread
     with pytest.raises(StateError, match="other counts"):
         admit(once(8), plain)
@@ -200,13 +207,14 @@ def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
     mix = make_mix(folder)
 
     def plain(other, **changes):
-        return plain_of(replace(lane_factory_of(other).plan.start(Topology()), **changes))
+        return plain_of(replace(first_state(lane_factory_of(other).plan, Topology()), **changes))
 
     tiny_blocks, long_past, lost = plain(mix), plain(mix, batch=5000), plain(mix, batch=50_000)
     source = tiny_blocks["plan"]["state"]["sources"]["b"]
     source["layout"] |= {"block": 512, "units": lane_factory_of(mix).plan.sources["b"].size // 512}
-    source["deal"]["window"] = source["deal"]["budget"] // 512
-    spans = long_past["plan"]["state"]["sources"]["a"]["deal"]["spans"]
+    memory = source["assignment"]["memory"]
+    memory["window_units"] = memory["window_bytes"] // 512
+    spans = long_past["plan"]["state"]["sources"]["a"]["assignment"]["counts"]["spans"]
     spans[:] = [[batch, *spans[0][1:]] for batch in range(2000)]
     del lost["position"]["cursors"]["b"]
     for state, message in [

@@ -12,8 +12,6 @@ from tests.service.serving import ask, batches_of, cursors_in, make_mix, members
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
-
 
 def assert_served_as_locally(local, world_sizes, steps, states=None):
     """Returns the batches of each leg, and the last states."""

@@ -17,8 +17,6 @@ from tests.service.serving import ask, batches_of, make_mix, metric, opened, rem
 from tests.support.runs import run_ranks, take
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
-
 
 def with_a_draw(sample):
     return sample | {"draws": [*sample.get("draws", ()), random.random()]}

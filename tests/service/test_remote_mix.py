@@ -21,8 +21,6 @@ from tests.support.runs import assert_resumes_at_every_step, run_ranks, take
 from tests.support.shards import tar_bytes, write_source
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
-
 
 def augment(sample):
     return sample | {"noise": (random.random(), np.random.rand(), torch.rand(1).item())}

@@ -22,8 +22,6 @@ from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only this rank")
-
 
 def read_with_webdataset(tar):
     return list(group_by_keys(tar_file_expander([{"url": "served", "stream": io.BytesIO(tar)}])))

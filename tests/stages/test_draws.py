@@ -11,8 +11,6 @@ from streammix import IndexedShards, Loader, Mix, Stream
 from tests.support.runs import run_ranks, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 
 def draw(*_):
     return random.random(), np.random.random(), torch.rand(1, dtype=torch.float64).item()

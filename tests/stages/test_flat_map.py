@@ -10,8 +10,6 @@ from streammix.stages import feed
 from tests.support.runs import assert_resumes_at_every_step, run_ranks, stored, take
 from tests.support.shards import write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 
 @pytest.fixture
 def shards(tmp_path):

@@ -13,8 +13,6 @@ from streammix.errors import ConfigError, SampleError
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes, write_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 
 def chats(sizes):
     """Tokens count up from 1 through all documents, and a label is its token's negative."""

@@ -13,8 +13,6 @@ from streammix.errors import ConfigError, SampleError
 from tests.support.runs import run_ranks, stored, take
 from tests.support.shards import write_rows, write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 seconds = itemgetter("seconds")
 kind = itemgetter("kind")
 

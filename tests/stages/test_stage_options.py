@@ -16,8 +16,6 @@ from tests.support.pictures import picture
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes, write_source
 
-pytestmark = pytest.mark.filterwarnings("ignore:This state has only")
-
 SOURCES = {
     "counted": Shards,
     "uncounted": lambda folder: Shards(folder, index=False),

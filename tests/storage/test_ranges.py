@@ -14,6 +14,7 @@ from tests.storage.scripted import SHARD, Scripted, times
 from tests.support.bucket import Bucket
 from tests.support.runs import stored, take
 from tests.support.shards import write_source
+from tests.support.states import opened
 
 TAGS = {"ETag": '"1"', "Last_Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
 
@@ -44,7 +45,6 @@ def rank_of(base, rank):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:This state has only")
 @pytest.mark.parametrize("chance", CHANCES)
 def test_a_rank_plans_and_serves_as_on_a_disk_whatever_it_met(tmp_path, chance):
     write_kinds(tmp_path)
@@ -126,7 +126,7 @@ class TestASourceTooLargeToCopy:
         with loader_of(bucket.url) as loader:
             take(loader, 7)
             state, expected = stored(loader.state_dict()), contents(take(loader, 9))
-        assert not any(source["layout"]["block"] for source in state["sources"].values())
+        assert not any(source["layout"]["block"] for source in opened(state)["sources"].values())
         monkeypatch.setattr(copies, "LARGEST_SOURCE", 10**9)
         for ranges in False, True:
             bucket.set(ranges=ranges)
@@ -138,7 +138,7 @@ class TestASourceTooLargeToCopy:
         cold = times(2, lambda asked: asked.send(200, SHARD))
         with Scripted(lambda asked: cold(asked) or asked.send_shard()) as server:
             mix = Mix([Shards(f"{server.url}/0.tar", index=False)], [4], steps_per_epoch=1)
-            assert Loader(mix).state_dict()["sources"]["0"]["layout"]["block"]
+            assert opened(Loader(mix).state_dict())["sources"]["0"]["layout"]["block"]
 
     def test_a_server_that_proves_to_honour_ranges_after_all_stops_the_run(self, bucket):
         bucket.set(ranges=False)

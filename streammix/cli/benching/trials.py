@@ -115,4 +115,4 @@ def _collate(samples: list[Any]) -> list[Any]:
     alike = defaultdict(list)
     for sample in samples:
         alike[frozenset(sample)].append(sample)
-    return [collate.collate(group) for group in alike.values()]
+    return [collate(group) for group in alike.values()]

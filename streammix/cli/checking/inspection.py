@@ -15,7 +15,7 @@ from streammix.errors import ShardError
 from streammix.formats.protocol import Advance, Sample, ShardFormat
 from streammix.formats.rows import FLAW
 from streammix.media.kinds import is_hub_file
-from streammix.order.layout import DEFAULT_BUFFER
+from streammix.order.sizing import DEFAULT_BUFFER
 from streammix.settings import Limits, byte_size
 from streammix.stages.fields import Fields
 from streammix.storage.faults import MissingError

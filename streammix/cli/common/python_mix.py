@@ -36,7 +36,7 @@ def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "
 
 
 def shard_sources(sources: "Mapping[str, Source]") -> dict[str, dict[str, Any]]:
-    """Those that are `Shards`, in the form that a mix file gives them. `joins` has each `Sidecars` with its `missing`."""
+    """Those that are `Shards`, in the form that a mix file gives them. `joins` has each join's `missing` too."""
     from streammix.readers.shards import ShardData
 
     found: dict[str, dict[str, Any]] = {}

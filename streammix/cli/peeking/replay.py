@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streammix.batching.collator import Collator
-from streammix.checkpoint.state import load_state
+from streammix.checkpoint.stored import load
 from streammix.cli.common.arguments import ALONE, open_mix, read_mix
 from streammix.cli.common.python_mix import python_mix
 from streammix.errors import ConfigError, StateError
@@ -65,7 +65,7 @@ def mix_to_replay(words: list[str], storage_options: Mapping[str, Any]) -> Mix:
 
 
 def batches_from(mix: Mix, viewpoint: Viewpoint) -> Generator[Served, None, None]:
-    plan, saved = lane_factory_of(mix).plan, load_state(viewpoint.states) if viewpoint.states else None
+    plan, saved = lane_factory_of(mix).plan, load(viewpoint.states) if viewpoint.states else None
     at, ranks, workers = (saved.step, saved.world_size, saved.lanes // saved.world_size) if saved else (0, 1, 0)
     first, ranks = at if viewpoint.step is None else viewpoint.step, viewpoint.ranks or ranks
     if viewpoint.workers is not None or plan.lanes:

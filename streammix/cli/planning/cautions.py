@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from streammix.catalog.lengths import LARGEST_SCAN
 from streammix.checkpoint.state import State
 from streammix.cli.common.output import Report, figure, size
 from streammix.cli.planning.outline import Outline
 from streammix.cli.planning.survey import Survey
-from streammix.order.layout import LARGEST_SCAN, Layout
+from streammix.order.layout import Layout
 
 _HEAVY_PASSES = 4
 _HEAVY_SKEW = 0.03

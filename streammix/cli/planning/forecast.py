@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from streammix.catalog.fetching import PAGE, PAGES_KEPT
+from streammix.checkpoint.start import first_state
 from streammix.checkpoint.state import SourceState
 from streammix.cli.common.output import Report
 from streammix.cli.planning.cautions import cautions
@@ -10,7 +11,8 @@ from streammix.cli.planning.draws import Draws, Yield
 from streammix.cli.planning.outline import Outline
 from streammix.cli.planning.survey import Survey, Traffic
 from streammix.mixing.quota import ONE
-from streammix.order.layout import BLOCK_STEP, chunk_for
+from streammix.order.layout import BLOCK_STEP
+from streammix.order.sizing import chunk_for
 from streammix.plan import Topology
 from streammix.stages.stage import POOLED_ROWS, Pipeline
 
@@ -22,7 +24,7 @@ _COSTS = ("lane_memory", "fetched_bytes", "requests", "bytes_per_second", "reque
 def forecast(outline: Outline, ranks: int, workers: int, steps: int | None, steps_per_second: float) -> Report:
     surveys, topology = outline.surveys, Topology(0, ranks, max(1, workers))
     plan = replace(outline.plan, sources={name: one.info for name, one in surveys.items()})
-    state, draws = plan.start(topology), Draws(plan, topology, outline.yields)
+    state, draws = first_state(plan, topology), Draws(plan, topology, outline.yields)
     steps = steps or draws.epoch
     sources = {
         name: _source(outline, name, state.sources[name], served, ranks * topology.workers, steps_per_second / steps)
@@ -85,7 +87,7 @@ def _pool_memory(pipeline: Pipeline, state: SourceState, made: Yield, items: flo
         return 0
     most = max(POOLED_ROWS, pool.least) if pool.rule == "whole=True" else pool.size or pool.least
     if pool.rule in ("sort_by", "group_by") and not pool.size:
-        most = max(most, min(pipeline.most_pooled, int(state.assignment.room / (made.memory or 1))))
+        most = max(most, min(pipeline.most_pooled, int(state.assignment.memory.pool_bytes / (made.memory or 1))))
     return min(most, items) * made.memory
 
 
@@ -95,11 +97,11 @@ def _costs(known: Survey, state: SourceState, served: float, workers: int, runs_
     extent = info.samples * info.typical if info.whole or info.density else info.size  # in memory
     passes = served / info.samples
     # A window ends with its lane's share of a pass. A lane stands, on average, half-way through one and holds the next.
-    window = min(assignment.budget / extent, max(1 / lanes, 1 / info.samples))
+    window = min(assignment.memory.window_bytes / extent, max(1 / lanes, 1 / info.samples))
     ahead = 1.5 * window * lanes * bool(served)
     a_pass = _pass_traffic(known, state)
     fetched, steady, memory = passes + ahead, passes, 2 * window * extent
-    if state.layout.kind == "counted" and extent <= assignment.budget:
+    if state.layout.kind == "counted" and extent <= assignment.memory.window_bytes:
         # Each lane keeps what it has fetched of a source that fits its buffer.
         fetched, steady = min(fetched, lanes * (1 - (1 - 1 / lanes) ** fetched)), 0
         memory = max(memory, fetched / lanes * extent) if lanes > 1 else extent
@@ -145,7 +147,7 @@ def _pass_traffic(known: Survey, state: SourceState) -> Traffic:
         # Counted lanes read a shard up to the end of their part; uncounted ones that share a shard read all of it.
         sharing = assignment.lanes / info.shards
         times = 1 + (assignment.lanes - 1) / (2 * info.shards) if info.kind == "counted" else max(1, sharing)
-        chunk = max(_GZIP_READS, chunk_for(assignment.budget))
+        chunk = max(_GZIP_READS, chunk_for(assignment.memory.window_bytes))
         return Traffic(times * info.size, times * (info.size / chunk + info.shards / 2))
     if layout.kind == "counted":
         return Traffic(info.size, info.samples / layout.block + info.shards - 1)

@@ -10,7 +10,7 @@ from streammix.cli.common.python_mix import shard_sources
 from streammix.cli.planning.draws import Yield
 from streammix.cli.planning.survey import Survey, survey
 from streammix.errors import ConfigError
-from streammix.order.layout import DEFAULT_BUFFER
+from streammix.order.sizing import DEFAULT_BUFFER
 from streammix.plan import MixPlan
 from streammix.settings import byte_size
 from streammix.spec.mixfile import MixFile

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from streammix.catalog.lengths import can_count, lengths_of
+from streammix.catalog.lengths import COUNTED_FREELY, can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import SampleError, placed
 from streammix.formats.protocol import Block, Found, ReadContext
-from streammix.order.layout import BLOCK_STEP, COUNTED_FREELY, SourceInfo
+from streammix.order.layout import BLOCK_STEP
+from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently

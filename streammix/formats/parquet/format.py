@@ -31,7 +31,7 @@ from streammix.formats.protocol import (
     digest_of,
 )
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
-from streammix.order.permutations import Numbers
+from streammix.integers import Numbers
 from streammix.storage.arena import Room
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store, concurrently

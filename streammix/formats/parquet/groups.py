@@ -14,7 +14,7 @@ from streammix.formats.parquet.sizes import list_bytes, may_repeat_long_values, 
 from streammix.formats.parquet.values import SharedTexts, values_of
 from streammix.formats.protocol import ReadContext, Sample
 from streammix.formats.rows import FLAW, weight_of
-from streammix.order.permutations import Numbers
+from streammix.integers import Numbers
 from streammix.storage.faults import describe
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store

@@ -12,7 +12,8 @@ from streammix.batching.layouts import Layouts
 from streammix.errors import ConfigError
 from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.runtime.batch_stream import BatchStream, job_of
-from streammix.runtime.lane import LocalLaneFactory, RawBatch
+from streammix.runtime.lane import RawBatch
+from streammix.runtime.local_lane import LocalLaneFactory
 
 
 class Inputs(NamedTuple):

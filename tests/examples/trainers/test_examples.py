@@ -15,7 +15,7 @@ from streammix import Mix, Shards
 from tests.examples.trainers.launch import ROOT, run, run_recorded, torchrun
 from tests.support.runs import run_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This state has only this rank")]
+pytestmark = pytest.mark.slow
 
 COUNTS = {"handwritten": 8, "printed": 4}
 STEPS, SAVED_AT, KILLED_AT = 60, 30, 33

@@ -11,7 +11,7 @@ from tests.examples.trainers.launch import run, torchrun
 from tests.support.runs import assert_fair_at_every_step, keys_of, run_ranks
 from tests.support.shards import write_source
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This state has only this rank")]
+pytestmark = pytest.mark.slow
 
 SIZES = {"single": [50], "uneven": [1, 30, 0, 6], "uncounted": [700, 200, 300]}
 

@@ -1,0 +1,98 @@
+"""Make a source's assignment: at the start of a run, or from what is left when the lanes or the counts change."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from streammix.checkpoint.long_schedules import MOST_STORED_SPANS
+from streammix.checkpoint.packed import pack
+from streammix.checkpoint.remaining import backlog_of, final_cursors, remaining
+from streammix.checkpoint.state import SourceState, State, Tracking
+from streammix.mixing.quota import CountSpan, even_spans, spans_from
+from streammix.order.assignment import Assignment, Backlog, Counts, Memory, Passes, PastAssignment
+from streammix.order.cursor import Cursor
+from streammix.order.layout import Layout
+from streammix.order.sizing import layout_for, window_for
+from streammix.order.work import round_sizes
+from streammix.plan import MixPlan
+
+
+def new_source(plan: MixPlan, name: str, budget: int, state: State, first_pass: int = 0) -> SourceState:
+    """A source that begins with `first_pass` at the state's batch. `budget` is the bytes of one window."""
+    info = plan.sources[name]
+    layout = layout_for(info, budget, state.lanes, name in plan.recut)
+    passes = Passes(
+        first=first_pass,
+        rounds=None if plan.pad else 1,
+        pads_with_one_sample=plan.until == "once" and plan.pad and not info.computable,
+        left_out=first_pass,
+    )
+    assignment = Assignment(state.lanes, _memory(plan, name, layout, budget), _counts(plan, name, state), passes)
+    return SourceState(info.fingerprint, layout, assignment, {}, Tracking.of(info))
+
+
+def assign(
+    plan: MixPlan, name: str, budget: int, old: SourceState, cursors: Mapping[int, Cursor] | None, state: State
+) -> SourceState:
+    """The source on the state's lanes, which first serve what the old ones have left.
+
+    Args:
+        cursors: of all the old lanes, or None if they follow from the step.
+    """
+    layout = old.layout
+    history = (*old.assignment.backlog.history, _ended(old, state.batch, cursors))
+    work, next_pass = remaining(layout, history)
+
+    sizes = round_sizes(layout, work.rounds)
+    list_is_smaller = len(msgspec.json.encode(work.rounds)) <= len(msgspec.json.encode(history))
+    if list_is_smaller and not work.pool_remainders:
+        backlog = Backlog(sizes, listed=work.rounds)
+    else:
+        backlog = Backlog(sizes, history=history)
+
+    passes = replace(old.assignment.passes, first=next_pass)
+    if passes.rounds is not None:
+        passes = replace(passes, rounds=len(work.rounds))
+    memory = _memory(plan, name, layout, budget)
+    assignment = Assignment(state.lanes, memory, _counts(plan, name, state), passes, backlog)
+    return SourceState(old.fingerprint, layout, assignment, {}, Tracking.of(plan.sources[name]))
+
+
+def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tuple[CountSpan, ...]:
+    """The counts that the plan has for a source, from the state's batch on."""
+    if state.spread:
+        return spans_from(plan.spread_pass(world_size, state.lanes).spans[name], state.batch)
+    return plan.weight_schedule.spans(name, state.step, state.batch, world_size)
+
+
+def _memory(plan: MixPlan, name: str, layout: Layout, budget: int) -> Memory:
+    return Memory(budget, window_for(plan.sources[name], layout, budget), plan.pool_bytes(name, budget))
+
+
+def _counts(plan: MixPlan, name: str, state: State) -> Counts:
+    if state.next_batch_is_by_totals:
+        return Counts(even_spans(state.batch))
+    spans = coming_spans(plan, name, state, state.world_size)
+    if len(spans) > MOST_STORED_SPANS and not state.spread:
+        # Shares that do not rest on a long schedule let the stored state leave it out.
+        return Counts(spans, planned=even_spans(state.batch))
+    return Counts(spans)
+
+
+def _ended(source: SourceState, batch: int, cursors: Mapping[int, Cursor] | None) -> PastAssignment:
+    """The least that tells where the source's lanes stood."""
+    assignment = source.assignment
+    counts = assignment.counts
+    past = PastAssignment(assignment.without_history(), batch)
+    has_long_counts = bool(counts.drawn_before) or len(counts.of_shares) < len(counts.spans)
+    if cursors is None and not has_long_counts:
+        return past
+
+    if cursors is None:
+        by_lane = final_cursors(source.layout, past, backlog_of(source.layout, assignment))
+    else:
+        by_lane = [replace(cursors[lane], dropped=False, stream_state=None, deficit=0) for lane in sorted(cursors)]
+    # With the cursors at hand, the counts matter only for cutting a counted source's shares again.
+    spans = counts.of_shares if source.layout.is_counted else even_spans(0)
+    return PastAssignment(replace(past.assignment, counts=Counts(spans)), batch, pack(by_lane))

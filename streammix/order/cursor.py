@@ -1,0 +1,56 @@
+"""Where a lane stands in a source.
+
+A lane that has served 10 samples of its third window, and packed 50 tokens of the 11th, stands at
+`Cursor(Place(round=0, work=0, window=2), served=10, tokens=50)`.
+
+These are stored as arrays, so fields may be added only at the end.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from streammix.integers import Count, Signed
+
+PoolSize = Annotated[int, msgspec.Meta(ge=0, le=1 << 23)]
+
+
+class Place(NamedTuple):
+    """Names one of a lane's windows."""
+
+    round: Count = 0  # of the assignment
+    work: Count = 0  # which range of the lane's share of that round
+    window: Count = 0  # within that range
+
+
+class PoolCursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The `size` items that a pool has taken in: first those of its `PoolRemainder`s, then those after the cursor."""
+
+    remainders_done: Count
+    size: PoolSize = 0
+    waiting: bytes = b""  # a packed bit for each item: it is yet to be served
+    end: "Cursor | None" = None  # after the last item, unless that is of a remainder
+
+
+class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Each field belongs to one part of the pipeline, which its comment names."""
+
+    place: Place = Place()  # the reader's
+    served: Count = 0  # the reader's: samples of that window, rejected ones too
+    tokens: Count = 0  # pack_tokens': of the next sample or output, those that were packed already
+    dropped: bool = False  # the feed's: a sample was rejected, so the lane is further than the step implies
+    stream_state: Any = None  # a Stream's: what its iterable's state_dict() gave
+    outputs: tuple[Count, ...] = ()  # each flat_map's in turn: of the next sample, those that were served already
+    deficit: Signed = 0  # the batch counts': the source's shares so far, less what it gave, in 1 / ONE
+    pool: PoolCursor | None = None  # the pool's
+
+    @property
+    def frontier(self) -> "Cursor":
+        """Where reading goes on. With a pool, the cursor itself stands before the oldest item that waits."""
+        if self.pool and self.pool.end:
+            return self.pool.end
+        return self
+
+    @property
+    def has_begun_window(self) -> bool:
+        return bool(self.served or self.tokens or self.outputs)

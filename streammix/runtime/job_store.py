@@ -1,0 +1,120 @@
+"""The key-value store of the process group, through which ranks leave notes for each other.
+
+Nothing here is a collective call. A write never fails, and every wait ends, whatever became of the other ranks.
+"""
+
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from streammix.internals.pytorch import default_store
+
+T = TypeVar("T")
+
+DEFAULT_WAIT_SECONDS = 60
+
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.1
+_LAST_LOOK_SECONDS = 1  # that a look which began in time may take beyond the wait
+
+
+@dataclass
+class OwnRecords:
+    """What this process has done as one rank, by key. It outlives the loaders, as the store's entries do."""
+
+    lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@lru_cache(64)
+def _own_records(store: Any, rank: int) -> OwnRecords:
+    return OwnRecords()
+
+
+class JobStore:
+    """Args:
+    store: a `torch.distributed.Store`.
+    rank, world_size: the data-parallel ones, as the mix has them.
+    replicas: how many processes may have the same rank, as those of a tensor-parallel group do.
+    """
+
+    def __init__(self, store: Any, rank: int, world_size: int, replicas: int = 1) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.replicas = replicas
+        self.is_lost = False  # its host has ended
+        self.own = _own_records(store, rank)
+        self._store = store
+        # torchrun keeps its store when it restarts a job.
+        self._prefix = f"streammix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+
+    @classmethod
+    def of_process_group(cls, rank: int, world_size: int) -> Self | None:
+        """None where the other ranks of the mix cannot be reached."""
+        if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return None
+        # A forked worker shares its parent's connection, so it must not use it.
+        if get_worker_info() is not None or world_size > dist.get_world_size():
+            return None
+        return cls(default_store(), rank, world_size, dist.get_world_size() // world_size)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._call(self._store.set, self._prefix + key, value)
+
+    def append(self, key: str, value: bytes) -> None:
+        self._call(self._store.append, self._prefix + key, value)
+
+    def set_if_absent(self, key: str, value: bytes) -> bytes | None:
+        """Returns what the key holds afterwards."""
+        return self._call(self._store.compare_set, self._prefix + key, b"", value)
+
+    def has(self, key: str) -> bool:
+        return bool(self._call(self._store.check, [self._prefix + key]))
+
+    def get_present(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """The values of the keys that are set. A plain `get` would wait for the others."""
+        full_keys = [self._prefix + key for key in keys]
+        if keys and self._call(self._store.check, full_keys):
+            values = self._call(self._store.multi_get, full_keys)
+            return dict(zip(keys, values or (), strict=False))
+        if len(keys) <= 1 or self.is_lost:
+            return {}
+        middle = len(keys) // 2
+        return self.get_present(keys[:middle]) | self.get_present(keys[middle:])
+
+    def wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        """Ask `is_done` again and again, for `seconds` at most. Returns its last answer."""
+        deadline = time.monotonic() + seconds
+        done = threading.Event()
+
+        def keep_asking() -> None:
+            pause = _FIRST_PAUSE
+            while not is_done():
+                if self.is_lost or time.monotonic() >= deadline:
+                    return
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            done.set()
+
+        # On a thread, because a store whose host is frozen blocks a call for as long as the group's own timeout.
+        thread = threading.Thread(target=keep_asking, name="streammix-store", daemon=True)
+        thread.start()
+        thread.join(seconds + _LAST_LOOK_SECONDS)
+        return done.is_set()
+
+    def _call(self, method: Callable[..., T], *arguments: object) -> T | None:
+        if self.is_lost:
+            return None
+        try:
+            return method(*arguments)
+        except RuntimeError:  # torch's DistError and its kin
+            self.is_lost = True
+            return None

@@ -1,0 +1,168 @@
+"""A lane that reads the sources and runs their stages in this process."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from streammix import randomness
+from streammix.batching.batcher import Batcher
+from streammix.batching.counts import BatchCounts
+from streammix.checkpoint.resume import plan_as_saved
+from streammix.checkpoint.state import State
+from streammix.errors import placed
+from streammix.hashing import derive
+from streammix.mixing.live_weights import WeightChange
+from streammix.mixing.quota import ONE
+from streammix.mixing.weights import Terms
+from streammix.order.cursor import Cursor
+from streammix.plan import MixPlan
+from streammix.readers.reader import LaneContext
+from streammix.readers.thread_pools import ThreadPools
+from streammix.runtime.function_digest import digest_in_this_process
+from streammix.runtime.lane import Lane, RawBatch
+from streammix.stages.feed import Ending, Feed, Source
+from streammix.stages.items import Picked
+from streammix.stages.ledger import Skip
+from streammix.stages.pool import Pool
+
+
+@dataclass(frozen=True)
+class LocalLaneFactory:
+    sources: Mapping[str, Source]
+    plan: MixPlan
+    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+    alone: bool = False  # one source, outside a mix
+
+    def __repr__(self) -> str:
+        weights = self.plan.weight_schedule
+        shares = dict(zip(weights.names, weights.shares[0], strict=True))
+        listed = ", ".join(f"{name}: {shares[name] / ONE:.4g} of {source!r}" for name, source in self.sources.items())
+        if len(weights.steps) > 1:
+            return f"{listed}, by a schedule"
+        return listed
+
+    def plan_for(self, saved: State) -> MixPlan:
+        plan = plan_as_saved(self.plan, saved)
+        infos = dict(plan.sources)
+        pads_again = plan.pad != self.plan.pad
+        for name, source in saved.sources.items():
+            kind = source.layout.data_kind
+            if name in infos and (pads_again or kind != infos[name].kind):
+                with placed(name):
+                    adopted = self.sources[name].info(kind == "counted")
+                infos[name] = replace(adopted, samples=adopted.samples or infos[name].samples)
+        return replace(plan, sources=infos)
+
+    def open(self, state: State, thread_pools: ThreadPools) -> Lane:
+        return _LocalLane(self, state, thread_pools, self._ending())
+
+    def stage_names(self) -> list[list[str]]:
+        return [source.pipeline.labels for source in self.sources.values()]
+
+    def signature(self) -> str:
+        return digest_in_this_process(list(self.sources.values()))
+
+    def _ending(self) -> Ending:
+        if self.alone:
+            return "trimmed"
+        if self.plan.until != "once":
+            return "endless"
+        if self.plan.marks_repeats:
+            return "marked"
+        return "whole"
+
+
+class _LocalLane:
+    def __init__(self, factory: LocalLaneFactory, state: State, thread_pools: ThreadPools, ending: Ending) -> None:
+        plan = factory.plan
+        lane = state.batch % state.lanes
+        self._batch = state.batch  # its next one
+        self._lanes = state.lanes
+        self._spread = state.spread
+        self._uses_global_generators = any(source.draws for source in factory.sources.values())
+        self._counts = BatchCounts(plan, state)
+
+        names_in_errors = {name: None if factory.alone else name for name in factory.sources}
+        self._feeds: dict[str, Feed | Pool] = {}
+        for name, source in factory.sources.items():
+            seed = derive(state.seed, name)
+            context = LaneContext(names_in_errors[name], seed, lane, state.sources[name], thread_pools)
+            if source.pipeline.pool:
+                self._feeds[name] = Pool(source, context, ending, plan.batch_length)
+            else:
+                self._feeds[name] = Feed(source, context, ending)
+            if self._counts.is_active(name, self._batch):
+                self._feeds[name].start()
+        self._batcher = Batcher(plan, factory.sources, self._feeds, self._counts, names_in_errors)
+
+        self._in_use = [name for name in factory.sources if plan.weight_schedule.largest_share(name)]
+        self._tallies = {name: feed.tally() for name, feed in self._feeds.items()}
+        self._cursors = {name: feed.cursor for name, feed in self._feeds.items()}
+        # A source whose cursor was not saved is replayed from the first batch of its assignment.
+        self._to_replay = {
+            name: source.assignment.counts.spans[0].batch
+            for name, source in state.sources.items()
+            if lane not in source.cursors
+        }
+
+    def change_weights(self, change: WeightChange, batch_offset: int) -> None:
+        self._counts.change_weights(change, batch_offset)
+
+    def draw(self) -> RawBatch:
+        with randomness.borrowed() if self._uses_global_generators else nullcontext():
+            while self._to_replay:
+                self._replay(*self._to_replay.popitem())
+            asked = self._batcher.take(self._batch)
+        if self._spread:
+            asked = self._without_repeats(asked)
+        self._batch += self._lanes
+
+        skips = [skip for name in asked for skip in self._note_progress(name)]
+        samples = {name: picked.samples for name, picked in asked.items() if picked.samples}
+        names = {name: (asked[name].urls, asked[name].keys) for name in samples}
+        ended = all(self._feeds[name].ended for name in self._in_use)
+        return RawBatch(samples, self._cursors_with_deficits(), dict(self._tallies), names, skips, ended)
+
+    def close(self) -> None:
+        for feed in self._feeds.values():
+            feed.close()
+
+    def _cursors_with_deficits(self) -> dict[str, Cursor]:
+        cursors = dict(self._cursors)
+        for name, deficit in self._counts.deficits.items():
+            if cursors[name].deficit != deficit:
+                cursors[name] = replace(cursors[name], deficit=deficit)
+        return cursors
+
+    def _without_repeats(self, asked: dict[str, Picked]) -> dict[str, Picked]:
+        """A `map` that drops samples has them replaced from the next pass. One stays if the batch would be empty."""
+        kept = {name: len(picked.samples) - picked.repeats for name, picked in asked.items()}
+        if kept and not any(kept.values()):
+            kept[next(iter(kept))] = 1
+        trimmed = {}
+        for name, (samples, urls, keys, _) in asked.items():
+            count = kept[name]
+            trimmed[name] = Picked(samples[:count], urls[:count], keys[:count])
+            self._feeds[name].ledger.served -= len(samples) - count
+        return trimmed
+
+    def _replay(self, name: str, first_batch: int) -> None:
+        own_first = first_batch + (self._batch - first_batch) % self._lanes
+        for batch in range(own_first, self._batch, self._lanes):
+            count = self._counts.quotas[name].count(batch)
+            if count:
+                self._batcher.part(name, count, batch)
+        ledger = self._feeds[name].ledger
+        ledger.served = ledger.length = 0
+        self._note_progress(name)
+
+    def _note_progress(self, name: str) -> list[Skip]:
+        """Returns the source's skips since the last call."""
+        feed = self._feeds[name]
+        self._tallies[name] = feed.tally()
+        self._cursors[name] = feed.cursor
+        skips = list(feed.ledger.skips)
+        feed.ledger.skips.clear()
+        return skips

@@ -1,0 +1,112 @@
+"""Where a `Loader` stands, and how it got there: from a named epoch, a step or a loaded state."""
+
+from typing import NamedTuple
+
+from streammix.checkpoint.complete import complete
+from streammix.checkpoint.resume import resume
+from streammix.checkpoint.start import start_at_step, start_of_next_pass
+from streammix.checkpoint.state import State
+from streammix.plan import Topology
+from streammix.runtime.batch_stream import Job
+from streammix.runtime.run import Run
+from streammix.runtime.whole_state import WholeState
+
+
+class RunOptions(NamedTuple):
+    workers: int
+    lead: int  # see `Run`
+    gather_state: bool
+    wait_seconds: float
+
+
+class Position:
+    """A run is planned again until its first batch, since the process group or `set_epoch` may come late."""
+
+    def __init__(self, job: Job, options: RunOptions) -> None:
+        self.plan = job.lane_factory.plan
+        self.named_epoch: int | None = None  # by set_epoch
+        self._job = job
+        self._options = options
+        self._start: State | int = 0  # a loaded state, or a step
+        self._follows_named_epoch = self.plan.until != "once"  # until it is placed in any other way
+        self._first_shares: tuple[int, ...] | None = None  # from set_weights, before the run's first batch
+        self._planned: tuple[Run, WholeState] | None = None
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(*self._job.ranks.current(), self._options.workers)
+
+    @property
+    def run(self) -> Run:
+        return self._current()[0]
+
+    @property
+    def whole_state(self) -> WholeState:
+        return self._current()[1]
+
+    def go_to(self, start: State | int) -> None:
+        """Nothing changes if it raises."""
+        self._planned = self._plan_from(start)
+        self._start = start
+        self._first_shares = None
+        self._follows_named_epoch = False
+        if isinstance(start, State) and self.plan.until == "once":
+            self.plan = self._job.lane_factory.plan_for(start)  # later passes end as the loaded one does
+
+    def go_to_next_pass(self) -> None:
+        """Under until="once"."""
+        start = start_of_next_pass(self.plan, self.topology, self.run.state(), self.named_epoch)
+        self._planned = self._run_from(start, complete(self.plan, start, self.topology.rank))
+        self._start = 0
+
+    def reset(self) -> None:
+        self._start = 0
+        self._first_shares = None
+        self._planned = None
+        if self._follows_named_epoch:
+            self.named_epoch = 0
+
+    def settle(self) -> None:
+        """From now on `set_epoch` does not move it."""
+        self._follows_named_epoch = False
+
+    def change_weights(self, shares: tuple[int, ...]) -> int:
+        run = self.run
+        if not run.steps:
+            self._first_shares = shares
+        return run.change_weights(shares)
+
+    def _current(self) -> tuple[Run, WholeState]:
+        if self._planned is not None and self._planned[0].steps:
+            return self._planned
+        start = self._start_of_named_epoch() if self._follows_named_epoch else self._start
+        has_moved = self._follows_named_epoch and start != self._start
+        if self._planned is None or has_moved or self._planned[0].topology != self.topology:
+            self._planned = self._plan_from(start)
+            self._start = start
+            if self._first_shares is not None:
+                self._planned[0].change_weights(self._first_shares)
+        return self._planned
+
+    def _start_of_named_epoch(self) -> int:
+        epoch = self.named_epoch
+        if epoch is None:
+            epoch = self._job.epochs.chosen
+        if not epoch:
+            return 0
+        return epoch * self.plan.epoch_length(self.topology)
+
+    def _plan_from(self, start: State | int) -> tuple[Run, WholeState]:
+        topology = self.topology
+        if isinstance(start, int):
+            plan = self.plan
+            state = start_at_step(plan, topology, start)
+        else:
+            plan = self._job.lane_factory.plan_for(start)
+            state = resume(plan, start, topology)
+        return self._run_from(state, complete(plan, state, topology.rank))
+
+    def _run_from(self, whole: State, own: State) -> tuple[Run, WholeState]:
+        options = self._options
+        run = Run(self._job.lane_factory, own, self.topology, self._job.collator, options.lead)
+        return run, WholeState(whole, run, options.gather_state, options.wait_seconds)

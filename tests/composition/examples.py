@@ -1,0 +1,29 @@
+"""Chains that are too rare among the random ones to be left to chance."""
+
+from tests.composition.cases import Case, Job, Start, Topology
+from tests.composition.pipelines import Pipeline
+
+
+def example(pipeline, batching, *jobs):
+    return Case({"a": pipeline, "b": Pipeline("uncounted tars")}, batching, list(jobs))
+
+
+def job(ranks, lanes, *starts):
+    return Job(Topology(ranks, 0, lanes), weight=0.4, live_weights=False, served=False, starts=starts)
+
+
+EXAMPLES = {
+    # The pool's seed rests on what the change left over, which a state with every lane forgets once it is served.
+    "a pool after a change": example(
+        Pipeline("counted tars", ending="shuffle"),
+        "counts",
+        job(2, None, Start("all", 1), Start("own", 1)),
+        job(1, None, Start("all", 8), Start("own", 3)),
+    ),
+    # Where a lane ends early, the ranks stand at different steps.
+    "an unpadded pass from all states": example(
+        Pipeline("uncounted compressed tars"),
+        "once, unpadded",
+        job(3, 6, Start("all", 2), Start("all", None)),
+    ),
+}
