@@ -31,7 +31,7 @@ from streammix.sources.stream import Stream
 from streammix.sources.streamed import Streamed
 from streammix.spec.mixfile import StageFns, read_mix_file
 from streammix.spec.terms import terms_and_weight_schedule
-from streammix.stages.feed import Source
+from streammix.stages.source import Source
 from streammix.stages.stage import Pipeline
 from streammix.storage.store import concurrently
 

@@ -29,7 +29,7 @@ import torch
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
 from streammix.settings import Limits
-from streammix.stages.feed import Source
+from streammix.stages.source import Source
 
 _DEPTH = 40
 # Their code counts by its name alone, so that stored cursors outlive an upgrade.

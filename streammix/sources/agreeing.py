@@ -10,7 +10,7 @@ from streammix.errors import ConfigError
 from streammix.plan import MixPlan
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
-from streammix.stages.feed import Source
+from streammix.stages.source import Source
 
 
 def with_stages(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:

@@ -19,8 +19,8 @@ from streammix.readers.dataset import DatasetData
 from streammix.settings import Cache, Limits
 from streammix.sources.staged import Staged, first_stages, refusing_flaws
 from streammix.stages.chain import each_through
-from streammix.stages.feed import Source
 from streammix.stages.items import Context, Item
+from streammix.stages.source import Source
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 

@@ -16,8 +16,8 @@ from streammix.runtime.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
 from streammix.sources.staged import first_stages, refusing_flaws, source_of, stage_method
 from streammix.sources.streamed import Streamed
-from streammix.stages.feed import Source
 from streammix.stages.join import SidecarStages, join_stage
+from streammix.stages.source import Source
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 

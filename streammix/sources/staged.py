@@ -13,8 +13,8 @@ from streammix.media.decode import Decode, Handler
 from streammix.media.images.decoder import RATIO, SCALE, DecodeImage, Sides
 from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Limits
-from streammix.stages.feed import Source
 from streammix.stages.fields import Fields, MapFields, Rename
+from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pipeline, Stage, StageCall
 
 Method = TypeVar("Method", bound=Callable[..., Any])

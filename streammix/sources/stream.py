@@ -8,7 +8,7 @@ from streammix.readers.stream import StreamData
 from streammix.runtime.ranks import Ranks
 from streammix.sources.staged import Staged
 from streammix.sources.streamed import Streamed
-from streammix.stages.feed import Source
+from streammix.stages.source import Source
 from streammix.stages.stage import Pipeline
 
 

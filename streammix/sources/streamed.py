@@ -19,8 +19,8 @@ from streammix.settings import byte_size
 from streammix.sources.agreeing import with_stages
 from streammix.sources.alone import Pass
 from streammix.sources.staged import Staged, stage_method
-from streammix.stages.feed import Source
 from streammix.stages.packing import Document, Packing
+from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pooling, Stage
 
 _TAKEN_AT_ONCE = 32

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -12,14 +12,13 @@ from streammix.errors import SampleError, StateError, about
 from streammix.hashing import derive
 from streammix.media.batch_allocator import no_allocator
 from streammix.order.cursor import Cursor
-from streammix.order.source_info import SourceInfo
 from streammix.order.window_schedule import WindowSchedule
 from streammix.order.work import Window
-from streammix.readers.reader import Data, LaneContext
+from streammix.readers.reader import LaneContext
 from streammix.stages.chain import Intake, chain, steps_of
 from streammix.stages.items import ENTERED, Context, Gap, Item, Picked
 from streammix.stages.ledger import Ledger, Tally
-from streammix.stages.stage import Pipeline
+from streammix.stages.source import Source
 
 # What follows a source's last whole row or first pass: the next pass; repeats that are marked; or, where the deal ends,
 # a row that is filled up, or nothing.
@@ -27,25 +26,6 @@ Ending = Literal["endless", "marked", "whole", "trimmed"]
 
 HOPELESS = 1_000_000  # items of a stream, or outputs of one sample, rejected in a row; they need not have an end
 _BARREN_PASSES = 10  # of a lane's own share of a stream that splits itself
-
-
-class Source(NamedTuple):
-    data: Data
-    pipeline: Pipeline
-    only_alone: tuple[str, ...] = ()  # the options that it was given and that a mix decides itself
-
-    def __repr__(self) -> str:
-        return f"{self.data!r}{self.pipeline!r}"
-
-    def info(self, counted: bool) -> SourceInfo:
-        info = self.data.info(counted, self.pipeline.skips)
-        computable = info.kind == "counted" and self.pipeline.keeps_count
-        return replace(info, computable=computable, may_drop=self.pipeline.may_drop)
-
-    @property
-    def draws(self) -> bool:
-        """Whether serving it needs `randomness.borrowed()`."""
-        return self.data.draws or self.pipeline.draws
 
 
 class Feed:

@@ -12,7 +12,7 @@ from streammix.errors import ConfigError, StreamMixError
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
-    from streammix.stages.feed import Source
+    from streammix.stages.source import Source
 
 
 def python_mix(words: list[str], storage_options: Mapping[str, Any] | None) -> "Mix | None":

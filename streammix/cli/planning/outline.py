@@ -18,7 +18,7 @@ from streammix.stages.stage import Pipeline
 
 if TYPE_CHECKING:
     from streammix.mix import Mix
-    from streammix.stages.feed import Source
+    from streammix.stages.source import Source
 
 
 class Outline(NamedTuple):

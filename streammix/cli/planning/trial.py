@@ -15,8 +15,8 @@ from streammix.mix import Mix
 from streammix.readers.stream import StreamData
 from streammix.runtime.ranks import Ranks
 from streammix.sources.streamed import Streamed
-from streammix.stages.feed import Source
 from streammix.stages.measures import checked_length, memory_of
+from streammix.stages.source import Source
 from streammix.stages.stage import Stage
 
 _SAMPLES, _BYTES, _SECONDS = 5000, 32 << 20, 5  # the most that a trial takes
