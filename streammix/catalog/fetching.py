@@ -31,7 +31,7 @@ def pages_of(index: Index, store: Store) -> Pages:
     return lru_cache(PAGES_KEPT)(lambda shard, page: index.bounds(store, shard, page * PAGE, (page + 1) * PAGE))
 
 
-def locate(index: Index, read_context: ReadContext, pages: Pages, numbers: Numbers) -> Located:
+def locate(index: Index, context: ReadContext, pages: Pages, numbers: Numbers) -> Located:
     shards = index.firsts.searchsorted(numbers, "right") - 1
     within = numbers - index.firsts[shards]
 
@@ -40,15 +40,13 @@ def locate(index: Index, read_context: ReadContext, pages: Pages, numbers: Numbe
         low, high = int(wanted[0]), int(wanted[-1])
         if low // PAGE == high // PAGE:
             return pages(shard, low // PAGE)[wanted % PAGE]
-        return index.bounds(read_context.store, shard, low, high + 1)[wanted - low]
+        return index.bounds(context.store, shard, low, high + 1)[wanted - low]
 
     apart = changes(shards) | (changes(numbers, 1) & changes(within // PAGE))
-    return Located(numbers, shards, np.concatenate(list(read_context.each(read, runs(apart)))))
+    return Located(numbers, shards, np.concatenate(list(context.each(read, runs(apart)))))
 
 
-def fetch(
-    index: Index, read_context: ReadContext, opened: dict[int, Opened], load: Located, wanted: Numbers
-) -> list[Any]:
+def fetch(index: Index, context: ReadContext, opened: dict[int, Opened], load: Located, wanted: Numbers) -> list[Any]:
     """A list as long as the load, with the samples at the places in `wanted`. Unfinished sections stay in `opened`."""
     fetched: list[Any] = [None] * len(load.shards)
     sections = index.sections.searchsorted(load.numbers, "right") - 1
@@ -56,9 +54,9 @@ def fetch(
     def read(ranges: list[tuple[int, int]]) -> None:
         shard, section = int(load.shards[ranges[0][0]]), int(sections[ranges[0][0]])
         file, whole = index.files[shard], index.is_whole(shard)
-        source = opened.get(section) or index.format.open(read_context._replace(chunk=read_context.chunk * whole), file)
+        source = opened.get(section) or index.format.open(context._replace(chunk=context.chunk * whole), file)
         for low, high in ranges:
-            found = source.read(load.bounds[low:high], read_context.room)
+            found = source.read(load.bounds[low:high], context.buffer)
             if len(samples := found.samples()) != high - low or found.ends != load.bounds[low:high, 1].tolist():
                 raise index.mismatch(shard, int(load.bounds[low, 0]))
             fetched[low:high] = samples
@@ -73,7 +71,7 @@ def fetch(
 
     starts, ends = load.bounds.T
     apart = changes(sections) | ((starts[1:] != ends[:-1]) & index.format.has_table)
-    list(read_context.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, apart, wanted), reader)]))
+    list(context.each(read, [list(ranges) for _, ranges in groupby(_ranges(load, apart, wanted), reader)]))
     return fetched
 
 

@@ -16,7 +16,7 @@ from streammix.errors import ConfigError
 from streammix.formats.bytewise import SCAN_CHUNK
 from streammix.formats.expanding import Expanded, decompressor_bytes
 from streammix.formats.protocol import ReadContext, Sample
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 from streammix.storage.cache import CHUNK
 from streammix.storage.files import File, is_local, printable
 from streammix.storage.store import Access, Store, concurrently
@@ -74,9 +74,9 @@ class Lookup:
         if not (numbers := sorted(set(positions))):
             return {}
         store, pages = self._own()
-        read_context = ReadContext(store, turn=threading.Lock(), each=self._each)
-        located = locate(self.index, read_context, pages, np.array(numbers))
-        return dict(zip(numbers, fetch(self.index, read_context, {}, located, np.arange(len(numbers))), strict=True))
+        context = ReadContext(store, turn=threading.Lock(), each=self._each)
+        located = locate(self.index, context, pages, np.array(numbers))
+        return dict(zip(numbers, fetch(self.index, context, {}, located, np.arange(len(numbers))), strict=True))
 
     def candidates(self, key: str) -> list[int]:
         """The positions whose key has this key's hash. The first call reads every key, and keeps 16 bytes for each."""
@@ -127,7 +127,7 @@ class _PlainCopies(Store):
         self._grain = index.format.grain
         self._wholes = {file: index.entries[shard] for shard, file in enumerate(index.files) if index.is_whole(shard)}
 
-    def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes:
+    def view(self, file: File, start: int, stop: int, buffer: ArenaBuffer | None) -> bytes:
         if not ((cache := self.cache) and (entry := self._wholes.get(file))):
             return self.read(file, start, stop)
         key = f"{file.cache_key}-plain"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from streammix.formats.expanding import Expanded, decompressor_bytes
-from streammix.formats.protocol import Advance, Bounds, Contents, Found, Note, Opened, ReadContext, ShardFormat
+from streammix.formats.protocol import Advance, Bounds, Contents, Note, Opened, Parsed, ReadContext, ShardFormat
 from streammix.order.sizing import MOST_EXPANSION
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 from streammix.storage.files import File
 from streammix.storage.store import Store
 
@@ -18,16 +18,16 @@ SMALL_GAP = 64 << 10
 
 class ByteFormat(ShardFormat):
     @abstractmethod
-    def entries(self, source: Expanded) -> Iterator[Found]: ...
+    def entries(self, source: Expanded) -> Iterator[Parsed]: ...
 
     @abstractmethod
-    def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
+    def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Parsed:
         """`data` lies at `start`, and holds whole samples."""
 
-    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         yield from self.entries(Expanded(store, file, chunk, grain=self.grain))
 
-    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Parsed]:
         yield from self.entries(source := Expanded(store, file, SCAN_CHUNK, advance, self.grain))
         if source.compressed:
             note("sequential", " (compressed)")
@@ -39,9 +39,9 @@ class ByteFormat(ShardFormat):
         source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)
         bounds: list[int] = []
         keys, problems, joined, prefix = [], [], False, len(self.prefix(file))
-        for found in self.entries(source):
-            problems += found.problems()
-            for entry, start, end in zip(*found, strict=True):
+        for parsed in self.entries(source):
+            problems += parsed.problems()
+            for entry, start, end in zip(*parsed, strict=True):
                 if type(entry) is dict:
                     # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
                     bounds += bounds[-1] if joined and start - bounds[-1] <= SMALL_GAP else start, end
@@ -52,20 +52,20 @@ class ByteFormat(ShardFormat):
         table = np.array(bounds, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
         return Contents(len(keys), table, source.position, source.compressed, problems)
 
-    def open(self, read_context: ReadContext, file: File) -> Opened:
-        return _Opened(self, read_context, file)
+    def open(self, context: ReadContext, file: File) -> Opened:
+        return _Opened(self, context, file)
 
 
 class _Opened:
-    def __init__(self, format: ByteFormat, read_context: ReadContext, file: File) -> None:
-        self._format, self._store, self._turn, self._file = format, read_context.store, read_context.turn, file
-        self._source = (
-            Expanded(read_context.store, file, read_context.chunk, grain=format.grain) if read_context.chunk else None
-        )
+    def __init__(self, format: ByteFormat, context: ReadContext, file: File) -> None:
+        self._format, self._store, self._turn, self._file = format, context.store, context.turn, file
+        self._source = Expanded(context.store, file, context.chunk, grain=format.grain) if context.chunk else None
 
-    def read(self, bounds: Bounds, room: Room | None) -> Found:
+    def read(self, bounds: Bounds, buffer: ArenaBuffer | None) -> Parsed:
         start, stop = int(bounds[0, 0]), int(bounds[-1, 1])
-        data = self._source.read_range(start, stop) if self._source else self._store.view(self._file, start, stop, room)
+        data = (
+            self._source.read_range(start, stop) if self._source else self._store.view(self._file, start, stop, buffer)
+        )
         with self._turn:
             return self._format.parse(self._store, self._file, data, start)
 

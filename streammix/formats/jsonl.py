@@ -14,7 +14,7 @@ from streammix.formats.bytewise import ByteFormat
 from streammix.formats.expanding import Damage, Expanded, decompressor_bytes
 from streammix.formats.impostors import impostor
 from streammix.formats.json_limits import MOST_BYTES_PER_CHARACTER, MOST_DEPTH, is_too_deep, takes_more_than
-from streammix.formats.protocol import Block, Found, Part, Probe, Problem, ReadContext, Sample, digest_of
+from streammix.formats.protocol import Block, BlockResult, Parsed, Probe, Problem, ReadContext, Sample, digest_of
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
 from streammix.settings import Limits
 from streammix.storage.files import File, printable
@@ -65,7 +65,7 @@ class JsonLines(ByteFormat):
         """A file that is not JSON Lines at all is too, so that it is one problem and gives no row."""
         return not file.ranges or bool(decompressor_bytes(head := store.read(file, 0, _HEAD)) or _unlike(head))
 
-    def entries(self, source: Expanded) -> Iterator[Found]:
+    def entries(self, source: Expanded) -> Iterator[Parsed]:
         file, start, step = source.file, 0, source.chunk
         held = bytearray(source.read(_HEAD))
         if not (damage := _unlike(bytes(held)) if held or not source.compressed else None):
@@ -81,12 +81,12 @@ class JsonLines(ByteFormat):
             damage = source.damage
             yield self._lines(source.store, file, bytes(held[: held.rfind(b"\n") + 1] if damage else held), start)
         if damage:
-            yield Found([Problem(f"{printable(file.shown)} {damage.what}. {damage.remedy}")], [start], [start + 1])
+            yield Parsed([Problem(f"{printable(file.shown)} {damage.what}. {damage.remedy}")], [start], [start + 1])
 
-    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
-        return list(read_context.each(lambda block: [self._block(read_context, block)], blocks))
+    def read_blocks(self, context: ReadContext, blocks: list[Block]) -> list[list[BlockResult]]:
+        return list(context.each(lambda block: [self._block(context, block)], blocks))
 
-    def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Found:
+    def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Parsed:
         return self._lines(store, file, bytes(data), start)
 
     def _difference(self, store: Store, file: File) -> str:
@@ -100,13 +100,13 @@ class JsonLines(ByteFormat):
             self._differences[file] = text if these - usual and usual - these else ""
         return self._differences[file]
 
-    def _block(self, read_context: ReadContext, block: Block) -> Found:
-        (file, start, stop), store = block, read_context.store
-        low, step = max(0, start - 1), read_context.typical + min(16 << 10, (stop - start) // 200)
+    def _block(self, context: ReadContext, block: Block) -> Parsed:
+        (file, start, stop), store = block, context.store
+        low, step = max(0, start - 1), context.typical + min(16 << 10, (stop - start) // 200)
         parts = [data := store.read(file, low, stop + step)]
         first = data.find(b"\n", 0, stop - 1 - low) + 1 if start else 0
         if start and not first:
-            return Found([], [], [])
+            return Parsed([], [], [])
         position, end = low + len(data), data.find(b"\n", stop - 1 - low) + 1
         last = low + data.rfind(b"\n") + 1  # where the line starts that may be unfinished
         while not end and position < file.size:
@@ -115,17 +115,17 @@ class JsonLines(ByteFormat):
             parts.append(data := store.read(file, position, position + step))
             position, end = position + len(data), data.find(b"\n") + 1
         parts[-1] = data[: end or None]
-        with read_context.turn:
+        with context.turn:
             return self._lines(store, file, b"".join(parts)[first:], low + first)
 
-    def _lines(self, store: Store, file: File, data: bytes, start: int) -> Found:
+    def _lines(self, store: Store, file: File, data: bytes, start: int) -> Parsed:
         """`data` lies at `start`, and ends with a line or with the file."""
-        found, stop = Found([], [], []), start + len(data)
+        parsed, stop = Parsed([], [], []), start + len(data)
         url, prefix, columns, lines = file.shown, self.prefix(file), self.columns, data.split(b"\n")
         end, label, usual = start, self.label, self._first and self._first[1] | _OURS
         surely_fits = _longest(store.limits) * _MOST_GROWTH // MOST_BYTES_PER_CHARACTER
         from_folders = self.partition_columns(file)
-        nested: list[Any] = []  # of all the rows, whose depth is then found at once
+        nested: list[Any] = []  # of all the rows, whose depth is then parsed at once
         for line in lines:
             start, end = end, end + len(line) + 1
             if len(line) > surely_fits:
@@ -155,30 +155,30 @@ class JsonLines(ByteFormat):
                     elif kind is list or kind is dict:
                         nested.append(value)
                 row[label], row["__url__"] = f"{prefix}{start}", url
-            found.entries.append(row)
-            found.starts.append(start)
-            found.ends.append(end if end < stop else stop)
+            parsed.entries.append(row)
+            parsed.starts.append(start)
+            parsed.ends.append(end if end < stop else stop)
         if is_too_deep(nested):
-            self._mark_too_deep(found)
-        return found
+            self._mark_too_deep(parsed)
+        return parsed
 
-    def _mark_too_deep(self, found: Found) -> None:
-        for place, row in enumerate(found.entries):
+    def _mark_too_deep(self, parsed: Parsed) -> None:
+        for place, row in enumerate(parsed.entries):
             if type(row) is dict and is_too_deep(row):
-                found.entries[place] = {FLAW: _TOO_DEEP, self.label: row[self.label], "__url__": row["__url__"]}
+                parsed.entries[place] = {FLAW: _TOO_DEEP, self.label: row[self.label], "__url__": row["__url__"]}
 
 
-def _head(format: JsonLines, store: Store, file: File) -> Found:
-    head = Found([], [], [])
-    for found in format.read(store, file, _PROBED_CHUNK):
-        head = Found(head.entries + found.entries, head.starts + found.starts, head.ends + found.ends)
+def _head(format: JsonLines, store: Store, file: File) -> Parsed:
+    head = Parsed([], [], [])
+    for parsed in format.read(store, file, _PROBED_CHUNK):
+        head = Parsed(head.entries + parsed.entries, head.starts + parsed.starts, head.ends + parsed.ends)
         if head.ends and (len(head.samples()) >= _PROBED_ROWS or head.ends[-1] >= _PROBED_BYTES):
             break
     return head
 
 
-def _columns_in(found: Found) -> frozenset[str]:
-    return frozenset().union(*found.samples()) - _OURS
+def _columns_in(parsed: Parsed) -> frozenset[str]:
+    return frozenset().union(*parsed.samples()) - _OURS
 
 
 def _unlike(head: bytes) -> Damage | None:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 from streammix.storage.files import File
 from streammix.storage.store import Store
 
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     text: str
 
 
-class Found(NamedTuple):
+class Parsed(NamedTuple):
     """Entries in stored order, with their offsets. None stands for a sample that nearby damage may have cut."""
 
     entries: list[Sample | Problem | None]
@@ -46,16 +46,16 @@ class Found(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """Sound samples with like fields, whose bytes still lie in a room."""
+    """Sound samples with like fields, whose bytes still lie in a buffer."""
 
     url: str
     keys: list[str]
     fields: list[str]
-    ranges: NDArray[np.int64]  # for each sample, each field's start and stop in the room
+    ranges: NDArray[np.int64]  # for each sample, each field's start and stop in the buffer
     size: int  # of the samples in the shard
 
 
-Part = Found | Offsets | Iterator[Found]  # an iterator is not read until a load has room for it
+BlockResult = Parsed | Offsets | Iterator[Parsed]  # an iterator is not read until a load has buffer for it
 
 
 class Probe(NamedTuple):
@@ -91,14 +91,14 @@ class ReadContext(NamedTuple):
     typical: int = 0
     chunk: int = 0  # what a shard that is read front to back takes in at a time; 0 to read it in any order
     slack: int = 0  # how far a block's border may move to meet a section's
-    room: Room | None = None
+    buffer: ArenaBuffer | None = None
     turn: AbstractContextManager[object] = nullcontext()  # to hold while parsing
     each: Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]] = map  # on several threads
     parse: Callable[[Callable[[], Any]], Any] = operator.call  # on the one thread for work that takes much memory
 
 
 class Opened(Protocol):
-    def read(self, bounds: Bounds, room: Room | None) -> Found:
+    def read(self, bounds: Bounds, buffer: ArenaBuffer | None) -> Parsed:
         """The samples within these bounds, which adjoin if the format has a table."""
 
     def verify(self, was_sound: bool) -> None:
@@ -145,22 +145,22 @@ class ShardFormat(ABC):
         """About how much memory it takes to have a section of the shard open, beside what has been read from it."""
 
     @abstractmethod
-    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         """From front to back, about `chunk` bytes at a time."""
 
     @abstractmethod
-    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Parsed]:
         """Like `read`, with every check that the format has."""
 
     @abstractmethod
-    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
+    def read_blocks(self, context: ReadContext, blocks: list[Block]) -> list[list[BlockResult]]:
         """What belongs to each block. Every entry of a shard belongs to just one of the blocks that it is cut into."""
 
     @abstractmethod
     def count(self, store: Store, file: File, advance: Advance) -> Contents: ...
 
     @abstractmethod
-    def open(self, read_context: ReadContext, file: File) -> Opened: ...
+    def open(self, context: ReadContext, file: File) -> Opened: ...
 
     def bytes_to_count(self, file: File) -> int:
         return file.size
@@ -169,7 +169,7 @@ class ShardFormat(ABC):
         """Of the shard's bytes, those that are fetched for its columns."""
         return 1
 
-    def samples_before(self, read_context: ReadContext, file: File, share: Fraction) -> Fraction | None:
+    def samples_before(self, context: ReadContext, file: File, share: Fraction) -> Fraction | None:
         """How many samples hold this share of the shard's data. None where its index tells."""
         return None
 

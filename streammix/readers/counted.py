@@ -96,11 +96,11 @@ class CountedReader(WindowReader):
     def _samples(self, load: Located, chosen: Numbers, work: WorkRange) -> Listed:
         fits, has_rows = self._index.extent <= self._reach(work), self._index.format.has_rows
         read_context = self._read_context_for(
-            work, with_room=not (fits or has_rows) and self._layout.typical >= _WORTH_A_VIEW
+            work, with_buffer=not (fits or has_rows) and self._layout.typical >= _WORTH_A_VIEW
         )
         if not fits:
             fetched = fetch(self._index, read_context, self._open, load, np.sort(chosen))
-            return Listed([fetched[place] for place in chosen.tolist()], has_views=bool(read_context.room))
+            return Listed([fetched[place] for place in chosen.tolist()], has_views=bool(read_context.buffer))
         numbers = load.numbers.tolist()
         if missing := sorted(place for place in chosen.tolist() if numbers[place] not in self._held):
             fetched = fetch(self._index, read_context, self._open, load, np.array(missing))

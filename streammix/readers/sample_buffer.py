@@ -7,7 +7,7 @@ import numpy as np
 
 from streammix.formats.protocol import Offsets, Sample
 from streammix.integers import Numbers
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 
 
 class SampleBuffer(Protocol):
@@ -43,10 +43,12 @@ class Listed:
 
 
 class Tabled:
-    """Samples that are made from a room's bytes as they are taken. All the offsets must have the same fields."""
+    """Samples that are made from a buffer's bytes as they are taken. All the offsets must have the same fields."""
 
-    def __init__(self, parts: list[list[Sample] | Offsets], chosen: Numbers, room: Room, fields: list[str]) -> None:
-        self._room, self._fields = room, fields
+    def __init__(
+        self, parts: list[list[Sample] | Offsets], chosen: Numbers, buffer: ArenaBuffer, fields: list[str]
+    ) -> None:
+        self._buffer, self._fields = buffer, fields
         self._origins: list[str | list[Sample]] = [part.url if isinstance(part, Offsets) else part for part in parts]
         self._keys = list(chain.from_iterable(p.keys if isinstance(p, Offsets) else [""] * len(p) for p in parts))
         sizes = [count_of(part) for part in parts]
@@ -72,7 +74,7 @@ class Tabled:
 
     def take(self, most: int) -> list[Sample]:
         places, owners, *ranges = self._table[:most].T.tolist()
-        self._table, memory, keys = self._table[most:], self._room.memory, self._keys
+        self._table, memory, keys = self._table[most:], self._buffer.memory, self._keys
         origins = [self._origins[owner] for owner in owners]
         samples: list[Sample] = [{"__key__": keys[at], "__url__": url} for at, url in zip(places, origins, strict=True)]
         for field, starts, stops in zip(self._fields, ranges[::2], ranges[1::2], strict=True):
@@ -90,15 +92,15 @@ def count_of(part: list[Sample] | Offsets) -> int:
     return len(part.keys if isinstance(part, Offsets) else part)
 
 
-def sample_buffer_of(parts: list[list[Sample] | Offsets], chosen: Numbers, room: Room | None) -> SampleBuffer:
+def sample_buffer_of(parts: list[list[Sample] | Offsets], chosen: Numbers, buffer: ArenaBuffer | None) -> SampleBuffer:
     """The `chosen` of the parts' samples, numbered end to end."""
     fields = next((part.fields for part in parts if isinstance(part, Offsets)), None)
-    if fields is None or room is None:
+    if fields is None or buffer is None:
         samples = list(chain.from_iterable(part for part in parts if isinstance(part, list)))
         return Listed([samples[place] for place in chosen.tolist()])
 
     def made(offsets: Offsets) -> list[Sample]:
-        return Tabled([offsets], np.arange(len(offsets.keys)), room, offsets.fields).take(len(offsets.keys))
+        return Tabled([offsets], np.arange(len(offsets.keys)), buffer, offsets.fields).take(len(offsets.keys))
 
     alike = [made(part) if isinstance(part, Offsets) and part.fields != fields else part for part in parts]
-    return Tabled(alike, chosen, room, fields)
+    return Tabled(alike, chosen, buffer, fields)

@@ -114,7 +114,7 @@ class _Prefetcher(Reader):
     def read(self, most: int) -> Chunk | None:
         problems = []
         if not (self._ready and self._ready[1].samples):
-            self._ready = None  # its room is free for the load after the next
+            self._ready = None  # its buffer is free for the load after the next
             with randomness.aside():
                 self._ready, self._next = self._next.result() if self._next else next(self._loads, None), None
             if self._ready is None:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from streammix.catalog.fetching import PAGE, Located, changes, runs
-from streammix.formats.protocol import Block, Found, Part, ReadContext
+from streammix.formats.protocol import Block, BlockResult, Parsed, ReadContext
 from streammix.integers import Numbers
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.permutations import block_order
@@ -35,9 +35,9 @@ class _Sliced(WindowReader):
             units = np.sort(block_order(work.start, work.stop, layout.units, together, self._pass_seed(work)))
         return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(changes(units, 1))]
 
-    def _read_context_for(self, work: WorkRange, with_room: bool) -> ReadContext:
+    def _read_context_for(self, work: WorkRange, with_buffer: bool) -> ReadContext:
         return super()._read_context_for(
-            work, with_room=False
+            work, with_buffer=False
         )  # the samples are made at once, so that they can be marked
 
     def _before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
@@ -112,14 +112,14 @@ class UncountedSlices(_Sliced, UncountedReader):
             for shard, (file, start, stop) in outer
         ]
         read = iter(self._read_each([block for blocks in inner for block in blocks], read_context))
-        parts: list[Part] = []
+        parts: list[BlockResult] = []
         for (shard, block), blocks in zip(outer, inner, strict=True):
             own = [part for _ in blocks for part in next(read)]
             parts += own if self._shards.wholes[shard] else self._cut(block, _founds(own), read_context)
         del read, own
         yield from self._loads_of(parts, work)
 
-    def _cut(self, block: Block, founds: list[Found], read_context: ReadContext) -> list[Found]:
+    def _cut(self, block: Block, founds: list[Parsed], read_context: ReadContext) -> list[Parsed]:
         """The block's own samples, after those of earlier blocks that reach into it, with their parts marked.
 
         A format may give a block samples that lie wholly past its end, as tars do, so several may reach into the next.
@@ -138,9 +138,9 @@ class UncountedSlices(_Sliced, UncountedReader):
                     del found.entries[place], found.starts[place], found.ends[place]
         return founds
 
-    def _reaching_in(self, block: Block, read_context: ReadContext) -> list[Found]:
+    def _reaching_in(self, block: Block, read_context: ReadContext) -> list[Parsed]:
         """One sample in each."""
-        reaching: list[Found] = []
+        reaching: list[Parsed] = []
         stop, reach = block.start, _FIRST_LOOK
         while stop:
             earlier = Block(block.file, max(0, stop - reach), stop)
@@ -148,12 +148,12 @@ class UncountedSlices(_Sliced, UncountedReader):
                 for entry, start, end in zip(found.entries[::-1], found.starts[::-1], found.ends[::-1], strict=True):
                     if self._before(block.start, start, end) == 1:
                         return reaching
-                    reaching[:0] = [Found([entry], [start], [end])] * (type(entry) is dict)
+                    reaching[:0] = [Parsed([entry], [start], [end])] * (type(entry) is dict)
             stop, reach = earlier.start, min(2 * reach, LARGEST_BLOCK)
         return reaching
 
 
-def _founds(parts: list[Part]) -> list[Found]:
-    """Without a room, there are no offsets."""
+def _founds(parts: list[BlockResult]) -> list[Parsed]:
+    """Without a buffer, there are no offsets."""
     each = (found for part in parts for found in (part if isinstance(part, Iterator) else [part]))
-    return [found for found in each if isinstance(found, Found) and found.entries]
+    return [found for found in each if isinstance(found, Parsed) and found.entries]

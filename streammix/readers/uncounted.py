@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from streammix.catalog.fetching import changes, runs
-from streammix.formats.protocol import Block, Found, Offsets, Part, ReadContext, Sample
+from streammix.formats.protocol import Block, BlockResult, Offsets, Parsed, ReadContext, Sample
 from streammix.order.join_order import JoinOrder
 from streammix.order.permutations import block_order, permuted, shuffled
 from streammix.order.sizing import kept_together
@@ -25,13 +25,15 @@ Gathered = tuple[list[list[Sample] | Offsets], list[str]]  # a load's samples an
 
 class UncountedReader(WindowReader):
     def loads(self, work: WorkRange) -> Iterator[Load]:
-        # A block's overlap stays in the room with it, so it must be small beside the block.
+        # A block's overlap stays in the buffer with it, so it must be small beside the block.
         roomy = self._layout.block >= _ROOMY_BLOCK_SAMPLES * self._layout.typical
-        read_context = self._read_context_for(work, with_room=roomy and not self._shards.format.has_rows)
+        read_context = self._read_context_for(work, with_buffer=roomy and not self._shards.format.has_rows)
         passed = 0
         for parts, problems in self._unshuffled(work, read_context):
             size = sum(map(count_of, parts))
-            yield Load(sample_buffer_of(_emptied(parts), self._chosen(work, passed, size), read_context.room), problems)
+            yield Load(
+                sample_buffer_of(_emptied(parts), self._chosen(work, passed, size), read_context.buffer), problems
+            )
             passed += size
             if work.last is not None and passed >= work.last:
                 return
@@ -60,7 +62,7 @@ class UncountedReader(WindowReader):
                 ]
         yield from self._loads_of(parts, work)
 
-    def _loads_of(self, parts: list[Part], work: WorkRange) -> Iterator[Gathered]:
+    def _loads_of(self, parts: list[BlockResult], work: WorkRange) -> Iterator[Gathered]:
         # In stored order, blocks and whole shards must keep their turns. Shuffled, they are served together.
         groups = [list(group) for _, group in groupby(parts, lambda part: self._shuffle or isinstance(part, Iterator))]
         parts.clear()
@@ -78,12 +80,12 @@ class UncountedReader(WindowReader):
             shard = int(join_order.order[place]) if join_order else place
             yield shard, Block(self._shards.files[shard], max(low, start) - start, min(high, stop) - start)
 
-    def _read(self, blocks: list[tuple[int, Block]], read_context: ReadContext) -> list[Part]:
+    def _read(self, blocks: list[tuple[int, Block]], read_context: ReadContext) -> list[BlockResult]:
         return [part for parts in self._read_each(blocks, read_context) for part in parts]
 
-    def _read_each(self, blocks: list[tuple[int, Block]], read_context: ReadContext) -> list[list[Part]]:
+    def _read_each(self, blocks: list[tuple[int, Block]], read_context: ReadContext) -> list[list[BlockResult]]:
         """A whole shard belongs to its first block."""
-        format, wholes, parts = self._shards.format, self._shards.wholes, list[list[Part]]()
+        format, wholes, parts = self._shards.format, self._shards.wholes, list[list[BlockResult]]()
         new = {shard: block.file for shard, block in blocks if shard not in wholes}
         wholes.update(
             zip(
@@ -97,18 +99,18 @@ class UncountedReader(WindowReader):
             if wholes[shard]:
                 self._arena = None  # it would stand idle beside this shard's loads, and double the memory
                 parts.append(
-                    [Found([], [], []) if start else format.read(read_context.store, file, read_context.chunk)]
+                    [Parsed([], [], []) if start else format.read(read_context.store, file, read_context.chunk)]
                 )
             else:
                 parts.append(next(read))
         return parts
 
-    def _fill(self, parts: list[Part], work: WorkRange) -> Iterator[Gathered]:
+    def _fill(self, parts: list[BlockResult], work: WorkRange) -> Iterator[Gathered]:
         """Loads of the blocks that were read, topped up in turns from a few of the unread parts at once."""
         waiting = deque(part for part in parts if isinstance(part, Iterator))
         founds = [part for part in parts if not isinstance(part, Iterator)]
         parts.clear()
-        reading: list[Iterator[Found]] = []
+        reading: list[Iterator[Parsed]] = []
         while True:
             load: Gathered = [], []
             size = 0
@@ -127,11 +129,11 @@ class UncountedReader(WindowReader):
                 return
 
 
-def _next_entries(shard: Iterator[Found]) -> Found | None:
+def _next_entries(shard: Iterator[Parsed]) -> Parsed | None:
     return next((found for found in shard if found.entries), None)
 
 
-def _gather(founds: list[Found | Offsets], load: Gathered) -> int:
+def _gather(founds: list[Parsed | Offsets], load: Gathered) -> int:
     """Move the entries into the load, and return their bytes."""
     (parts, problems), size = load, 0
     for found in _emptied(founds):

@@ -62,11 +62,11 @@ class WindowReader(ABC):
             else None
         )
 
-    def _read_context_for(self, work: WorkRange, with_room: bool) -> ReadContext:
+    def _read_context_for(self, work: WorkRange, with_buffer: bool) -> ReadContext:
         if self.is_small_read(work):
             return self._read_context._replace(chunk=chunk_for(work.budget), each=map)
-        room = self._arena.room(work.budget * 5 // 4) if self._arena and with_room else None
-        return self._read_context._replace(chunk=chunk_for(work.budget), room=room)
+        buffer = self._arena.allocate(work.budget * 5 // 4) if self._arena and with_buffer else None
+        return self._read_context._replace(chunk=chunk_for(work.budget), buffer=buffer)
 
     def _reach(self, work: WorkRange) -> int:
         """The budget in the bytes that lie between samples' bounds."""

@@ -1,8 +1,8 @@
 """Reusable buffers for the raw bytes that a worker has read ahead.
 
-An `Arena` hands out one `Room`, a large buffer, for each group of blocks that is read and shuffled together. Samples
-stay there until they are served. Reusing the buffers spares the reads their page faults. And a sample is copied only
-once, into memory that is still in the CPU's cache, which takes a third of the time.
+An `Arena` hands out one large `ArenaBuffer` for each group of blocks that is read and shuffled together. Samples stay
+there until they are served. Reusing the buffers spares the reads their page faults. And a sample is copied only once,
+into memory that is still in the CPU's cache, which takes a third of the time.
 """
 
 import mmap
@@ -13,45 +13,53 @@ from contextlib import suppress
 
 import numpy as np
 
-_ALIGNMENT = 512  # so that a room of tar blocks is one array of records
+_ALIGNMENT = 512  # so that a buffer of tar blocks is one array of records
 
 
-class Room:
+class ArenaBuffer:
     """A buffer from which reads claim consecutive parts. Threads may share it."""
 
-    def __init__(self, memory: mmap.mmap, lease: memoryview) -> None:
+    def __init__(self, memory: mmap.mmap, view: memoryview) -> None:
         self.memory = memory  # a slice of it is a copy, as bytes
-        self._rest = self.whole = lease
+        self.view = view  # of all of it
+        self._unclaimed = view
         self._lock = threading.Lock()
 
     def claim(self, size: int) -> memoryview | None:
         """The next `size` bytes, or None if they do not fit."""
         padded = size + -size % _ALIGNMENT
         with self._lock:
-            if size > len(self._rest):
+            if size > len(self._unclaimed):
                 return None
-            claimed, self._rest = self._rest[:size], self._rest[padded:]
+            claimed = self._unclaimed[:size]
+            self._unclaimed = self._unclaimed[padded:]
         return claimed
 
     def offset_of(self, claimed: memoryview) -> int:
-        return np.asarray(claimed).ctypes.data - np.asarray(self.whole).ctypes.data
+        return np.asarray(claimed).ctypes.data - np.asarray(self.view).ctypes.data
 
 
 class Arena:
-    """A room's memory comes back once the room and all views into it are gone, so nothing in use is overwritten."""
+    """A buffer's memory comes back once the buffer and all views into it are gone, so nothing in use is overwritten."""
 
     def __init__(self) -> None:
         self._free: deque[mmap.mmap] = deque(maxlen=2)
 
-    def room(self, size: int) -> Room:
-        memory = self._free.pop() if self._free else None
-        if memory is None or len(memory) != size:
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # anonymous, so only what is touched is resident
-            with suppress(AttributeError, OSError):  # not every system has huge pages
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        lease = np.frombuffer(memory, np.uint8)
+    def allocate(self, size: int) -> ArenaBuffer:
+        memory = self._memory(size)
+        lease = np.frombuffer(memory, np.uint8)  # every view keeps it alive
         weakref.finalize(lease, self._free.append, memory).atexit = False
-        return Room(memory, lease.data)
+        return ArenaBuffer(memory, lease.data)
+
+    def _memory(self, size: int) -> mmap.mmap:
+        if self._free:
+            memory = self._free.pop()
+            if len(memory) == size:
+                return memory
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # anonymous, so only what is touched is resident
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
 
 
 def keep_freed_batches() -> None:

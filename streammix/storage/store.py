@@ -16,7 +16,7 @@ import numpy as np
 from streammix.errors import ConfigError, StreamMixError
 from streammix.settings import Cache, Limits
 from streammix.storage import backends
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 from streammix.storage.backends import Backend, Listing
 from streammix.storage.cache import CHUNK, DiskCache
 from streammix.storage.clouds import S3, Azure, Gcs
@@ -149,12 +149,12 @@ class Store:
             return b""
         return self._read(file, start, stop)
 
-    def view(self, file: File, start: int, stop: int, room: Room | None) -> bytes | memoryview:
-        """Like `read`, but into the buffer `room` if that has space."""
+    def view(self, file: File, start: int, stop: int, buffer: ArenaBuffer | None) -> bytes | memoryview:
+        """Like `read`, but into `buffer` if that has space."""
         size = min(stop, file.size) - start
         target = None
-        if room and 0 < size <= _LARGEST_REQUEST:
-            target = room.claim(size)
+        if buffer and 0 < size <= _LARGEST_REQUEST:
+            target = buffer.claim(size)
         if target is None:
             return self.read(file, start, stop)
         data = self._read(file, start, start + size, target)

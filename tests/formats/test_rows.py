@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from streammix import IndexedShards, Limits, Loader, Mix, Shards
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import ConfigError, SampleError, ShardError, StateError
-from streammix.formats.protocol import Block, Found, ReadContext
+from streammix.formats.protocol import Block, Parsed, ReadContext
 from streammix.storage.store import Access, Store
 from tests.support.bucket import Bucket
 from tests.support.runs import assert_fair_at_every_step, assert_resumes_at_every_step, keys_of, run_ranks, take
@@ -80,7 +80,7 @@ def test_rows_equal_the_libraries_own_wherever_the_borders_fall(tmp_path_factory
         parts = [
             part for block in shards.format.read_blocks(ReadContext(store, 100, slack=slack), blocks) for part in block
         ]
-        founds = [found for part in parts for found in ([part] if isinstance(part, Found) else part)]
+        founds = [found for part in parts for found in ([part] if isinstance(part, Parsed) else part)]
     assert bare(row for found in founds for row in found.samples()) == wanted
 
 

@@ -49,17 +49,17 @@ def test_a_stall_is_retried(bucket, tmp_path, fault):
     assert fault in {request.fault for request in bucket.log}
 
 
-@pytest.mark.parametrize("into_room", [False, True], ids=["bytes", "room"])
+@pytest.mark.parametrize("into_buffer", [False, True], ids=["bytes", "buffer"])
 @pytest.mark.parametrize("fault", ["stall", "stall-body"])
-def test_a_straggler_is_raced_by_a_second_request(bucket, tmp_path, fault, into_room):
-    room = Arena().room(5000) if into_room else None
+def test_a_straggler_is_raced_by_a_second_request(bucket, tmp_path, fault, into_buffer):
+    buffer = Arena().allocate(5000) if into_buffer else None
     with Store(Access(limits=Limits(stall_seconds=600))) as store:
         file = store.stat(f"{bucket.url}/counted/000.tar")
         bucket.set(stall_seconds=600)
         bucket.fail_next(1, fault)
-        got = store.view(file, 100, 5000, room)
+        got = store.view(file, 100, 5000, buffer)
     assert got == (tmp_path / "counted/000.tar").read_bytes()[100:5000]
-    assert isinstance(got, memoryview if room else bytes)
+    assert isinstance(got, memoryview if buffer else bytes)
     assert [request.fault for request in bucket.log[1:]] == [fault, None]
 
 

@@ -78,13 +78,13 @@ def check_offsets(data, block, typical, limits=None, seed=0):
     """A block's offsets must serve just what the parser finds. Returns which blocks became offsets."""
     (store, file), rng = _opened(data, limits), random.Random(seed)
     starts = range(0, len(data), block)
-    room = Arena().room(len(starts) * (2 * block + 2 * typical + 4096) + 1)
-    read_context = ReadContext(store, typical, room=room)
-    # Threads fill a room in any order.
+    buffer = Arena().allocate(len(starts) * (2 * block + 2 * typical + 4096) + 1)
+    read_context = ReadContext(store, typical, buffer=buffer)
+    # Threads fill a buffer in any order.
     shuffled = rng.sample(starts, len(starts))
     fetched = {start: fetch_block(read_context, Block(file, start, start + block)) for start in shuffled}
     groups = in_groups(map(fetched.get, starts))
-    loaded = [part for group in groups for part in with_offsets(group, room.whole, store.limits.member_bytes)]
+    loaded = [part for group in groups for part in with_offsets(group, buffer.view, store.limits.member_bytes)]
     parts, expected = [], []
     for start, part in zip(starts, loaded, strict=True):
         parsed = _outcome(fetch_block, ReadContext(store, typical), Block(file, start, start + block))
@@ -96,7 +96,7 @@ def check_offsets(data, block, typical, limits=None, seed=0):
             parts.append(part if isinstance(part, Offsets) else parsed.samples())
             expected += parsed.samples()
     order = rng.sample(range(len(expected)), len(expected))
-    sample_buffer = sample_buffer_of(parts, np.array(order, int), room)
+    sample_buffer = sample_buffer_of(parts, np.array(order, int), buffer)
     assert sum(map(count_of, parts)) == len(expected)
     served = [sample for _ in range(0, len(order), 7) for sample in sample_buffer.take(7)]
     assert [list(sample.items()) for sample in served] == [list(expected[place].items()) for place in order]

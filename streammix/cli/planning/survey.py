@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streammix.catalog.lengths import COUNTED_FREELY, can_count, lengths_of
 from streammix.catalog.shardset import ShardSet
 from streammix.errors import SampleError, placed
-from streammix.formats.protocol import Block, Found, ReadContext
+from streammix.formats.protocol import Block, Parsed, ReadContext
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan
@@ -109,15 +109,15 @@ def _densities(shards: ShardSet) -> list[float]:
                 return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), reach)
             start = max(0, min(at - int(shards.starts[shard]), file.size - reach)) // BLOCK_STEP * BLOCK_STEP
             [parts] = shards.format.read_blocks(ReadContext(store, typical), [Block(file, start, start + reach)])
-        return sum(len(part.samples()) for part in parts if isinstance(part, Found)) / min(reach, file.size - start)
+        return sum(len(part.samples()) for part in parts if isinstance(part, Parsed)) / min(reach, file.size - start)
 
     return concurrently(density, range(places))
 
 
-def _density_of_head(store: Store, founds: Iterator[Found], reach: int) -> float:
+def _density_of_head(store: Store, chunks: Iterator[Parsed], reach: int) -> float:
     """Samples for each stored byte, which allows for compression."""
     samples, start, used = 0, store.fetched, 0
-    for found in founds:
+    for found in chunks:
         # A decompressor reads far ahead. Only when it asks for more has it used up what it had.
         if reach <= used < store.fetched - start:
             break

@@ -17,12 +17,12 @@ from streammix.formats.parquet.sizes import list_bytes
 from streammix.formats.protocol import (
     Advance,
     Block,
+    BlockResult,
     Bounds,
     Contents,
-    Found,
     Note,
     Opened,
-    Part,
+    Parsed,
     Probe,
     Problem,
     ReadContext,
@@ -32,7 +32,7 @@ from streammix.formats.protocol import (
 )
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
 from streammix.integers import Numbers
-from streammix.storage.arena import Room
+from streammix.storage.arena import ArenaBuffer
 from streammix.storage.files import File, printable
 from streammix.storage.store import Store, concurrently
 
@@ -90,16 +90,16 @@ class Parquet(ShardFormat):
     def mark(self, store: Store, file: File) -> int:
         return footer.mark if isinstance(footer := self._footers.get(store, file), Footer) else 0
 
-    def read(self, store: Store, file: File, chunk: int) -> Iterator[Found]:
+    def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         for part in self._parts(ReadContext(store, chunk=chunk), Block(file, 0, file.size)):
             yield from part
 
-    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Found]:
+    def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Parsed]:
         yield from self.read(store, file, _SCAN_CHUNK)
         advance(file.size)
 
-    def read_blocks(self, read_context: ReadContext, blocks: list[Block]) -> list[list[Part]]:
-        return list(read_context.each(partial(self._parts, read_context), blocks))
+    def read_blocks(self, context: ReadContext, blocks: list[Block]) -> list[list[BlockResult]]:
+        return list(context.each(partial(self._parts, context), blocks))
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         footer = self._footers.get(store, file)
@@ -119,13 +119,13 @@ class Parquet(ShardFormat):
         chunks = (chunk for group in range(len(footer.widths)) for chunk in footer.chunks(group, self.columns))
         return float(footer.size + sum(chunk.total_compressed_size for chunk in chunks)) / file.size
 
-    def open(self, read_context: ReadContext, file: File) -> Opened:
-        footer = self._footer(read_context.store, file)
-        return _Opened(self, read_context, file, footer)
+    def open(self, context: ReadContext, file: File) -> Opened:
+        footer = self._footer(context.store, file)
+        return _Opened(self, context, file, footer)
 
-    def samples_before(self, read_context: ReadContext, file: File, share: Fraction) -> Fraction | None:
+    def samples_before(self, context: ReadContext, file: File, share: Fraction) -> Fraction | None:
         """The footer tells the row group. Its rows, which may be books of any length, are read to weigh them."""
-        if isinstance(footer := self._footer(read_context.store, file), Damage) or not footer.rows:
+        if isinstance(footer := self._footer(context.store, file), Damage) or not footer.rows:
             return None
         group, share = _part_at(footer.offsets, share)
         first, stop = footer.firsts[group : group + 2].tolist()
@@ -133,7 +133,7 @@ class Parquet(ShardFormat):
             return Fraction(first + share)
         if (weighed := self._weighed) is None or weighed[:2] != (file, group):
             reader, step = (
-                RowReader(read_context, file, footer, self.columns),
+                RowReader(context, file, footer, self.columns),
                 max(1, _SCAN_CHUNK // footer.widths[group]),
             )
             rows = (
@@ -192,13 +192,13 @@ class Parquet(ShardFormat):
             size = max(size, weight_of(rows) // len(rows))
         return ROW_BYTES + size
 
-    def _parts(self, read_context: ReadContext, block: Block) -> list[Iterator[Found]]:
+    def _parts(self, context: ReadContext, block: Block) -> list[Iterator[Parsed]]:
         file, start, stop = block
-        if isinstance(footer := self._footer(read_context.store, file), Damage):
-            return [iter([Found([Problem(_told(file, footer))], [0], [1])])] * (not start)
-        low, high = (_row_at(footer, file.size, border, read_context.slack) for border in (start, stop))
+        if isinstance(footer := self._footer(context.store, file), Damage):
+            return [iter([Parsed([Problem(_told(file, footer))], [0], [1])])] * (not start)
+        low, high = (_row_at(footer, file.size, border, context.slack) for border in (start, stop))
         cuts = [low, *(row for row in footer.sections if low < row < high), high]
-        return [self._stretch(read_context, file, first, last) for first, last in pairwise(cuts) if first < last]
+        return [self._stretch(context, file, first, last) for first, last in pairwise(cuts) if first < last]
 
     def _mean_width(self, footer: Footer, row: int) -> int:
         """About the bytes of memory for each of the rows near this one."""
@@ -207,11 +207,11 @@ class Parquet(ShardFormat):
         in_lists = sum(list_bytes(chunk, rows) for chunk in footer.chunks(group, self.columns))
         return max(int(footer.widths.max()), in_lists // rows)
 
-    def _stretch(self, read_context: ReadContext, file: File, first: int, stop: int) -> Iterator[Found]:
-        footer = self._footer(read_context.store, file)
+    def _stretch(self, context: ReadContext, file: File, first: int, stop: int) -> Iterator[Parsed]:
+        footer = self._footer(context.store, file)
         assert isinstance(footer, Footer)
-        reader, told = RowReader(read_context, file, footer, self.columns), ""
-        step = max(1, read_context.chunk // (read_context.typical or self._mean_width(footer, first)))
+        reader, told = RowReader(context, file, footer, self.columns), ""
+        step = max(1, context.chunk // (context.typical or self._mean_width(footer, first)))
         for low in range(first, stop, step):
             numbers = np.arange(low, min(stop, low + step))
             entries: list[Any] = self.labelled(file, reader.take(numbers), numbers)
@@ -220,26 +220,26 @@ class Parquet(ShardFormat):
                 text = f"{printable(file.shown)}, at row {low + at:,}, {printable(told := flaw)}"
                 entries[at] = None if again else Problem(text)
             edges = np.interp(np.append(numbers, numbers[-1] + 1), footer.firsts, footer.offsets).astype(int).tolist()
-            yield Found(entries, edges[:-1], edges[1:])
+            yield Parsed(entries, edges[:-1], edges[1:])
 
 
 class _Opened:
-    def __init__(self, format: Parquet, read_context: ReadContext, file: File, footer: Footer | Damage) -> None:
+    def __init__(self, format: Parquet, context: ReadContext, file: File, footer: Footer | Damage) -> None:
         self._format, self._file, self._footer = format, file, footer
-        self._reader = RowReader(read_context, file, footer, format.columns) if isinstance(footer, Footer) else None
+        self._reader = RowReader(context, file, footer, format.columns) if isinstance(footer, Footer) else None
 
-    def read(self, bounds: Bounds, room: Room | None) -> Found:
+    def read(self, bounds: Bounds, buffer: ArenaBuffer | None) -> Parsed:
         numbers = bounds[:, 0] // (bounds[:, 1] - bounds[:, 0])
         if isinstance(self._footer, Damage):
             rows = [{FLAW: f"{self._footer.what}. {self._footer.remedy}"} for _ in numbers]
         elif self._reader and numbers[-1] < self._footer.rows:
             rows = self._reader.take(numbers)
         else:
-            return Found([], [], [])
+            return Parsed([], [], [])
         for row in rows:
             if FLAW in row:
                 row[FLAW] = f"lies in a file that {row[FLAW]}"
-        return Found([*self._format.labelled(self._file, rows, numbers)], *bounds.T.tolist())
+        return Parsed([*self._format.labelled(self._file, rows, numbers)], *bounds.T.tolist())
 
     def verify(self, was_sound: bool) -> None:
         """Each page's checksum, if it has one, was verified as it was read."""

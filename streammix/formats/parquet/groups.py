@@ -78,10 +78,10 @@ class _Stored(io.RawIOBase):
 class RowReader:
     """Rows that cannot be decoded come back with a flaw: the rest of a row group, from a damaged page on."""
 
-    def __init__(self, read_context: ReadContext, file: File, footer: Footer, columns: Sequence[str] | None) -> None:
-        self._read_context, self._file, self._footer, self._columns = read_context, file, footer, columns
-        self._chunk = max(_LEAST_CHUNK, read_context.chunk or _LOOKUP_CHUNK)
-        self._stored = _Stored(read_context.store, file)
+    def __init__(self, context: ReadContext, file: File, footer: Footer, columns: Sequence[str] | None) -> None:
+        self._context, self._file, self._footer, self._columns = context, file, footer, columns
+        self._chunk = max(_LEAST_CHUNK, context.chunk or _LOOKUP_CHUNK)
+        self._stored = _Stored(context.store, file)
         self._group, self._first, self._stop = -1, 0, 0  # the open row group, and the rows of `_batch`
         self._batches: Iterator[Any] = iter(())
         self._batch: Any = None
@@ -117,7 +117,7 @@ class RowReader:
         self._group, self._stop, self._flaw, self._batch = group, int(footer.firsts[group]), "", None
         count = int(footer.firsts[group + 1]) - self._stop
         size = self._checked_size(chunks, count)
-        rows = max(1, min(_MOST_ROWS, self._chunk // max(1, size // count, self._read_context.typical)))
+        rows = max(1, min(_MOST_ROWS, self._chunk // max(1, size // count, self._context.typical)))
         leaves = footer.leaves(self._columns)
         buffer = max(64 << 10, 2 * self._chunk // max(2, len(chunks)))
 
@@ -143,7 +143,7 @@ class RowReader:
 
     def _checked_size(self, chunks: list[Any], count: int) -> int:
         """Of the open row group, decoded. One whose rows are over the limit is refused before that is done."""
-        limit = self._read_context.store.limits.member_bytes
+        limit = self._context.store.limits.member_bytes
         size = sum(max(chunk.total_uncompressed_size, list_bytes(chunk, count)) for chunk in chunks)
         self._may_be_large = size > limit
         self._refuse_over(size // count, self._stop)
@@ -190,7 +190,7 @@ class RowReader:
     def _rows(self, numbers: Numbers) -> list[Sample]:
         places = numbers - self._first
         try:
-            with self._read_context.turn:
+            with self._context.turn:
                 rows: list[Sample] = [{} for _ in places]
                 stored = self._batch.schema.names
                 for name in self._columns or stored:
@@ -223,7 +223,7 @@ class RowReader:
         return bool(width > max(_LEAST_LONG_ROW, _REPEATS_GROWTH * self._text_widths[name]))
 
     def _refuse_over(self, size: int, row: int) -> None:
-        if size > (most := self._read_context.store.limits.member_bytes):
+        if size > (most := self._context.store.limits.member_bytes):
             raise ShardError(
                 f"{printable(self._file.shown)} has a row of about {size:,} bytes at or after row {row:,}, over the "
                 f"limit of {most:,}. If that is right, raise Limits(member_bytes=...)."

@@ -10,7 +10,7 @@ from functools import cache
 
 from streammix.errors import ShardError
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Block, Found, ReadContext
+from streammix.formats.protocol import Block, Parsed, ReadContext
 from streammix.formats.tar.headers import RECORD, Buffer, first_member, padded, parse_header, with_magic
 from streammix.formats.tar.offsets import Fetched
 from streammix.formats.tar.samples import SampleParser
@@ -25,15 +25,15 @@ def is_whole(store: Store, file: File) -> bool:
     return not (header and header.ustar)
 
 
-def fetch_block(read_context: ReadContext, block: Block) -> Found | Fetched:
-    """Leaves the block in the room, unparsed, where it can. Its start and stop are multiples of 512."""
-    chunk = read_context.store.view(
-        block.file, block.start, _reach(block.start, block.stop, read_context.typical), read_context.room
+def fetch_block(context: ReadContext, block: Block) -> Parsed | Fetched:
+    """Leaves the block in the buffer, unparsed, where it can. Its start and stop are multiples of 512."""
+    chunk = context.store.view(
+        block.file, block.start, _reach(block.start, block.stop, context.typical), context.buffer
     )
-    if read_context.room and isinstance(chunk, memoryview):
-        offset = read_context.room.offset_of(chunk)
+    if context.buffer and isinstance(chunk, memoryview):
+        offset = context.buffer.offset_of(chunk)
         return Fetched(block, chunk, offset, with_magic(chunk) + offset // RECORD)
-    return parse_block(read_context, block, bytes(chunk))
+    return parse_block(context, block, bytes(chunk))
 
 
 def _reach(start: int, stop: int, typical: int) -> int:
@@ -49,15 +49,15 @@ def _entry(chunk: Buffer, start: int, stop: int) -> int | None:
     return start + member[1] if member and start + member[0] < stop else None
 
 
-def parse_block(read_context: ReadContext, block: Block, chunk: bytes) -> Found:
+def parse_block(context: ReadContext, block: Block, chunk: bytes) -> Parsed:
     """`chunk` is what has been fetched from the block's start on."""
-    (file, start, stop), store, typical, turn = block, read_context.store, read_context.typical, read_context.turn
+    (file, start, stop), store, typical, turn = block, context.store, context.typical, context.turn
     position, step, entry = start, padded(typical) + 4 * RECORD, _entry(chunk, start, stop)
     if entry is None:
-        return Found([], [], [])
+        return Parsed([], [], [])
     head = cache(lambda: next(read_shard(Expanded(store, file, 4 * (typical + RECORD)))).samples())
     parser = SampleParser(file.shown, store.limits, offset=entry, entered=bool(start), elsewhere=head)
-    walker, ends = parser.walker, parser.found.ends
+    walker, ends = parser.walker, parser.parsed.ends
     limit = None  # the end of the first member at or after `stop`
     while True:
         with turn:
@@ -81,5 +81,5 @@ def parse_block(read_context: ReadContext, block: Block, chunk: bytes) -> Found:
         )
     owned = slice(bool(start), None if limit is None else bisect_right(ends, limit) + 1)
     with turn:
-        found = parser.take(last=True)
-    return Found(found.entries[owned], found.starts[owned], found.ends[owned])
+        parsed = parser.take(last=True)
+    return Parsed(parsed.entries[owned], parsed.starts[owned], parsed.ends[owned])

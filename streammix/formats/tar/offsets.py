@@ -22,12 +22,12 @@ _HEADERS_AT_ONCE = 2000  # one block of large samples has too few to pay for Num
 
 
 class Fetched(NamedTuple):
-    """A block whose bytes lie in a room and reach a little further."""
+    """A block whose bytes lie in a buffer and reach a little further."""
 
     block: Block
     chunk: memoryview
-    offset: int  # of the chunk in the room
-    magic: NDArray[np.intp]  # the records that look like headers, numbered within the room
+    offset: int  # of the chunk in the buffer
+    magic: NDArray[np.intp]  # the records that look like headers, numbered within the buffer
 
 
 def in_groups(parts: Iterable[T]) -> Iterator[list[T]]:
@@ -43,10 +43,10 @@ def in_groups(parts: Iterable[T]) -> Iterator[list[T]]:
         yield group
 
 
-def with_offsets(parts: list[Fetched | T], room: memoryview, largest: int) -> list[Offsets | Fetched | T]:
+def with_offsets(parts: list[Fetched | T], buffer: memoryview, largest: int) -> list[Offsets | Fetched | T]:
     """The parts, with offsets in place of the fetched blocks that allow it."""
     magic = [part.magic for part in parts if isinstance(part, Fetched)]
-    headers = OrdinaryHeaders(room, np.sort(np.concatenate([np.zeros(0, np.intp), *magic])))
+    headers = OrdinaryHeaders(buffer, np.sort(np.concatenate([np.zeros(0, np.intp), *magic])))
     return [(_offsets_of(headers, part, largest) or part) if isinstance(part, Fetched) else part for part in parts]
 
 

@@ -49,10 +49,10 @@ def probe(store: Store, files: Sequence[File]) -> Probe:
 def _head(store: Store, file: File) -> _Head:
     samples: list[Sample] = []
     size, problems = 0, []
-    for found in read_shard(source := Expanded(store, file, _CHUNK)):
-        samples += found.samples()
-        problems += found.problems()
-        size = found.ends[-1] if found.samples() else size
+    for parsed in read_shard(source := Expanded(store, file, _CHUNK)):
+        samples += parsed.samples()
+        problems += parsed.problems()
+        size = parsed.ends[-1] if parsed.samples() else size
         if len(samples) >= _ENOUGH_SAMPLES or (source.position >= _ENOUGH_BYTES and (samples or problems)):
             break
     return _Head(samples, size, not is_whole(store, file), problems)

@@ -8,7 +8,7 @@ from typing import Any
 
 from streammix.errors import ShardError
 from streammix.formats.expanding import Damage
-from streammix.formats.protocol import Found, Problem
+from streammix.formats.protocol import Parsed, Problem
 from streammix.formats.protocol import Sample as Sample
 from streammix.formats.tar.headers import Buffer, decode_name
 from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker, ZeroedRange
@@ -44,7 +44,7 @@ class SampleParser:
         remember: int = sys.maxsize,
         elsewhere: Callable[[], list[Sample]] = list,
     ) -> None:
-        self.found = Found([], [], [])
+        self.parsed = Parsed([], [], [])
         self._url = url
         self._shown = printable(url)
         self.walker = Walker(self._shown, offset, limits)
@@ -62,7 +62,7 @@ class SampleParser:
     @property
     def finished(self) -> int:
         """How many entries can no longer grow."""
-        return len(self.found.entries) - (self._key is not None)
+        return len(self.parsed.entries) - (self._key is not None)
 
     def feed(self, chunk: Buffer, skip: int = 0) -> None:
         for event in self.walker.feed(chunk, skip):
@@ -75,7 +75,7 @@ class SampleParser:
                 self._add_unreadable(event)
             elif isinstance(event, Boundary):
                 self._key = None
-                self._boundaries.add(len(self.found.entries))
+                self._boundaries.add(len(self.parsed.entries))
             else:
                 self.damaged(event)
 
@@ -90,22 +90,22 @@ class SampleParser:
         self._key = None
 
     def damaged(self, damage: Damage) -> None:
-        count, cut = len(self.found.entries), self.walker.upcoming
+        count, cut = len(self.parsed.entries), self.walker.upcoming
         if cut and self._key is not None and split_names(cut + b"\0")[0][0] == self._key:
-            self.found.entries[-1] = None
-        if isinstance(damage, ZeroedRange) and self._key is not None and _ends_in_zero(self.found.entries[-1]):
-            self.found.entries[-1] = None  # the zeros may have begun within it
+            self.parsed.entries[-1] = None
+        if isinstance(damage, ZeroedRange) and self._key is not None and _ends_in_zero(self.parsed.entries[-1]):
+            self.parsed.entries[-1] = None  # the zeros may have begun within it
         # The open sample may have lost its end, the next member its long name, and the next sample its start.
         self._doubted |= {count + 1, count + 2} | ({count - 1} if self._key is not None else set())
         self._key = None
         problem = Problem(f"{self._shown} {damage.what}. {damage.remedy}")
         self._append(problem, damage.offset, damage.offset + 1)
 
-    def take(self, last: bool = False) -> Found:
+    def take(self, last: bool = False) -> Parsed:
         """Remove the finished entries and return them. `last` says that no other call follows."""
         count = self.finished
-        taken = Found(*(column[:count] for column in self.found))  # type: ignore[arg-type]
-        for column in self.found:
+        taken = Parsed(*(column[:count] for column in self.parsed))  # type: ignore[arg-type]
+        for column in self.parsed:
             del column[:count]
         for place in self._flaws.keys() & range(count) if self._flaws else ():
             taken.entries[place] = Problem(self._flaws[place])
@@ -118,9 +118,9 @@ class SampleParser:
         return taken
 
     def _append(self, entry: Sample | Problem, start: int, end: int) -> None:
-        self.found.entries.append(entry)
-        self.found.starts.append(start)
-        self.found.ends.append(end)
+        self.parsed.entries.append(entry)
+        self.parsed.starts.append(start)
+        self.parsed.ends.append(end)
 
     def _add(self, files: Files) -> None:
         keys, suffixes = split_names(files.run.names)
@@ -144,16 +144,16 @@ class SampleParser:
             for sample, start, stop in zip(samples, run.starts[at:last:width], run.stops[at:last:width], strict=True):
                 sample[field] = data[start:stop]
         edges = [base + end for end in run.ends[first - 1 : last : width]]
-        self.found.entries.extend(samples)
-        self.found.starts.extend(edges[:-1])
-        self.found.ends.extend(edges[1:])
+        self.parsed.entries.extend(samples)
+        self.parsed.starts.extend(edges[:-1])
+        self.parsed.ends.extend(edges[1:])
         self._key = heads[-1]
         return True
 
     def _add_each(self, files: Files, keys: list[str], suffixes: list[str], part: slice) -> None:
         data, base, start, run = files
         start = base + run.ends[part.start - 1] if part.start else start
-        entries, starts, ends = self.found
+        entries, starts, ends = self.parsed
         url, fields, current = self._url, self._fields, self._key
         sample: Any = entries[-1] if current is not None else None
         members = zip(keys[part], suffixes[part], run.starts[part], run.stops[part], run.ends[part], strict=True)
@@ -186,12 +186,12 @@ class SampleParser:
         if key:
             if key != self._key:
                 self._append({"__key__": key}, member.start, member.end)
-            self._key, self.found.ends[-1] = key, member.end
+            self._key, self.parsed.ends[-1] = key, member.end
             self._flaw(decode_name(member.name), member.start, member.why)
 
     def _flaw(self, name: str, offset: int, why: str) -> None:
         text = f"{self._shown}: member {printable(name)} at byte {offset:,} {why}"
-        self._flaws.setdefault(len(self.found.entries) - 1, text)
+        self._flaws.setdefault(len(self.parsed.entries) - 1, text)
 
     def _settle_doubts(self, entries: list[Sample | Problem | None]) -> None:
         """Keep a sample next to damage only if it has every field that sound ones have."""
@@ -202,11 +202,11 @@ class SampleParser:
                 self._usual = self._usual or set().union(*self._elsewhere()[:_COMPARED])
                 entries[place] = entry if self._usual and self._usual <= entry.keys() else None
 
-    def _check_order(self, taken: Found, final: bool) -> None:
-        seen, boundaries, room = self._seen, self._boundaries, self._remember
-        if not room:
+    def _check_order(self, taken: Parsed, final: bool) -> None:
+        seen, boundaries, most = self._seen, self._boundaries, self._remember
+        if not most:
             return
-        if not boundaries and (final or len(seen) >= room):
+        if not boundaries and (final or len(seen) >= most):
             keys = [entry["__key__"] for entry in taken.entries if type(entry) is dict]
             if len(set(keys)) == len(keys) and seen.keys().isdisjoint(keys):
                 return
@@ -223,7 +223,7 @@ class SampleParser:
                     f"{taken.starts[place]:,} with other fields, so its samples would be read in halves. Write it "
                     "again with `streammix shard`, or with `tar --sort=name`."
                 )
-            if len(seen) < room:
+            if len(seen) < most:
                 seen[key] = last = last if fields == last else fields
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Found
+from streammix.formats.protocol import Parsed
 from streammix.formats.tar.samples import SampleParser
 
 TarBytes = Expanded
@@ -13,7 +13,7 @@ _LARGEST_STEP = 8 << 20
 
 def read_shard(
     source: Expanded, remember: int = sys.maxsize, watch: Callable[[bytes], None] = lambda _: None
-) -> Iterator[Found]:
+) -> Iterator[Parsed]:
     """A shard's entries, as each chunk finishes them."""
     parser = SampleParser(source.file.shown, source.limits, remember=remember)
     # A large member is fetched in large requests, however small the chunks.

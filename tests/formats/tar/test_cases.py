@@ -287,7 +287,7 @@ def test_a_failing_stage_is_named_or_its_sample_replaced(read, caplog):
     def fussy(sample):
         return sample | {"share": 1 / (sample["__key__"] != "s3")}
 
-    for stages, cause in (lambda one: one.decode("pil"), OSError), (lambda one: one.map(fussy), ZeroDivisionError):
+    for stages, cause in (lambda one: one.decode("pil"), ValueError), (lambda one: one.map(fussy), ZeroDivisionError):
         with pytest.raises(SampleError, match=r"^data: .*sample s3 of .*0\.tar") as caught:
             take(read.loader(tar, stages=stages), 6)
         assert isinstance(caught.value.__cause__, cause)
