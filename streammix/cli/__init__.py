@@ -6,7 +6,12 @@ from collections.abc import Sequence
 
 import typer
 
-from streammix.cli import bench, check, index, peek, plan, serve, shard
+from streammix.cli import index, serve
+from streammix.cli.bench import command as bench
+from streammix.cli.check import command as check
+from streammix.cli.peek import command as peek
+from streammix.cli.plan import command as plan
+from streammix.cli.shard import command as shard
 from streammix.errors import StreamMixError
 from streammix.storage.files import printable, redact
 

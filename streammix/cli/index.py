@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from streammix.cli.common.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
-from streammix.cli.common.output import Report, finish, many, say
+from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
+from streammix.cli.output import Report, finish, many, say
 from streammix.errors import ConfigError
 from streammix.storage.files import is_http, redact
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from streammix.cli.common.arguments import MixWords, StorageOptions, open_mix, storage_options_of
-from streammix.cli.common.python_mix import python_mix
+from streammix.cli.arguments import MixWords, StorageOptions, open_mix, storage_options_of
+from streammix.cli.python_mix import python_mix
 from streammix.settings import byte_size
 
 _SECONDS_TO_END = 10

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Shards
-from streammix.cli.checking import inspection
+from streammix.cli.check import inspection
 from streammix.errors import ShardError
 from tests.support.bucket import Bucket
 from tests.support.pictures import picture

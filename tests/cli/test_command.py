@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from streammix.cli.common.arguments import read_mix, read_sources, storage_options_of
+from streammix.cli.arguments import read_mix, read_sources, storage_options_of
 from tests.support.bucket import Bucket
 from tests.support.shards import tar_bytes, write_source
 

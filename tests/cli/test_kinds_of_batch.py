@@ -9,7 +9,7 @@ import pytest
 
 from streammix import Loader, Mix
 from streammix.catalog import lengths
-from streammix.cli.planning import survey
+from streammix.cli.plan import survey
 from tests.support.bucket import Bucket
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_rows, write_source

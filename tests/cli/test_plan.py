@@ -5,8 +5,8 @@ import pytest
 
 from streammix import Loader, Mix
 from streammix.catalog import lengths
-from streammix.cli.planning import cautions, survey
-from streammix.cli.planning.outline import outline_of_file
+from streammix.cli.plan import survey, warnings
+from streammix.cli.plan.outline import outline_of_file
 from streammix.mix import lane_factory_of
 from streammix.spec.mixfile import read_mix_file
 from tests.support.bucket import Bucket
@@ -93,7 +93,7 @@ def test_a_large_source_is_sampled_and_marked_as_estimated(run, report, bucket, 
     assert source["samples"] == pytest.approx(600, rel=0.15)
     assert kind == "gzip" or bucket.bytes_sent < source["bytes"] / 4
     assert "each machine will scan" in planned["warnings"][0]
-    monkeypatch.setattr(cautions, "LARGEST_SCAN", 1000)
+    monkeypatch.setattr(warnings, "LARGEST_SCAN", 1000)
     told = run("plan", path).out
     assert "An epoch is ~" in told
     assert "will refuse to start" in told

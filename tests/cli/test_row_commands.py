@@ -26,7 +26,7 @@ def test_index_check_plan_and_peek_take_rows(report, suffix):
 
 @pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
 def test_plan_estimates_rows_that_it_does_not_count(report, monkeypatch, suffix):
-    monkeypatch.setattr("streammix.cli.planning.survey.COUNTED_FREELY", 0)
+    monkeypatch.setattr("streammix.cli.plan.survey.COUNTED_FREELY", 0)
     write_rows("web", [rows(300)] * 3, suffix)
     source = report("plan", "web:8")["sources"]["web"]
     assert (source["estimated"], source["samples"]) == (True, pytest.approx(900, rel=0.1))

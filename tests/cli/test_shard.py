@@ -8,7 +8,7 @@ import pytest
 
 from streammix import Shards
 from streammix.catalog import index_builder
-from streammix.cli.common.fields import payloads
+from streammix.cli.payloads import payloads
 from tests.support.shards import tar_bytes
 
 

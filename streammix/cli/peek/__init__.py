@@ -1,0 +1,1 @@
+"""`streammix peek`. Its options and its printed report are in command.py."""

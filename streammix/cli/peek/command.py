@@ -1,0 +1,113 @@
+"""`streammix peek`: look at the first batches."""
+
+from collections import Counter
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from streammix.cli.arguments import AsJson, MixWords, StorageOptions, storage_options_of
+from streammix.cli.output import Report, figure, finish, listing, many, say, size, table
+
+if TYPE_CHECKING:
+    from streammix.runtime.stats import Origin
+
+_KEYS_SHOWN = 3
+_LONGEST_PREVIEW = 60
+
+
+def peek(
+    words: MixWords,
+    batches: Annotated[int, typer.Option(min=1, max=10_000, help="How many batches to show.")] = 3,
+    step: Annotated[int | None, typer.Option(min=0, max=10**9, help="The step to begin at. [default: 0]")] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="The run's world size. [default: 1]")] = None,
+    rank: Annotated[int, typer.Option(min=0, help="Whose batches to show.")] = 0,
+    workers: Annotated[int | None, typer.Option(min=0, max=1024, help="The run's num_workers. [default: 0]")] = None,
+    state: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="STATE.json", help="Go on from it, with its step, ranks and workers. Repeatable."),
+    ] = None,
+    image: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Draw the first batch there.")] = None,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's batches: their composition, keys and fields."""
+    from streammix.cli.peek import contact_sheet
+    from streammix.cli.peek.replay import Viewpoint, batches_from, mix_to_replay, read_states
+    from streammix.cli.peek.values import as_stored
+
+    if image:
+        contact_sheet.check_path(image)
+    viewpoint = Viewpoint(step, ranks, rank, workers, read_states(state or []))
+    mix = mix_to_replay(words, storage_options_of(storage_option))
+    report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
+    with closing(batches_from(mix, viewpoint)) as served:
+        for number, batch, origins, lengths in islice(served, batches):
+            by_source = {name: [origin for origin in origins if origin.source == name] for name in batch}
+            if image and not report["batches"]:
+                drawn = {name: list(map(as_stored, batch[name], by_source[name])) for name in batch}
+                contact_sheet.draw(drawn).save(image)
+            parts = {name: _describe(batch[name], by_source[name], lengths[name]) for name in batch}
+            report["batches"].append({"step": number, "sources": parts})
+            for name, samples in batch.items():
+                _count_fields(report["fields"].setdefault(name, {}), samples)
+    finish(report, as_json, _show)
+
+
+def _describe(samples: list[Any], origins: "list[Origin]", length: float) -> Report:
+    shards = {origin.url for origin in origins} - {None}
+    part: Report = {"count": len(origins), "shards": len(shards), "keys": [str(origin.key) for origin in origins]}
+    if samples and isinstance(samples[0], dict) and "__group__" in samples[0]:
+        part["group"] = repr(samples[0]["__group__"])
+    return part | ({"length": length} if length else {})
+
+
+def _count_fields(fields: dict[str, Report], samples: list[Any]) -> None:
+    from streammix.cli.peek.values import described, fields_of, weight
+
+    for sample in samples:
+        for field, value in fields_of(sample).items():
+            if field not in fields:
+                fields[field] = {"samples": 0, "bytes": 0, "example": described(field, value, _LONGEST_PREVIEW)}
+            fields[field]["samples"] += 1
+            fields[field]["bytes"] += weight(value)
+
+
+def _show(report: Report) -> None:
+    served: Counter[str] = Counter()
+    for batch in report["batches"]:
+        counts = {name: source["count"] for name, source in batch["sources"].items()}
+        served.update(counts)
+        say(f"Step {batch['step']:,}: {sum(counts.values()):,} samples")
+        rows = [
+            (
+                name,
+                _summary(source),
+                _first(source["keys"]),
+            )
+            for name, source in batch["sources"].items()
+        ]
+        table(("source", "samples", "keys"), rows, left=3)
+        say()
+    say(f"Fields, over {listing(served)}")
+    fields = [
+        (name, field, seen["example"], f"{seen['samples'] / served[name]:.0%}", size(seen["bytes"] / seen["samples"]))
+        for name, fields in report["fields"].items()
+        for field, seen in fields.items()
+    ]
+    table(("source", "field", "example", "present", "mean size"), fields, left=3)
+    if report["image"]:
+        say()
+        say(f"Drew step {report['batches'][0]['step']:,} in {report['image']}.")
+
+
+def _summary(part: Report) -> str:
+    text = f"{part['count']:,}" + f" from {many(part['shards'], 'shard')}" * bool(part["shards"])
+    text += f", length {figure(part['length'])}" if "length" in part else ""
+    return text + (f", group {part['group']}" if "group" in part else "")
+
+
+def _first(keys: list[str]) -> str:
+    return ", ".join(keys[:_KEYS_SHOWN]) + ", ..." * (len(keys) > _KEYS_SHOWN)

@@ -1,0 +1,96 @@
+"""`streammix plan`: what a run would serve and cost, before it is started."""
+
+from typing import Annotated
+
+import typer
+
+from streammix.cli.arguments import AsJson, MixWords, StorageOptions, read_mix, storage_options_of
+from streammix.cli.output import Report, figure, finish, many, say, size, table
+from streammix.cli.python_mix import python_mix
+from streammix.errors import ConfigError
+
+
+def plan(
+    words: MixWords,
+    ranks: Annotated[int, typer.Option(min=1, help="The world size.")] = 1,
+    workers: Annotated[int, typer.Option(min=0, help="num_workers on each rank.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, max=10**12, help="The run's length. [default: an epoch]")] = None,
+    steps_per_second: Annotated[float, typer.Option(help="The trainer's speed, for the rates.")] = 1.0,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell a run's epoch length, repeats, memory, bytes and requests.
+
+    A large source without an index is sampled, not scanned, and stages that filter, cut, pack or pool are tried on a
+    few samples. Figures that rest on either are marked with ~.
+    """
+    from streammix.cli.plan.forecast import forecast
+    from streammix.cli.plan.outline import outline_of, outline_of_file
+
+    if not 0 < steps_per_second < 1e9:
+        raise ConfigError(f"--steps-per-second must be a number above 0, but is {steps_per_second}.")
+    options = storage_options_of(storage_option)
+    outline = (
+        outline_of_file(read_mix(words, options)) if (mix := python_mix(words, options)) is None else outline_of(mix)
+    )
+    finish(forecast(outline, ranks, workers, steps, steps_per_second), as_json, _show)
+
+
+def _show(report: Report) -> None:
+    sources, about = report["sources"], "~" * report["epoch_estimated"]
+    say(
+        f"{many(report['ranks'], 'rank')} with {many(report['workers'], 'worker')} each: "
+        f"{many(report['lanes'], 'lane')}, {report['batch_size']:,} samples in a rank's batch"
+        f"{', on average' * report['batch_size_varies']}."
+    )
+    say(
+        f"An epoch is {about}{many(report['epoch_steps'], 'step')}. "
+        f"This plan covers {many(report['steps'], 'step')}, or {about}{figure(report['epochs'])} epoch(s)."
+    )
+    say()
+    table(
+        ("source", "read as", "shards", "size", "samples", "a batch", "served", "passes"),
+        [
+            (
+                name,
+                source["kind"] + ", front to back" * source["sequential"],
+                f"{source['shards']:,}",
+                size(source["bytes"]),
+                f"{'~' * source['estimated']}{source['samples']:,}" if source["samples"] else "?",
+                figure(source["served"] / report["steps"] / report["ranks"]),
+                f"{source['served']:,}",
+                "~" * (source["estimated"] or _was_tried(source)) + figure(source["passes"])
+                if source["samples"]
+                else "?",
+            )
+            for name, source in sources.items()
+        ],
+        left=2,
+    )
+    say()
+    for name, source in sources.items():
+        if _was_tried(source):
+            length = f" of length {figure(source['item_length'])}" if source["item_length"] else ""
+            items = figure(source["items_per_sample"])
+            say(f"In a trial of its stages, a sample of {name} gave {items} item(s){length}.")
+    say(
+        f"Memory: about {size(report['lane_memory'])} a lane and {size(report['rank_memory'])} a rank, before decoding."
+    )
+    say(f"Storage, over all ranks: about {size(report['fetched_bytes'])} in {many(report['requests'], 'request')}.")
+    if not report["pad"]:
+        say("Each rank ends when its data does, so some may take a few steps more or fewer.")
+    if report["bytes_per_second"]:
+        say(
+            f"At {report['steps_per_second']:g} step(s) a second: about {size(report['bytes_per_second'])}/s and "
+            f"{figure(report['requests_per_second'])} requests/s."
+        )
+    else:
+        say("Every source fits its buffer, so each lane fetches a sample only once.")
+    if any(source["estimated"] for source in sources.values()):
+        say("A count with ~ is an estimate from a few places in the shards. `streammix index` makes it exact.")
+    for warning in report["warnings"]:
+        say(f"warning: {warning}")
+
+
+def _was_tried(source: Report) -> bool:
+    return bool(source["item_length"] or source["items_per_sample"] != 1)

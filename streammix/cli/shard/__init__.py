@@ -1,0 +1,1 @@
+"""`streammix shard`. Its options and its printed report are in command.py."""
