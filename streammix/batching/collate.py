@@ -8,7 +8,7 @@ from typing import Any
 from streammix.batching.layouts import Layout, Layouts
 from streammix.batching.stacking import all_are, padded, stacked
 from streammix.errors import ConfigError, SampleError
-from streammix.stages.fields import field_in
+from streammix.fields import field_in
 from streammix.storage.files import printable
 
 _NESTED = (Mapping, tuple, list)

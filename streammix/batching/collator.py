@@ -9,9 +9,10 @@ import cloudpickle
 from streammix import randomness
 from streammix.batching.collate import Collate, collate
 from streammix.batching.layouts import Layouts
+from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
-from streammix.runtime.handover import explaining_full_shm, share_early
-from streammix.runtime.lane import RawBatch
+from streammix.shared_memory.dev_shm import explaining_full_shm
+from streammix.shared_memory.tensors import share_early
 from streammix.storage.files import printable
 
 CollateFn = Callable[[list[Any]], Any]

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from streammix.errors import SampleError
 from streammix.hashing import derive
-from streammix.runtime.shared_numbers import SharedNumbers
+from streammix.shared_memory.numbers import SharedNumbers
 from streammix.storage.files import printable
 
 _SLOTS = 1024

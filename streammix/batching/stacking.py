@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from streammix.runtime.handover import stack
+from streammix.shared_memory.tensors import stack
 
 _NUMBERS = int | float | np.number | np.bool_
 _ARRAYS = torch.Tensor | np.ndarray

@@ -37,7 +37,7 @@ class BatchAllocator:
 
     @contextmanager
     def for_batch(self) -> Iterator[None]:
-        outer, _current.allocator = getattr(_current, "tray", None), self  # a source may itself run a mix
+        outer, _current.allocator = getattr(_current, "allocator", None), self  # a source may itself run a mix
         try:
             yield
         finally:
@@ -67,7 +67,7 @@ class BatchAllocator:
 @contextmanager
 def no_allocator() -> Iterator[None]:
     """For images that may be kept beyond the batch that is being made."""
-    outer, _current.allocator = getattr(_current, "tray", None), None
+    outer, _current.allocator = getattr(_current, "allocator", None), None
     try:
         yield
     finally:
@@ -76,11 +76,11 @@ def no_allocator() -> Iterator[None]:
 
 def empty_image(name: str, shape: tuple[int, ...]) -> np.ndarray:
     """For the field of that name in the next sample."""
-    allocator: BatchAllocator | None = getattr(_current, "tray", None)
+    allocator: BatchAllocator | None = getattr(_current, "allocator", None)
     return allocator.image(name, shape) if allocator else np.empty(shape, np.uint8)
 
 
 def stacked_already(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """The batch of these tensors of one shape and type, if they were written into one."""
-    allocator: BatchAllocator | None = getattr(_current, "tray", None)
+    allocator: BatchAllocator | None = getattr(_current, "allocator", None)
     return allocator.batch_of(tensors) if allocator else None

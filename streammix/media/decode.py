@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from streammix.errors import ConfigError
+from streammix.fields import Fields, checked_dict
 from streammix.formats.json_limits import read_json
 from streammix.media.expansion import gunzip, read_npy, read_npz
 from streammix.media.handlers import Audio, Images, Tensors
 from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file
 from streammix.settings import Limits
-from streammix.stages.fields import Fields, checked_dict
 
 Handler = str | Callable[[str, bytes], Any]
 

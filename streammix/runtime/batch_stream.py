@@ -20,11 +20,11 @@ from streammix.checkpoint.validate import check_fit, check_state
 from streammix.errors import ConfigError, StateError
 from streammix.plan import MixPlan, Topology
 from streammix.runtime.epochs import EpochCounter, Turn
-from streammix.runtime.handover import refusing_unpicklable
 from streammix.runtime.lane import LaneFactory
 from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
 from streammix.runtime.run import BatchMessage, Run
+from streammix.shared_memory.handover import refusing_unpicklable
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import msgspec
 from torch.utils.data import get_worker_info
 
 from streammix import randomness
-from streammix.runtime.shared_numbers import SharedBytes
 from streammix.settings import whole_number
+from streammix.shared_memory.numbers import SharedBytes
 
 _LOG_BYTES = 8192
 

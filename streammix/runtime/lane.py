@@ -1,26 +1,14 @@
 """What a run needs of a lane: the maker of every `lanes`th batch, here or in a service."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
+from streammix.batching.raw_batch import Names, RawBatch
 from streammix.checkpoint.state import State
 from streammix.mixing.live_weights import WeightChange
-from streammix.order.cursor import Cursor
 from streammix.plan import MixPlan
 from streammix.readers.thread_pools import ThreadPools
-from streammix.stages.ledger import Skip, Tally
 
-Names = tuple[list[str | None], list[Any]]  # the urls and the keys of one source's samples
-
-
-class RawBatch(NamedTuple):
-    """A batch before collation. All its dicts are by source."""
-
-    samples: dict[str, list[Any]]  # in source order, without the sources whose count is 0
-    cursors: dict[str, Cursor]  # of every source, after this batch
-    tallies: dict[str, Tally]  # since the lane was opened
-    names: dict[str, Names]
-    skips: list[Skip]  # since the batch before
-    ended: bool = False  # the lane has no more batches
+__all__ = ["Lane", "LaneFactory", "Names", "RawBatch", "ReweightableLane"]
 
 
 class Lane(Protocol):

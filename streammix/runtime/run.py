@@ -21,9 +21,9 @@ from streammix.media.batch_allocator import BatchAllocator
 from streammix.mixing.live_weights import WeightChange
 from streammix.plan import Topology
 from streammix.readers.thread_pools import ThreadPools
-from streammix.runtime.handover import room_for
 from streammix.runtime.lane import Lane, LaneFactory, RawBatch, ReweightableLane
 from streammix.runtime.weight_mailbox import WeightMailbox
+from streammix.shared_memory.handover import allocate_bytes
 from streammix.storage.arena import keep_freed_batches
 
 
@@ -120,7 +120,7 @@ class Run:
     def _batches_of(
         self, lanes: dict[int, Lane], numbers: "count[int]", state: State
     ) -> Generator[BatchMessage, None, None]:
-        allocator = BatchAllocator(room_for)
+        allocator = BatchAllocator(allocate_bytes)
         ended: dict[int, RawBatch] = {}  # what each such lane has to say from then on
         for number in numbers:
             if self._is_cancelled:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from streammix.mixing.live_weights import WeightChange
-from streammix.runtime.shared_numbers import SharedNumbers
+from streammix.shared_memory.numbers import SharedNumbers
 
 
 class WeightMailbox:

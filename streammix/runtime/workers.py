@@ -14,9 +14,10 @@ from streammix.errors import ConfigError, StreamMixError
 from streammix.hashing import derive
 from streammix.internals.pytorch import pinned, stop_workers
 from streammix.runtime.devices import Ahead, as_current, checked_device, has_streams
-from streammix.runtime.handover import Handover, explaining_no_room_for_locks
-from streammix.runtime.memfiles import unmap_batches
 from streammix.runtime.run import BatchMessage, Run
+from streammix.shared_memory.dev_shm import explaining_no_space_for_locks
+from streammix.shared_memory.handover import Handover
+from streammix.shared_memory.memfiles import unmap_batches
 from streammix.storage.arena import keep_freed_batches
 
 _REFUSED = {
@@ -65,7 +66,7 @@ class Workers:
         # It seeds the workers. Without one of their own, starting them would draw from the trainer's.
         state = run.state()
         generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
-        with as_current(device), explaining_no_room_for_locks():
+        with as_current(device), explaining_no_space_for_locks():
             live = iter(DataLoader(_Turns(run), generator=generator, **options))
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
         self.close = weakref.finalize(self, _shut_down, live, os.getpid())

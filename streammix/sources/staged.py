@@ -8,12 +8,13 @@ from functools import reduce, wraps
 from typing import Any, Literal, Self, TypeVar, cast
 
 from streammix.errors import ConfigError
+from streammix.fields import Fields
 from streammix.formats.rows import sound
 from streammix.media.decode import Decode, Handler
 from streammix.media.images.decoder import RATIO, SCALE, DecodeImage, Sides
 from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Limits
-from streammix.stages.fields import Fields, MapFields, Rename
+from streammix.stages.fields import MapFields, Rename
 from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pipeline, Stage, StageCall
 

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_digest
 from streammix import Collate, Loader, Mix, RemoteMix
 from streammix.batching.collate import collate
 from streammix.errors import SampleError, StorageError
-from streammix.runtime import handover
 from streammix.service import compact
+from streammix.shared_memory.tensors import stack
 from tests.fuzz.batches import Received, drawn_of, received, sent, spelled_out
 from tests.service.serving import ask, serving
 
@@ -83,7 +83,7 @@ def test_a_field_has_one_header_and_is_collated_where_it_arrived(function, make)
 @pytest.mark.parametrize("change", [lambda rows: rows[:1] + rows[:0:-1], lambda rows: [row.t() for row in rows]])
 def test_rows_that_a_transform_has_moved_are_stacked_anew(change):
     rows = list(torch.arange(12).view(3, 2, 2))
-    assert handover.stack(change(received(sent(drawn_of(a=rows))).samples["a"])).equal(torch.stack(change(rows)))
+    assert stack(change(received(sent(drawn_of(a=rows))).samples["a"])).equal(torch.stack(change(rows)))
 
 
 def test_large_tensors_arrive_in_the_memory_that_a_worker_hands_over():

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from streammix.errors import ConfigError
+from streammix.fields import Fields, field_in
 from streammix.media.batch_allocator import empty_image
 from streammix.media.images.crops import Size, middle_box, random_box
 from streammix.media.images.pictures import open_picture
-from streammix.stages.fields import Fields, field_in
 
 Sides = int | Sequence[int]
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)

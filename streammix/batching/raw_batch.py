@@ -1,0 +1,19 @@
+"""What a lane makes, and a collator takes."""
+
+from typing import Any, NamedTuple
+
+from streammix.order.cursor import Cursor
+from streammix.stages.ledger import Skip, Tally
+
+Names = tuple[list[str | None], list[Any]]  # the urls and the keys of one source's samples
+
+
+class RawBatch(NamedTuple):
+    """A batch before collation. All its dicts are by source."""
+
+    samples: dict[str, list[Any]]  # in source order, without the sources whose count is 0
+    cursors: dict[str, Cursor]  # of every source, after this batch
+    tallies: dict[str, Tally]  # since the lane was opened
+    names: dict[str, Names]
+    skips: list[Skip]  # since the batch before
+    ended: bool = False  # the lane has no more batches
