@@ -1,7 +1,11 @@
-"""Windows of a source with an index, which tells exactly which bytes to fetch."""
+"""Read windows of a source with an index, which tells exactly which bytes to fetch.
+
+The pass gives a window its sample numbers, say 64 to 95 and 512 to 543. The index turns them into two byte ranges.
+Those are fetched, and the 64 samples are shuffled. After a resume, only the unserved ones are fetched.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,100 +14,164 @@ from streammix.formats.protocol import Opened, Sample
 from streammix.formats.rows import own_copy
 from streammix.hashing import derive
 from streammix.integers import Numbers
+from streammix.order.layout import Unit
 from streammix.order.permutations import block_order, permuted, shuffled
 from streammix.order.work import WorkRange
-from streammix.readers.sample_buffer import Listed
-from streammix.readers.windows import Load, WindowReader
+from streammix.readers.sample_buffer import SampleList
+from streammix.readers.windows import Fill, WindowReader
 
-_WORTH_A_VIEW = 16 << 10  # bytes of a sample
+_WORTH_A_VIEW = 16 << 10  # bytes of a sample. Smaller ones are copied at once, and not kept in the arena
+
+
+class Selection(NamedTuple):
+    """Samples of a window that fit the budget together, if they are of typical size."""
+
+    numbers: Numbers  # ascending
+    keeps_shards_open: bool = False  # the next selection goes on in the same shards
+
+
+class _SectionRange(NamedTuple):
+    """A window's samples from `start` to `stop`, which all lie in one section."""
+
+    start: int
+    stop: int
+    section: int
 
 
 class CountedReader(WindowReader):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._index = self._shards.index()
-        self._pages = pages_of(self._index, self._read_context.store)
-        self._open: dict[int, Opened] = {}
+        self._pages = pages_of(self._index, self._context.store)
+        self._open_sections: dict[int, Opened] = {}
         self._held: dict[int, Sample] = {}  # a source that fits its budget is fetched only once
         self._problems = self._shards.counted_problems()
 
-    def loads(self, work: WorkRange) -> Iterator[Load]:
+    def fills(self, work: WorkRange) -> Iterator[Fill]:
         # The index leaves out what is damaged, so the lane that begins a pass reports it.
-        problems = [] if work.start or work.first else self._problems
-        passed, read_context = 0, self._read_context._replace(each=map) if self._local else self._read_context
-        self._open.clear()
-        for numbers, shards_go_on in self._parts(work):
-            if range(len(numbers))[work.within(passed, len(numbers))]:
-                for load in self._fitting(locate(self._index, read_context, self._pages, numbers), self._reach(work)):
-                    chosen = self._chosen(work, passed, len(load.numbers))
-                    passed += len(load.numbers)
-                    if len(chosen):
-                        yield Load(self._samples(load, chosen, work), problems)
+        problems = []
+        if work.start == 0 and work.first == 0:
+            problems = self._problems
+        context = self._context
+        if self._is_local:
+            context = context._replace(each=map)  # looking into a local index is not worth a thread
+
+        passed = 0
+        self._open_sections.clear()
+        for numbers, keeps_shards_open in self._selections(work):
+            unserved = range(len(numbers))[work.within(passed, len(numbers))]
+            if unserved:
+                selected = locate(self._index, context, self._pages, numbers)
+                for located in _cut_to_fit(selected, self._budget_in_shard(work)):
+                    order = self._serving_order(work, passed, len(located.numbers))
+                    passed += len(located.numbers)
+                    if len(order):
+                        yield Fill(self._samples(located, order, work), problems)
                         problems = []
             else:
                 passed += len(numbers)
-            if not shards_go_on:
-                self._open.clear()
+            if not keeps_shards_open:
+                self._open_sections.clear()
 
-    def _parts(self, work: WorkRange) -> Iterator[tuple[Numbers, bool]]:
-        """The window's samples, in parts that fit the budget if they are of typical size."""
-        layout, seed = self._layout, self._pass_seed(work)
-        join_order = self._join_order(work, self._index.firsts)
-        if layout.block:
-            numbers = np.arange(work.start, work.stop)
-            if join_order:
-                numbers = np.sort(join_order.stored(join_order.places(work.start, work.stop, layout.block)))
-            elif self._shuffle:
-                numbers = np.sort(block_order(work.start, work.stop, layout.units, layout.block, seed))
-            yield numbers, False
+    def _selections(self, work: WorkRange) -> Iterator[Selection]:
+        if self._unit is Unit.SAMPLE:
+            yield Selection(self._numbers_in_blocks(work))
             return
-        # The pass permutes whole sections. A few at once each give a slice to every part, from front to back.
+        ranges = self._section_ranges(work)
+        groups = -(-len(ranges) // self._open_at_once(work))
+        for group in range(groups):
+            yield from self._side_by_side(sorted(_nth_share(ranges, group, groups)), work)
+
+    def _numbers_in_blocks(self, work: WorkRange) -> Numbers:
+        """The window's samples, where the pass permutes blocks of them."""
+        layout = self._layout
+        join_order = self._join_order(work, self._index.firsts)
+        if join_order:
+            return np.sort(join_order.stored(join_order.places(work.start, work.stop, layout.block)))
+        if self._shuffle:
+            return np.sort(block_order(work.start, work.stop, layout.units, layout.block, self._pass_seed(work)))
+        return np.arange(work.start, work.stop)
+
+    def _section_ranges(self, work: WorkRange) -> list[_SectionRange]:
+        """The window's samples, where the pass permutes whole sections."""
         firsts = self._index.sections
-        order = shuffled(len(firsts) - 1, seed) if self._shuffle else np.arange(len(firsts) - 1)
+        order = np.arange(len(firsts) - 1)
+        if self._shuffle:
+            order = shuffled(len(order), self._pass_seed(work))
+        join_order = self._join_order(work, self._index.firsts)
         if join_order:
             order = order[np.argsort(join_order.groups_of(firsts[order]), kind="stable")]
+
+        # The sections laid end to end in the pass's order, and what the window covers of each.
         edges = np.append(0, np.cumsum(np.diff(firsts)[order]))
-        lows = firsts[order] + np.maximum(work.start, edges[:-1]) - edges[:-1]
-        highs = firsts[order] + np.minimum(work.stop, edges[1:]) - edges[:-1]
-        stretches = np.column_stack([lows, highs, order])[lows < highs].tolist()
-        groups = -(-len(stretches) // self._open_at_once(work))
-        for group in range(groups):
-            chosen = sorted(stretches[len(stretches) * group // groups : len(stretches) * (group + 1) // groups])
-            together = [self._numbers(low, high, section, seed) for low, high, section in chosen]
-            parts = -(-sum(map(len, together)) * layout.typical // work.budget)
-            for part in range(parts):
-                cuts = [one[len(one) * part // parts : len(one) * (part + 1) // parts] for one in together]
-                cuts = [np.arange(cut.start, cut.stop) if isinstance(cut, range) else cut for cut in cuts]
-                yield np.concatenate(cuts), part + 1 < parts
+        starts = firsts[order] + np.maximum(work.start, edges[:-1]) - edges[:-1]
+        stops = firsts[order] + np.minimum(work.stop, edges[1:]) - edges[:-1]
+        covered = np.column_stack([starts, stops, order])[starts < stops]
+        return [_SectionRange(*row) for row in covered.tolist()]
 
-    def _numbers(self, low: int, high: int, section: int, seed: int) -> Any:
+    def _side_by_side(self, ranges: list[_SectionRange], work: WorkRange) -> Iterator[Selection]:
+        """Each of these sections gives a share to every selection, from front to back."""
+        seed = self._pass_seed(work)
+        by_section = [self._numbers_of(one, seed) for one in ranges]
+        memory = sum(map(len, by_section)) * self._layout.typical
+        count = -(-memory // work.budget)
+        for number in range(count):
+            shares = [_as_array(_nth_share(numbers, number, count)) for numbers in by_section]
+            yield Selection(np.concatenate(shares), keeps_shards_open=number + 1 < count)
+
+    def _numbers_of(self, section_range: _SectionRange, seed: int) -> range | Numbers:
         """Lanes that share a row group each take rows from all over it, since a sorted table may be just one."""
-        first, stop = self._index.sections[section : section + 2].tolist()
-        if self._index.format.has_table or not self._shuffle or high - low == stop - first:
-            return range(low, high)
-        return first + np.sort(permuted(np.arange(low, high) - first, stop - first, derive(seed, section)))
+        start, stop, section = section_range
+        first, end = self._index.sections[section : section + 2].tolist()
+        is_whole_section = stop - start == end - first
+        if self._index.format.has_table or not self._shuffle or is_whole_section:
+            return range(start, stop)
+        return first + np.sort(permuted(np.arange(start, stop) - first, end - first, derive(seed, section)))
 
-    @staticmethod
-    def _fitting(part: Located, budget: int) -> list[Located]:
-        """Large samples may have come together, and then the part is served in several loads."""
-        sizes = part.bounds[:, 1] - part.bounds[:, 0]
-        total = int(sizes.sum())
-        if (loads := -(-total // (budget * 9 // 8))) == 1:
-            return [part]
-        cuts = runs(changes((np.cumsum(sizes) - sizes) // -(-total // loads)))
-        return [Located(part.numbers[low:high], part.shards[low:high], part.bounds[low:high]) for low, high in cuts]
+    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
+        """Fetch the samples at the places in `order`."""
+        if self._index.extent <= self._budget_in_shard(work):
+            return self._held_samples(located, order, work)
+        is_worth_views = not self._index.format.has_rows and self._layout.typical >= _WORTH_A_VIEW
+        context = self._context_for(work, with_buffer=is_worth_views)
+        fetched = fetch(self._index, context, self._open_sections, located, np.sort(order))
+        return SampleList([fetched[place] for place in order.tolist()], has_views=context.buffer is not None)
 
-    def _samples(self, load: Located, chosen: Numbers, work: WorkRange) -> Listed:
-        fits, has_rows = self._index.extent <= self._reach(work), self._index.format.has_rows
-        read_context = self._read_context_for(
-            work, with_buffer=not (fits or has_rows) and self._layout.typical >= _WORTH_A_VIEW
-        )
-        if not fits:
-            fetched = fetch(self._index, read_context, self._open, load, np.sort(chosen))
-            return Listed([fetched[place] for place in chosen.tolist()], has_views=bool(read_context.buffer))
-        numbers = load.numbers.tolist()
-        if missing := sorted(place for place in chosen.tolist() if numbers[place] not in self._held):
-            fetched = fetch(self._index, read_context, self._open, load, np.array(missing))
+    def _held_samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
+        """Copies of samples that are kept for later passes."""
+        numbers = located.numbers.tolist()
+        missing = sorted(place for place in order.tolist() if numbers[place] not in self._held)
+        if missing:
+            context = self._context_for(work, with_buffer=False)
+            fetched = fetch(self._index, context, self._open_sections, located, np.array(missing))
             self._held.update({numbers[place]: fetched[place] for place in missing})
-        copy: Any = own_copy if has_rows else dict
-        return Listed([copy(self._held[numbers[place]]) for place in chosen.tolist()])
+        copy: Any = dict
+        if self._index.format.has_rows:
+            copy = own_copy
+        return SampleList([copy(self._held[numbers[place]]) for place in order.tolist()])
+
+
+def _cut_to_fit(located: Located, budget: int) -> list[Located]:
+    """Large samples may have come together, and then a selection is served as several fills."""
+    sizes = located.bounds[:, 1] - located.bounds[:, 0]
+    total = int(sizes.sum())
+    fills = -(-total // (budget * 9 // 8))
+    if fills == 1:
+        return [located]
+    fill_bytes = -(-total // fills)
+    fill_of_each = (np.cumsum(sizes) - sizes) // fill_bytes
+    return [
+        Located(located.numbers[low:high], located.shards[low:high], located.bounds[low:high])
+        for low, high in runs(changes(fill_of_each))
+    ]
+
+
+def _nth_share(items: Any, number: int, shares: int) -> Any:
+    """One of so many nearly equal slices of a sequence."""
+    return items[len(items) * number // shares : len(items) * (number + 1) // shares]
+
+
+def _as_array(numbers: range | Numbers) -> Numbers:
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop)
+    return numbers

@@ -19,13 +19,7 @@ def is_stateful(iterable: object) -> bool:
 
 def restarted(origin: Any, pass_number: int, seed: int, whole: bool) -> Any:
     """An iterable for one pass, which shares no position with other lanes'. If `whole`, it must not split itself."""
-    if not isinstance(origin, Iterable):
-        if not isinstance(iterable := origin(), Iterable):
-            raise ConfigError(f"its function must return an iterable, but gave {iterable!r:.80}.")
-    elif is_stateful(origin) or isinstance(origin, Iterator):
-        iterable = copy.deepcopy(origin)
-    else:
-        iterable = copy.copy(origin) if hasattr(origin, "set_epoch") else origin
+    iterable = _own_iterable(origin)
     if whole and is_split_by_node(iterable):
         raise ConfigError(
             "it was split by split_dataset_by_node, so split=True would split it twice and miss most of it. Pass "
@@ -33,7 +27,23 @@ def restarted(origin: Any, pass_number: int, seed: int, whole: bool) -> Any:
         )
     if hasattr(iterable, "set_epoch"):
         iterable.set_epoch(pass_number % (2**31 - 1))
-    return _pipeline_for(iterable, seed, whole) if "webdataset" in sys.modules else iterable
+    if "webdataset" in sys.modules:
+        return _pipeline_for(iterable, seed, whole)
+    return iterable
+
+
+def _own_iterable(origin: Any) -> Any:
+    """`origin` is an iterable, or a function that returns one."""
+    if not isinstance(origin, Iterable):
+        iterable = origin()
+        if not isinstance(iterable, Iterable):
+            raise ConfigError(f"its function must return an iterable, but gave {iterable!r:.80}.")
+        return iterable
+    if is_stateful(origin) or isinstance(origin, Iterator):
+        return copy.deepcopy(origin)
+    if hasattr(origin, "set_epoch"):
+        return copy.copy(origin)
+    return origin
 
 
 def _pipeline_for(stage: Any, seed: int, whole: bool) -> Any:
@@ -63,10 +73,16 @@ def _pipeline_for(stage: Any, seed: int, whole: bool) -> Any:
 def identity(item: Any) -> Any:
     """As much of an item as can be compared safely."""
     if isinstance(item, Mapping):
-        return item["__key__"] if "__key__" in item else [identity(value) for value in item.values()]
+        if "__key__" in item:
+            return item["__key__"]
+        return [identity(value) for value in item.values()]
     if isinstance(item, tuple | list):
         return [identity(value) for value in item]
     if isinstance(item, torch.Tensor | np.ndarray):
         flat = item.reshape(-1)
         return identity(flat[:: max(1, len(flat) // 64)].tolist())
-    return repr(item) if isinstance(item, float | np.number) else item if isinstance(item, str | bytes | int) else None
+    if isinstance(item, float | np.number):
+        return repr(item)  # so that NaN equals itself
+    if isinstance(item, str | bytes | int):
+        return item
+    return None

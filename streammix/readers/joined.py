@@ -29,8 +29,12 @@ def slot(number: int) -> str:
     return f"__join_{number}__"
 
 
-class Matcher:
-    """Keeps the sidecars of the shards that came last: those of two groups."""
+class SidecarMatcher:
+    """Puts each sample's row into its `field`. It keeps the sidecars of the last two groups of shards in memory.
+
+    Args:
+        group: the number of shards that a pass stays with at a time.
+    """
 
     def __init__(
         self,
@@ -43,10 +47,12 @@ class Matcher:
     ) -> None:
         self._shard_store = shard_store
         self.store = Store(sidecars.shards.access)
-        self._sidecars, self._field, self._group = sidecars, field, group
-        self._numbers = shards.numbers
+        self._sidecars = sidecars
+        self._field = field
+        self._group = group
+        self._shard_numbers = shards.numbers
         self._each = partial(thread_pools.read_each, local=is_local(sidecars.shards.files[0].url))
-        self._kept: dict[int, Sidecar] = {}
+        self._kept: dict[int, Sidecar] = {}  # by shard, the most recently used last
         self._related: set[int] = set()  # the shards that are known to share a key with their sidecars
         self._misses: Counter[int] = Counter()  # of each of the others, the samples so far
         self._has_logged_damage = False
@@ -56,8 +62,11 @@ class Matcher:
         by_url = defaultdict(list)
         for sample in samples:
             by_url[sample["__url__"]].append(sample)
-        by_shard = {self._numbers[url]: ones for url, ones in by_url.items()}
-        shards = sorted(by_shard) if order is None else order[np.isin(order, list(by_shard))].tolist()
+        by_shard = {self._shard_numbers[url]: of_shard for url, of_shard in by_url.items()}
+        shards = sorted(by_shard)
+        if order is not None:
+            shards = order[np.isin(order, list(by_shard))].tolist()
+
         problems = []
         for at in range(0, len(shards), self._group):
             together = shards[at : at + self._group]
@@ -74,8 +83,12 @@ class Matcher:
         return []
 
     def _hold(self, shards: list[int]) -> list[str]:
-        kept, new = self._kept, [shard for shard in shards if shard not in self._kept]
-        kept.update({shard: kept.pop(shard) for shard in shards if shard in kept})
+        """Have these shards' sidecars in memory, and return the problems of those that had to be read."""
+        kept = self._kept
+        new = [shard for shard in shards if shard not in kept]
+        for shard in shards:
+            if shard in kept:
+                kept[shard] = kept.pop(shard)  # moves it to the end
         while len(kept) + len(new) > 2 * self._group:
             del kept[next(iter(kept))]
         kept.update(zip(new, self._each(partial(self._sidecars.read, self.store), new), strict=True))
@@ -83,10 +96,12 @@ class Matcher:
 
     def _match(self, samples: list[Sample], shard: int) -> None:
         sidecar = self._kept[shard]
-        rows, column, misses = sidecar.rows, self._sidecars.own_key, 0
+        rows = sidecar.rows
+        column = self._sidecars.own_key
+        misses = 0
         for sample in samples:
             value = sample.get(column)
-            key = value if type(value) is str else key_text(value)
+            key = value if type(value) is str else key_text(value)  # spares most samples a call
             if key in rows:
                 sample[self._field] = rows[key]
             else:

@@ -1,4 +1,8 @@
-"""What the pipeline needs of any kind of data: facts to plan with, and a reader for each lane."""
+"""What the stages need of any kind of data.
+
+A `Data` describes it for planning, and opens a `Reader` for each lane. The reader is given the lane's windows, and
+answers with `Chunk`s of raw samples. Shards, map-style datasets and streams each implement the two.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -31,11 +35,14 @@ class Chunk(NamedTuple):
     window: Window
     samples: list[Any]
     tags: Sequence[Any] | None = None  # for samples that need not have a `__key__`: an index, or an item's number
-    problems: Sequence[tuple[str | None, str]] = ()  # damage that was met on the way: the shard, and the words
+    problems: Sequence[tuple[str | None, str]] = ()  # damage that was met on the way: the shard, and the message
 
 
 class Reader(ABC):
-    fetched = retries = 0
+    """Reads one lane's windows of one source."""
+
+    fetched = 0  # bytes
+    retries = 0
 
     @abstractmethod
     def read(self, most: int) -> Chunk | None:
@@ -49,18 +56,19 @@ class Reader(ABC):
         """Begin loading, since samples will soon be asked for."""
 
     def close(self) -> None:  # noqa: B027
-        """From any thread."""
+        """Release what it holds. Any thread may call this."""
 
 
 class Data(ABC):
-    """A description, which travels to the workers."""
+    """Describes where a source's samples come from. It is pickled to the workers."""
 
-    draws = False  # reading runs users' code, which gets the batch's draws from the global generators
+    draws = False  # reading runs users' code, which may use the global random generators
     named = False  # all samples are dicts with a `__key__` and a `__url__`
     folder = ""  # what may change in a sample's `__url__` when the data is moved
 
     @abstractmethod
-    def info(self, counted: bool, skips: bool) -> SourceInfo: ...
+    def info(self, counted: bool, skips: bool) -> SourceInfo:
+        """`counted` asks for the exact number of samples. Unless it `skips`, known damage is refused here."""
 
     @abstractmethod
-    def open(self, lane_context: LaneContext, windows: Iterator[Window]) -> Reader: ...
+    def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader: ...

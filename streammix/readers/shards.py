@@ -1,39 +1,34 @@
-"""Read a lane's windows of a set of shards, each while the one before it is served."""
+"""A set of shards as a source. Each fill of a lane's shuffle buffer is read while the one before it is served."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from streammix import randomness
 from streammix.catalog.shardset import ShardSet
 from streammix.catalog.sidecars import Sidecars
-from streammix.order.layout import Layout
+from streammix.order.layout import Layout, Unit
 from streammix.order.source_info import SourceInfo
-from streammix.order.work import Window, WorkRange
+from streammix.order.work import Window
 from streammix.readers.counted import CountedReader
-from streammix.readers.joined import Matcher, slot
+from streammix.readers.joined import SidecarMatcher, slot
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader
 from streammix.readers.sliced import CountedSlices, UncountedSlices
 from streammix.readers.thread_pools import ThreadPools
 from streammix.readers.uncounted import UncountedReader
-from streammix.readers.windows import Load, WindowReader
+from streammix.readers.windows import Fill, WindowReader
 from streammix.storage.listing import relative_names
 from streammix.storage.store import Store
 
-
-def open_windows(
-    shards: ShardSet, store: Store, thread_pools: ThreadPools, seed: int, layout: Layout, shuffle: bool
-) -> WindowReader:
-    """One lane's reader. It holds nothing that closing the store and dropping it does not release."""
-    kinds = (UncountedSlices, CountedSlices) if layout.slicing else (UncountedReader, CountedReader)
-    kind: type[WindowReader] = kinds[layout.data_kind == "counted"]
-    return kind(shards, store, thread_pools, seed, layout, shuffle)
+_WindowFill = tuple[Window, Fill]
 
 
 class ShardData(Data):
     named = True
 
     def __init__(self, shards: ShardSet, shuffle: bool, sidecars: tuple[Sidecars, ...] = ()) -> None:
-        self.shards, self.shuffle, self.sidecars = shards, shuffle, sidecars
+        self.shards = shards
+        self.shuffle = shuffle
+        self.sidecars = sidecars
         self.folder = relative_names(shards.files)[0]
 
     def __repr__(self) -> str:
@@ -47,81 +42,103 @@ class ShardData(Data):
             info = sidecars.added_to(info)
         return info
 
-    def open(self, lane_context: LaneContext, windows: Iterator[Window]) -> Reader:
+    def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
+        layout = context.state.layout
+        pools = context.thread_pools
         store = Store(self.shards.access)
-        reader = open_windows(
-            self.shards, store, lane_context.thread_pools, lane_context.seed, lane_context.state.layout, self.shuffle
-        )
+        window_reader = _window_reader_class(layout)(self.shards, store, pools, context.seed, layout, self.shuffle)
         matchers = [
-            Matcher(
-                self.shards,
-                store,
-                sidecars,
-                slot(number),
-                lane_context.thread_pools,
-                lane_context.state.layout.group or 1,
-            )
+            SidecarMatcher(self.shards, store, sidecars, slot(number), pools, layout.group or 1)
             for number, sidecars in enumerate(self.sidecars)
         ]
-
-        def matched(window: Window, load: Load) -> tuple[Window, Load]:
-            if not (matchers and load.samples):
-                return window, load
-            samples, order = load.samples.heads(), reader.shard_order(window.work)
-            problems = [problem for matcher in matchers for problem in matcher.match(samples, order)]
-            return window, Load(load.samples, load.problems + problems)
-
-        loads = (matched(window, load) for window in windows for load in reader.loads(window.work))
-        stores = [store, *(matcher.store for matcher in matchers)]
-        return _Prefetcher(
-            self.shards,
-            stores,
-            lane_context.thread_pools,
-            loads,
-            lambda work: reader.is_small_read(work) and not matchers,
-        )
+        return _ShardReader(self.shards, store, pools, window_reader, matchers, windows)
 
 
-class _Prefetcher(Reader):
-    """Serves one load while the next is fetched. After a trifle, the next is read when it is needed."""
+def _window_reader_class(layout: Layout) -> type[WindowReader]:
+    match layout.unit:
+        case Unit.SAMPLE | Unit.SAMPLE_OF_SECTION:
+            return CountedReader
+        case Unit.SLICE if layout.data_kind == "counted":
+            return CountedSlices
+        case Unit.SLICE:
+            return UncountedSlices
+        case _:
+            return UncountedReader
+
+
+def _fills(reader: WindowReader, matchers: list[SidecarMatcher], windows: Iterator[Window]) -> Iterator[_WindowFill]:
+    """The fills of all the windows, with the rows of their sidecars."""
+    for window in windows:
+        for fill in reader.fills(window.work):
+            problems = fill.problems
+            if matchers and fill.samples:
+                problems = problems + _match(matchers, fill, reader, window)
+            yield window, Fill(fill.samples, problems)
+
+
+def _match(matchers: list[SidecarMatcher], fill: Fill, reader: WindowReader, window: Window) -> list[str]:
+    heads = fill.samples.heads()
+    shard_order = reader.shard_order(window.work)
+    return [problem for matcher in matchers for problem in matcher.match(heads, shard_order)]
+
+
+class _ShardReader(Reader):
+    """Serves one fill while a thread reads the next. After a small read, the next waits until it is needed."""
 
     def __init__(
         self,
         shards: ShardSet,
-        stores: list[Store],
+        store: Store,
         thread_pools: ThreadPools,
-        loads: Iterator[tuple[Window, Load]],
-        is_small_read: Callable[[WorkRange], bool],
+        window_reader: WindowReader,
+        matchers: list[SidecarMatcher],
+        windows: Iterator[Window],
     ) -> None:
-        self._shards, self._stores, self._thread_pools, self._loads, self._is_small_read = (
-            shards,
-            stores,
-            thread_pools,
-            loads,
-            is_small_read,
-        )
-        self._next: Future[tuple[Window, Load] | None] | None = None
-        self._ready: tuple[Window, Load] | None = None
+        self._shards = shards
+        self._stores = [store, *(matcher.store for matcher in matchers)]
+        self._thread_pools = thread_pools
+        self._window_reader = window_reader
+        self._is_joined = bool(matchers)
+        self._fills = _fills(window_reader, matchers, windows)
+        self._current: _WindowFill | None = None
+        self._next: Future[_WindowFill | None] | None = None
 
     def start(self) -> None:
-        self._next = self._next or self._thread_pools.windows.submit(next, self._loads, None)
+        if self._next is None:
+            self._next = self._thread_pools.windows.submit(next, self._fills, None)
 
     def close(self) -> None:
+        """It holds nothing that closing the stores and dropping it does not release."""
         for store in self._stores:
             store.close()
-        self._loads, self._next, self._ready = iter(()), None, None
+        self._fills = iter(())
+        self._next = None
+        self._current = None
 
     def read(self, most: int) -> Chunk | None:
         problems = []
-        if not (self._ready and self._ready[1].samples):
-            self._ready = None  # its buffer is free for the load after the next
-            with randomness.aside():
-                self._ready, self._next = self._next.result() if self._next else next(self._loads, None), None
-            if self._ready is None:
-                return None
-            if not self._is_small_read(self._ready[0].work):
-                self.start()
-            problems = [(self._shards.named_in(text), text) for text in self._ready[1].problems]
+        is_used_up = self._current is None or not self._current[1].samples
+        if is_used_up:
+            problems = self._advance()
+        if self._current is None:
+            return None
         self.fetched = sum(store.fetched for store in self._stores)
         self.retries = sum(store.retries for store in self._stores)
-        return Chunk(self._ready[0], self._ready[1].samples.take(most), None, problems)
+        window, fill = self._current
+        return Chunk(window, fill.samples.take(most), None, problems)
+
+    def _advance(self) -> list[tuple[str | None, str]]:
+        """Go on to the next fill, and return its problems."""
+        self._current = None  # this frees its buffer for the fill after the next
+        with randomness.aside():
+            if self._next is None:
+                self._current = next(self._fills, None)
+            else:
+                self._current = self._next.result()
+            self._next = None
+        if self._current is None:
+            return []
+        window, fill = self._current
+        if self._is_joined or not self._window_reader.is_small_read(window.work):
+            self.start()
+        return [(self._shards.named_in(text), text) for text in fill.problems]

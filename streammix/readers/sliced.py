@@ -1,4 +1,9 @@
-"""Windows of a source that is shared by bytes: a sample that crosses a window's border is served there in part."""
+"""Read windows of a source whose lanes get equal bytes, since its samples give any number of outputs.
+
+A book lies from byte 1,000,000 to 5,000,000, and a window ends at byte 2,000,000. That window serves the book marked
+with the share (0, 1/4), and another serves it marked (1/4, 1). The stages then keep that share of the book's outputs.
+A sample that reaches past a border by less than the layout's `tail` is not cut.
+"""
 
 import math
 from bisect import bisect_right
@@ -11,149 +16,208 @@ import numpy as np
 from streammix.catalog.fetching import PAGE, Located, changes, runs
 from streammix.formats.protocol import Block, BlockResult, Parsed, ReadContext
 from streammix.integers import Numbers
-from streammix.order.layout import BLOCK_STEP
+from streammix.order.layout import BLOCK_STEP, Slicing
 from streammix.order.permutations import block_order
 from streammix.order.sizing import LARGEST_BLOCK
 from streammix.order.work import WorkRange
-from streammix.readers.counted import CountedReader
+from streammix.readers.counted import CountedReader, Selection
 from streammix.readers.reader import PART
-from streammix.readers.sample_buffer import Listed
-from streammix.readers.uncounted import Gathered, UncountedReader
+from streammix.readers.sample_buffer import SampleList
+from streammix.readers.uncounted import ShardBlock, UncountedReader, consecutive_ranges
 from streammix.readers.windows import WindowReader
 
-_FIRST_LOOK = 64 << 10  # bytes before a block
+_FIRST_LOOK = 64 << 10  # bytes before a block, in which to look for a sample that reaches into it
+
+_SampleRange = tuple[Fraction, Fraction]  # (2 + 1/4, 5) is the last three quarters of sample 2, and samples 3 and 4
 
 
-class _Sliced(WindowReader):
-    def _stretches(self, work: WorkRange) -> list[tuple[int, int]]:
-        """The window's units, in stored order."""
-        layout, units = self._layout, np.arange(work.start, work.stop)
-        together = layout.slicing.together if layout.slicing else 1
-        if join_order := self._join_order(work, self._shards.starts // BLOCK_STEP):
-            units = np.sort(join_order.stored(join_order.places(work.start, work.stop, together)))
-        elif self._shuffle:
-            units = np.sort(block_order(work.start, work.stop, layout.units, together, self._pass_seed(work)))
-        return [(int(units[low]), int(units[high - 1]) + 1) for low, high in runs(changes(units, 1))]
-
-    def _read_context_for(self, work: WorkRange, with_buffer: bool) -> ReadContext:
-        return super()._read_context_for(
-            work, with_buffer=False
-        )  # the samples are made at once, so that they can be marked
-
-    def _before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
-        """The share of a sample that is served before a border. `scale` turns the three into stored bytes."""
-        if (end - border) * scale < self._tail:
-            return Fraction(1)
-        return (border - start) / Fraction(end - start) if border > start else Fraction(0)
+class _SliceReader(WindowReader):
+    """Has no arena: its samples are made at once, so that they can be marked."""
 
     @property
-    def _tail(self) -> int:
-        return self._layout.slicing.tail if self._layout.slicing else 1
+    def _slicing(self) -> Slicing:
+        assert self._layout.slicing is not None
+        return self._layout.slicing
+
+    def _unit_ranges(self, work: WorkRange) -> list[tuple[int, int]]:
+        """The window's units, in stored order."""
+        together = self._slicing.together
+        join_order = self._join_order(work, self._shards.starts // BLOCK_STEP)
+        if join_order:
+            units = np.sort(join_order.stored(join_order.places(work.start, work.stop, together)))
+        elif self._shuffle:
+            units = np.sort(block_order(work.start, work.stop, self._layout.units, together, self._pass_seed(work)))
+        else:
+            units = np.arange(work.start, work.stop)
+        return consecutive_ranges(units)
+
+    def _share_before(self, border: Fraction | int, start: int, end: int, scale: Fraction | int = 1) -> Fraction:
+        """The share of a sample that is served before a border. `scale` turns the three into stored bytes."""
+        if (end - border) * scale < self._slicing.tail:
+            return Fraction(1)
+        if border <= start:
+            return Fraction(0)
+        return (border - start) / Fraction(end - start)
 
 
-class CountedSlices(_Sliced, CountedReader):
-    def _parts(self, work: WorkRange) -> Iterator[tuple[Numbers, bool]]:
-        borders = [unit * BLOCK_STEP for stretch in self._stretches(work) for unit in stretch]
-        places = list((map if self._local else self._read_context.each)(self._place, borders))
-        parts: list[list[tuple[Fraction, Fraction]]] = []
-        for low, high in zip(places[::2], places[1::2], strict=True):
-            if low < high and parts and math.ceil(parts[-1][-1][1]) <= low:
-                parts[-1].append((low, high))
-            elif low < high:  # a load cannot hold one sample twice
-                parts.append([(low, high)])
-        for part in parts:
-            self._cuts = {
-                number: (max(Fraction(0), low - number), min(Fraction(1), high - number))
-                for low, high in part
-                for number in (math.floor(low), math.ceil(high) - 1)
-                if not low <= number <= high - 1
-            }
-            numbers = np.concatenate([np.arange(math.floor(low), math.ceil(high)) for low, high in part])
-            # Shards that are read from their start stay open, so only a few are taken at a time.
+class CountedSlices(_SliceReader, CountedReader):
+    _shares: dict[int, tuple[Fraction, Fraction]]  # by number, of the samples that the current selections cut
+
+    def _selections(self, work: WorkRange) -> Iterator[Selection]:
+        for ranges in _without_shared_samples(self._sample_ranges(work)):
+            self._shares = _shares_of_cut_samples(ranges)
+            numbers = np.concatenate([np.arange(math.floor(low), math.ceil(high)) for low, high in ranges])
             shards = self._index.firsts.searchsorted(numbers, "right") - 1
-            few = self._open_at_once(work) if self._index.is_whole(int(shards[0])) else len(self._index.firsts)
-            yield from ((numbers[low:high], False) for low, high in runs(changes((shards - shards[0]) // few)))
+            shards_at_once = len(self._index.firsts)
+            if self._index.is_whole(int(shards[0])):  # these stay open, so only a few are taken at a time
+                shards_at_once = self._open_at_once(work)
+            for low, high in runs(changes((shards - shards[0]) // shards_at_once)):
+                yield Selection(numbers[low:high])
 
-    def _place(self, border: int) -> Fraction:
+    def _sample_ranges(self, work: WorkRange) -> list[_SampleRange]:
+        borders = [unit * BLOCK_STEP for start_and_stop in self._unit_ranges(work) for unit in start_and_stop]
+        if self._is_local:
+            places = list(map(self._samples_before, borders))
+        else:
+            places = list(self._context.each(self._samples_before, borders))
+        return [(low, high) for low, high in zip(places[::2], places[1::2], strict=True) if low < high]
+
+    def _samples_before(self, border: int) -> Fraction:
         """The number of samples before a byte of the shards laid end to end."""
-        starts, firsts = self._shards.starts, self._index.firsts
-        shard = int(starts.searchsorted(border, "right")) - 1
-        if border == starts[shard] or not (samples := int(firsts[shard + 1] - firsts[shard])):
-            return Fraction(int(firsts[shard]))
-        share = Fraction(border - int(starts[shard]), int(starts[shard + 1] - starts[shard]))
-        if (
-            before := self._index.format.samples_before(self._read_context, self._index.files[shard], share)
-        ) is not None:
-            return int(firsts[shard]) + before
+        if border == self._shards.size:
+            return Fraction(self._index.samples)
+        shard = int(self._shards.starts.searchsorted(border, "right")) - 1
+        shard_start, shard_stop = self._shards.starts[shard : shard + 2].tolist()
+        first, stop = self._index.firsts[shard : shard + 2].tolist()
+        samples = stop - first
+        if border == shard_start or not samples:
+            return Fraction(first)
+
+        share = Fraction(border - shard_start, shard_stop - shard_start)
+        told_by_format = self._index.format.samples_before(self._context, self._index.files[shard], share)
+        if told_by_format is not None:
+            return Fraction(first + told_by_format)
+
+        # The index's bounds are of the bytes after decompression, so the border is scaled to those.
         bounds = partial(self._bounds, shard)
-        scale = Fraction(int(starts[shard + 1] - starts[shard]), max(1, bounds(samples - 1)[1]))
-        inner = (border - int(starts[shard])) / scale
-        number = bisect_right(range(samples - 1), math.floor(inner), key=lambda number: bounds(number)[1])
-        return int(firsts[shard]) + number + self._before(inner, *bounds(number), scale)
+        scale = Fraction(shard_stop - shard_start, max(1, bounds(samples - 1)[1]))
+        offset = (border - shard_start) / scale
+        number = bisect_right(range(samples - 1), math.floor(offset), key=lambda number: bounds(number)[1])
+        return Fraction(first + number + self._share_before(offset, *bounds(number), scale))
 
     def _bounds(self, shard: int, number: int) -> tuple[int, int]:
         start, end = self._pages(shard, number // PAGE)[number % PAGE].tolist()
         return start, end
 
-    def _samples(self, load: Located, chosen: Numbers, work: WorkRange) -> Listed:
-        sample_buffer = super()._samples(load, chosen, work)
-        samples = sample_buffer.take(len(sample_buffer))
-        for sample, number in zip(samples, load.numbers[chosen].tolist(), strict=True):
-            if number in self._cuts:
-                sample[PART] = self._cuts[number]
-        return Listed(samples)
+    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
+        unmarked = super()._samples(located, order, work)
+        samples = unmarked.take(len(unmarked))
+        for sample, number in zip(samples, located.numbers[order].tolist(), strict=True):
+            if number in self._shares:
+                sample[PART] = self._shares[number]
+        return SampleList(samples)
 
 
-class UncountedSlices(_Sliced, UncountedReader):
-    def _unshuffled(self, work: WorkRange, read_context: ReadContext) -> Iterator[Gathered]:
-        outer = [block for stretch in self._stretches(work) for block in self._blocks(*stretch)]
-        inner = [
-            [(shard, Block(file, at, min(stop, at + LARGEST_BLOCK))) for at in range(start, stop, LARGEST_BLOCK)]
-            for shard, (file, start, stop) in outer
-        ]
-        read = iter(self._read_each([block for blocks in inner for block in blocks], read_context))
-        parts: list[BlockResult] = []
-        for (shard, block), blocks in zip(outer, inner, strict=True):
-            own = [part for _ in blocks for part in next(read)]
-            parts += own if self._shards.wholes[shard] else self._cut(block, _founds(own), read_context)
-        del read, own
-        yield from self._loads_of(parts, work)
+def _without_shared_samples(ranges: list[_SampleRange]) -> list[list[_SampleRange]]:
+    """The ranges in lists, with a new one wherever two ranges cut the same sample. A fill cannot hold it twice."""
+    lists: list[list[_SampleRange]] = []
+    previous_stop = math.inf
+    for low, high in ranges:
+        if low < previous_stop:
+            lists.append([])
+        lists[-1].append((low, high))
+        previous_stop = math.ceil(high)
+    return lists
 
-    def _cut(self, block: Block, founds: list[Parsed], read_context: ReadContext) -> list[Parsed]:
-        """The block's own samples, after those of earlier blocks that reach into it, with their parts marked.
+
+def _shares_of_cut_samples(ranges: list[_SampleRange]) -> dict[int, tuple[Fraction, Fraction]]:
+    shares = {}
+    for low, high in ranges:
+        for number in (math.floor(low), math.ceil(high) - 1):
+            lies_within = low <= number <= high - 1
+            if not lies_within:
+                shares[number] = max(Fraction(0), low - number), min(Fraction(1), high - number)
+    return shares
+
+
+class UncountedSlices(_SliceReader, UncountedReader):
+    def _read_window(self, work: WorkRange, context: ReadContext) -> list[BlockResult]:
+        blocks = [block for start, stop in self._unit_ranges(work) for block in self._blocks(start, stop)]
+        requests = [_as_requests(block) for block in blocks]
+        answers = iter(self._read_each([request for of_block in requests for request in of_block], context))
+        results: list[BlockResult] = []
+        for (shard, block), of_block in zip(blocks, requests, strict=True):
+            own = [result for _ in of_block for result in next(answers)]
+            if self._shards.wholes[shard]:
+                results += own
+            else:
+                results += self._marked(block, _read_through(own), context)
+        return results
+
+    def _marked(self, block: Block, own: list[Parsed], context: ReadContext) -> list[Parsed]:
+        """The block's own samples, after those of earlier blocks that reach into it, with their shares marked.
 
         A format may give a block samples that lie wholly past its end, as tars do, so several may reach into the next.
         """
-        follows = not block.start or (founds and founds[0].starts[0] < block.start + self._tail)
-        earlier = [] if follows else self._reaching_in(block, read_context)
-        for number, found in enumerate(founds := earlier + founds):
-            for place in reversed(range(len(found.entries))):
-                start, end = found.starts[place], found.ends[place]
-                low = self._before(block.start, start, end) if number < len(earlier) else Fraction(0)
-                if (high := self._before(block.stop, start, end)) - low == 1:
-                    break
-                if type(sample := found.entries[place]) is dict and low < high:
-                    sample[PART] = low, high
-                elif type(sample) is dict:
-                    del found.entries[place], found.starts[place], found.ends[place]
-        return founds
+        begins_with_own_sample = bool(own) and own[0].starts[0] < block.start + self._slicing.tail
+        earlier = []
+        if block.start and not begins_with_own_sample:
+            earlier = self._reaching_into(block, context)
+        for parsed in earlier:
+            self._mark(parsed, block, began_earlier=True)
+        for parsed in own:
+            self._mark(parsed, block, began_earlier=False)
+        return earlier + own
 
-    def _reaching_in(self, block: Block, read_context: ReadContext) -> list[Parsed]:
-        """One sample in each."""
+    def _mark(self, parsed: Parsed, block: Block, began_earlier: bool) -> None:
+        """From the last sample back to the first that is whole. One of which the block has no share is removed."""
+        for place in reversed(range(len(parsed.entries))):
+            start, end = parsed.starts[place], parsed.ends[place]
+            low = Fraction(0)
+            if began_earlier:
+                low = self._share_before(block.start, start, end)
+            high = self._share_before(block.stop, start, end)
+            if high - low == 1:
+                return
+            sample = parsed.entries[place]
+            if type(sample) is not dict:
+                continue
+            if low < high:
+                sample[PART] = low, high
+            else:
+                del parsed.entries[place], parsed.starts[place], parsed.ends[place]
+
+    def _reaching_into(self, block: Block, context: ReadContext) -> list[Parsed]:
+        """The samples of earlier blocks that reach into this one, each on its own. It looks back in growing steps."""
         reaching: list[Parsed] = []
-        stop, reach = block.start, _FIRST_LOOK
+        stop = block.start
+        step = _FIRST_LOOK
         while stop:
-            earlier = Block(block.file, max(0, stop - reach), stop)
-            for found in reversed(_founds(self._shards.format.read_blocks(read_context, [earlier])[0])):
-                for entry, start, end in zip(found.entries[::-1], found.starts[::-1], found.ends[::-1], strict=True):
-                    if self._before(block.start, start, end) == 1:
+            earlier = Block(block.file, max(0, stop - step), stop)
+            [results] = self._shards.format.read_blocks(context, [earlier])
+            for parsed in reversed(_read_through(results)):
+                for entry, start, end in reversed(list(zip(*parsed, strict=True))):
+                    if self._share_before(block.start, start, end) == 1:
                         return reaching
-                    reaching[:0] = [Parsed([entry], [start], [end])] * (type(entry) is dict)
-            stop, reach = earlier.start, min(2 * reach, LARGEST_BLOCK)
+                    if type(entry) is dict:
+                        reaching.insert(0, Parsed([entry], [start], [end]))
+            stop = earlier.start
+            step = min(2 * step, LARGEST_BLOCK)
         return reaching
 
 
-def _founds(parts: list[BlockResult]) -> list[Parsed]:
-    """Without a buffer, there are no offsets."""
-    each = (found for part in parts for found in (part if isinstance(part, Iterator) else [part]))
-    return [found for found in each if isinstance(found, Parsed) and found.entries]
+def _as_requests(shard_block: ShardBlock) -> list[ShardBlock]:
+    """A long block, as blocks that can be fetched side by side."""
+    shard, (file, start, stop) = shard_block
+    return [(shard, Block(file, at, min(stop, at + LARGEST_BLOCK))) for at in range(start, stop, LARGEST_BLOCK)]
+
+
+def _read_through(results: list[BlockResult]) -> list[Parsed]:
+    """All that the results hold. Without an arena, none of them is `Offsets`."""
+    chunks: list[Parsed] = []
+    for result in results:
+        if isinstance(result, Iterator):
+            chunks += result
+        elif isinstance(result, Parsed):
+            chunks.append(result)
+    return [parsed for parsed in chunks if parsed.entries]

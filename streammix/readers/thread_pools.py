@@ -1,4 +1,4 @@
-"""The threads that load windows for all the lanes of one worker."""
+"""The threads that read windows for all the lanes of one worker."""
 
 import sys
 import threading
@@ -18,7 +18,7 @@ class ThreadPools:
     _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self) -> None:
-        # Apart, because a window's thread waits for its reads.
+        # The pools are separate, because a window's thread waits for its reads.
         self.windows = ThreadPoolExecutor(_WINDOWS_AT_ONCE, "streammix-window")
         self._local = ThreadPoolExecutor(_LOCAL_READS, "streammix-read")
         self._remote = ThreadPoolExecutor(_REMOTE_READS, "streammix-read")
@@ -36,7 +36,7 @@ class ThreadPools:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def parse(self, work: Callable[[], U]) -> U:
-        """In turn, and always on the same thread, since glibc would keep the work's freed memory for each window's."""
+        """Run `work` on the one parsing thread. On the windows' threads, glibc would keep its freed memory for each."""
 
         def in_turn() -> U:
             with self.turn:
@@ -45,5 +45,7 @@ class ThreadPools:
         return self._parser.submit(in_turn).result()
 
     def read_each(self, work: Callable[[T], U], items: Iterable[T], local: bool) -> Iterator[U]:
-        """All are begun at once, and their results come in order."""
-        return (self._local if local else self._remote).map(work, items)
+        """Like `map`. All are begun at once, and their results come in order."""
+        if local:
+            return self._local.map(work, items)
+        return self._remote.map(work, items)
