@@ -17,25 +17,43 @@ _AT_ONCE = 64
 
 def count_beside(store: Store, files: Sequence[File]) -> int | None:
     """From open_clip's `sizes.json` or img2dataset's `NAME_stats.json`. None unless every shard has a count."""
-    sizes = cache(lambda folder: _table(store, f"{folder}/sizes.json"))
+    sizes_in = cache(lambda folder: _json_object(store, f"{folder}/sizes.json"))
 
     def count(file: File) -> int | None:
-        folder, _, name = file.url.rpartition("/")
-        if is_http(file.url) and "?" in file.url:  # a signature opens one file only
+        is_signed = is_http(file.url) and "?" in file.url
+        if is_signed:  # a signature opens one file only
             return None
-        if (found := sizes(folder).get(name)) is None and SHARD_NAME.search(name):
-            found = _table(store, f"{SHARD_NAME.sub('', file.url)}_stats.json").get("successes")
-        found = int(found) if isinstance(found, str) and found.isdecimal() and len(found) < 20 else found
-        return found if type(found) is int and 0 <= found <= file.size else None
+        folder, _, name = file.url.rpartition("/")
+        stated = sizes_in(folder).get(name)
+        if stated is None and SHARD_NAME.search(name):
+            stated = _json_object(store, f"{SHARD_NAME.sub('', file.url)}_stats.json").get("successes")
+        return _plausible_count(stated, file)
 
-    if count(files[0]) is None or None in (counts := concurrently(count, files, _AT_ONCE)):
+    if count(files[0]) is None:  # most sources have no counts, and the first file tells
+        return None
+    counts = concurrently(count, files, _AT_ONCE)
+    if None in counts:
         return None
     return sum(filter(None, counts)) or None
 
 
-def _table(store: Store, url: str) -> dict[str, Any]:
-    """Empty if it is missing or is something else. Web hosts answer a missing path with any status, or a page."""
-    with suppress(StorageError if is_http(url) else MissingError, ValueError, RecursionError):
-        if (file := store.stat(url)) and file.size <= _LARGEST:
-            return table if isinstance(table := json.loads(store.read(file, 0, file.size)), dict) else {}
+def _plausible_count(stated: Any, file: File) -> int | None:
+    if isinstance(stated, str) and stated.isdecimal() and len(stated) < 20:
+        stated = int(stated)
+    if type(stated) is int and 0 <= stated <= file.size:
+        return stated
+    return None
+
+
+def _json_object(store: Store, url: str) -> dict[str, Any]:
+    """Empty if the file is missing or is something else."""
+    missing: type[Exception] = MissingError
+    if is_http(url):  # web hosts answer a missing path with any status, or with a page
+        missing = StorageError
+    with suppress(missing, ValueError, RecursionError):
+        file = store.stat(url)
+        if file and file.size <= _LARGEST:
+            content = json.loads(store.read(file, 0, file.size))
+            if isinstance(content, dict):
+                return content
     return {}

@@ -1,4 +1,8 @@
-"""A counted source: how many samples each shard holds, and where they lie."""
+"""A counted source: how many samples each shard holds, and where they lie.
+
+Samples are numbered through all the shards. With shards of 100, 50 and 80 samples, `firsts` is [0, 100, 150, 230], and
+sample 120 is the 21st of the second shard. That shard's table gives its bounds and its key (see `tables`).
+"""
 
 from collections.abc import Sequence
 
@@ -26,30 +30,37 @@ class Index:
     def __init__(
         self, format: ShardFormat, files: Sequence[File], entries: list[Entry], homes: list[IndexFolder], held: _Held
     ) -> None:
-        self.format, self.files, self.entries = format, files, entries
+        self.format = format
+        self.files = files
+        self.entries = entries
         self.firsts = np.cumsum([0, *(entry.samples for entry in entries)])  # each shard's first sample, then the total
         self.samples = int(self.firsts[-1])
         self.extent = sum(entry.extent for entry in entries)
-        self.digest = digest_of(*((f"{one.mark} " if one.sections else one.table).encode() for one in entries))
-        self.sections = self.firsts  # the same for the parts that are each read from their start, if shards are whole
+        self.digest = digest_of(*map(_content_mark, entries))
+        # Like `firsts`, for the sections: row groups, or else whole shards.
+        self.sections = self.firsts
         if not format.has_table:
             sizes, times = np.array([(0, 1), *(run for entry in entries for run in entry.sections)]).T
             self.sections = np.cumsum(np.repeat(sizes, times))
-        self._homes, self._held = homes, held
+        self._homes = homes
+        self._held = held
 
     def is_whole(self, shard: int) -> bool:
         """Whether it, or each of its sections, can only be read from its start."""
         return self.entries[shard].compressed or not self.files[shard].ranges or not self.format.has_table
 
     def keys(self, store: Store, shard: int) -> list[str]:
-        entry, prefix = self.entries[shard], self.format.prefix(self.files[shard])
+        entry = self.entries[shard]
+        prefix = self.format.prefix(self.files[shard])
         if not self.format.has_table:
             return [f"{prefix}{row}" for row in range(entry.samples)]
         stored = self._table(store, shard, entry.samples * BOUNDS_BYTES, entry.table_size)
         keys = stored.decode("utf-8", "surrogateescape").split("\0")[:-1]
         if len(keys) != entry.samples:
             raise self.mismatch(shard, 0)
-        return [prefix + key for key in keys] if prefix else keys
+        if prefix:
+            return [prefix + key for key in keys]
+        return keys
 
     def bounds(self, store: Store, shard: int, first: int, stop: int) -> Bounds:
         """Where a shard's samples from `first` to `stop` lie.
@@ -58,12 +69,21 @@ class Index:
         """
         entry = self.entries[shard]
         if not self.format.has_table:
-            return (np.arange(first, min(stop, entry.samples))[:, None] + (0, 1)) * (entry.extent // entry.samples)
-        before, after = max(0, first - 1), min(stop + 1, entry.samples)
-        entire = after - before == entry.samples and entry.table_size <= _SMALL_TABLE
-        table = self._table(store, shard, before * BOUNDS_BYTES, entry.table_size if entire else after * BOUNDS_BYTES)
-        data = table[: (after - before) * BOUNDS_BYTES]
-        if (entire and not is_table_of(table, entry)) or not could_be_bounds(data, entry, self.format.grain):
+            width = entry.extent // entry.samples
+            numbers = np.arange(first, min(stop, entry.samples))
+            return (numbers[:, None] + (0, 1)) * width
+
+        before = max(0, first - 1)
+        after = min(stop + 1, entry.samples)
+        reads_whole_table = after - before == entry.samples and entry.table_size <= _SMALL_TABLE
+        if reads_whole_table:
+            table = self._table(store, shard, 0, entry.table_size)
+            if not is_table_of(table, entry):
+                raise self.mismatch(shard, 0)
+            data = table[: entry.samples * BOUNDS_BYTES]
+        else:
+            data = self._table(store, shard, before * BOUNDS_BYTES, after * BOUNDS_BYTES)
+        if not could_be_bounds(data, entry, self.format.grain):
             raise self.mismatch(shard, 0)
         return np.frombuffer(data, "<i8").reshape(-1, 2)[first - before : stop - before]
 
@@ -88,3 +108,10 @@ class Index:
                 raise self.mismatch(shard, 0)
             self._held[entry.table] = data
         return self._held[entry.table][start:stop]
+
+
+def _content_mark(entry: Entry) -> bytes:
+    """What stands for a shard's contents in the index's digest."""
+    if entry.sections:
+        return f"{entry.mark} ".encode()
+    return entry.table.encode()

@@ -1,4 +1,8 @@
-"""Get a source's index: from where it was published, from this machine's cache, or by a scan."""
+"""Get a source's index: from where it was published, from this machine's cache, or by a scan.
+
+Each shard has an *entry*, or None while it is unknown, and a *home*: the index folder that holds its entry and its
+table. The home is the published index if that knows the shard, and else the cache.
+"""
 
 import logging
 import os
@@ -37,22 +41,34 @@ class IndexBuilder:
     def __init__(
         self, store: Store, files: Sequence[File], location: Location = None, format: ShardFormat | None = None
     ) -> None:
-        self._store, self._files, self._format = store, files, format or FORMATS[0]()
+        self._store = store
+        self._files = files
+        self._format = format or FORMATS[0]()
         folder, names = relative_names(files)
         self._names = [printable(name) for name in names]
-        self.published = IndexFolder(f"{folder}/{BESIDE_SHARDS}" if location is None else normal_url(location))
         self._cached = IndexFolder(os.path.join(platformdirs.user_cache_dir("streammix"), "index"), private=True)
-        self._held: dict[str, bytes] = {}
-        # A signature opens one file only, and shards on several hosts have no common folder.
-        reachable = location is not None or not (folder.endswith(":/") or (is_http(folder) and "?" in files[0].url))
-        look = self.published.chance_manifest if location is None else self.published.manifest
-        self.manifest = look(store) if reachable else None
+        self._held: dict[str, bytes] = {}  # tables that could not be cached, by digest
+
+        self.manifest: dict[str, Entry] | None = None
+        if location is None:
+            self.published = IndexFolder(f"{folder}/{BESIDE_SHARDS}")
+            is_signed = is_http(folder) and "?" in files[0].url  # a signature opens one file only
+            has_several_hosts = folder.endswith(":/")
+            if not (is_signed or has_several_hosts):
+                self.manifest = self.published.chance_manifest(store)
+        else:
+            self.published = IndexFolder(normal_url(location))
+            self.manifest = self.published.manifest(store)
+
         self._homes = [self.published] * len(files)
         self.entries = [self._published_entry(shard) for shard in range(len(files))]
-        unlisted_tiny = {shard for shard in self.missing if self._is_tiny(shard) and not self._listed(shard)}
-        self._fill(self._known_entry, [shard for shard in self.missing if shard not in unlisted_tiny])
-        for shard in unlisted_tiny:
-            self._homes[shard] = self._cached
+        worth_looking_for = []
+        for shard in self.missing:
+            if self._is_tiny(shard) and not self._listed(shard):
+                self._homes[shard] = self._cached
+            else:
+                worth_looking_for.append(shard)
+        self._fill(self._known_entry, worth_looking_for)
 
     @property
     def is_published(self) -> bool:
@@ -68,11 +84,15 @@ class IndexBuilder:
 
     def index(self) -> Index:
         """Scan the shards that are not known yet, into this machine's cache."""
-        if stale := [name for shard in self.missing if (name := self._names[shard]) in (self.manifest or ())]:
+        published_names = self.manifest or {}
+        stale = [self._names[shard] for shard in self.missing if self._names[shard] in published_names]
+        if stale:
             log.warning(
                 "%d shard(s), such as %s, changed since the index in %s was made, and are scanned again. "
                 "`streammix index` updates it, given that folder as --to.",
-                *(len(stale), stale[0], printable(redact(self.published.url))),
+                len(stale),
+                stale[0],
+                printable(redact(self.published.url)),
             )
         for shard in filter(self._is_tiny, self.missing):
             file, name = self._files[shard], self._names[shard]
@@ -86,11 +106,14 @@ class IndexBuilder:
         Returns how many shards this call scanned, and whether the index is now complete.
         """
         folder = self.published
-        self.entries = [one if home is folder else None for one, home in zip(self.entries, self._homes, strict=True)]
+        for shard, home in enumerate(self._homes):
+            if home is not folder:
+                self.entries[shard] = None
         self._homes = [folder] * len(self._files)
         mine = self._fill(self._stored_entry, [shard for shard in self.missing if shard % world_size == rank])
         self._scan("Indexing", mine)
-        if self._fill(self._stored_entry, self.missing):  # as other ranks have written them
+        still_missing = self._fill(self._stored_entry, self.missing)  # other ranks may have written theirs
+        if still_missing:
             return len(mine), False
         # Other sources may share the folder, as train-*.tar and val-*.tar do.
         self.manifest = (folder.manifest(self._store) or {}) | {entry.name: entry for entry in self.entries if entry}
@@ -106,58 +129,81 @@ class IndexBuilder:
         return sum(self._format.bytes_to_count(self._files[shard]) for shard in shards)
 
     def _listed(self, shard: int) -> Entry | None:
+        """The manifest's entry under the shard's name, which may be of another version of the file."""
         entry = (self.manifest or {}).get(self._names[shard])
-        return entry if entry and entry.format == self._format.name else None
+        if entry and entry.format == self._format.name:
+            return entry
+        return None
 
     def _fill(self, find: Callable[[int], Entry | None], shards: list[int], threads: int = 32) -> list[int]:
-        """Returns the shards that still have no entry."""
+        """Set these shards' entries to what `find` gives, and return the shards that still have none."""
         for shard, entry in zip(shards, concurrently(find, shards, threads), strict=True):
-            self.entries[shard] = entry and replace(entry, name=self._names[shard])
-        return [shard for shard in shards if not self.entries[shard]]
+            if entry is not None:
+                self.entries[shard] = replace(entry, name=self._names[shard])
+        return [shard for shard in shards if self.entries[shard] is None]
 
     def _published_entry(self, shard: int) -> Entry | None:
-        file, entry = self._files[shard], self._listed(shard)
-        return entry if entry and file.identity and (entry.size, entry.identity) == (file.size, file.identity) else None
+        """The manifest's entry, if it is of this very file. That takes no request."""
+        file = self._files[shard]
+        entry = self._listed(shard)
+        if entry and file.identity and entry.identity == file.identity and entry.size == file.size:
+            return entry
+        return None
 
     def _known_entry(self, shard: int) -> Entry | None:
-        """A copy has a new identity, so it is told by its size and its ends. Every later read checks the offsets."""
-        file, entry = self._files[shard], self._listed(shard)
+        """The manifest's entry if the file is a copy, and else the cache's.
+
+        A copy has a new identity, so it is told by its size and its ends. Every later read checks the offsets.
+        """
+        file = self._files[shard]
+        entry = self._listed(shard)
         if entry and entry.size == file.size and entry.mark == self._format.mark(self._store, file):
             return replace(entry, identity=file.identity)
         self._homes[shard] = self._cached
         return self._stored_entry(shard)
 
     def _stored_entry(self, shard: int) -> Entry | None:
-        file, entry = self._files[shard], None
-        with suppress(*[StorageError] if self._homes[shard] is self._cached else []):
-            entry = self._homes[shard].entry(self._store, file)
-        entry = entry if entry and entry.format == self._format.name else None
-        return entry if entry and (file.identity or entry.mark == self._format.mark(self._store, file)) else None
+        """The shard's own entry file in its home."""
+        file = self._files[shard]
+        home = self._homes[shard]
+        try:
+            entry = home.entry(self._store, file)
+        except StorageError:
+            if home is self._cached:
+                return None
+            raise
+        if entry is None or entry.format != self._format.name:
+            return None
+        if file.identity or entry.mark == self._format.mark(self._store, file):
+            return entry
+        return None
 
     def _scan(self, what: str, shards: list[int]) -> None:
-        def once(shard: int) -> Entry:
-            """The ranks of a machine all ask at once. One scans, and the others find its entry."""
-            file, home = self._files[shard], self._homes[shard]
-            with ExitStack() as stack:
-                with suppress(OSError):
-                    if home is self._cached:
-                        stack.enter_context(home.lock(file))
-                if entry := self._stored_entry(shard):
-                    advance(self._bytes_of([shard]))
-                    return entry
-                entry, table = scan(self._store, self._format, file, self._names[shard], advance)
-                try:
-                    home.write_entry(self._store, file, entry, table)
-                except StorageError as error:
-                    if home is self.published:
-                        raise
-                    if not self._held:
-                        log.warning("The index stays in memory, since it cannot be cached: %s", error)
-                    self._held[entry.table] = table
-                return entry
-
         with progress_bar(what, self._bytes_of(shards)) as advance:
-            self._fill(once, shards, _SCANS_AT_ONCE)
+            self._fill(lambda shard: self._scan_once(shard, advance), shards, _SCANS_AT_ONCE)
+
+    def _scan_once(self, shard: int, advance: Advance) -> Entry:
+        """The ranks of a machine all ask at once. One scans, and the others find its entry."""
+        file = self._files[shard]
+        home = self._homes[shard]
+        with ExitStack() as stack:
+            if home is self._cached:
+                with suppress(OSError):  # without a lock, each rank scans
+                    stack.enter_context(home.lock(file))
+            entry = self._stored_entry(shard)
+            if entry:
+                advance(self._bytes_of([shard]))
+                return entry
+            entry, table = scan(self._store, self._format, file, self._names[shard], advance)
+            try:
+                home.write_entry(self._store, file, entry, table)
+            except StorageError as error:
+                if home is self.published:
+                    raise
+                if not self._held:
+                    log.warning("The index stays in memory, since it cannot be cached: %s", error)
+                self._held[entry.table] = table
+            return entry
 
 
 @contextmanager

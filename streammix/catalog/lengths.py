@@ -50,24 +50,31 @@ def lengths_of(shards: Mapping[str, ShardSet], needs_length: bool, believes: boo
     counted = counted_sources(options, needs_length)
     if not needs_length:
         return Lengths(counted, {})
-    scans, believed = _unasked_scans(shards), {}
+
+    scans = _unasked_scans(shards)
+    believed = {}
     if believes and sum(scan.anywhere for scan in scans.values()) > LARGEST_SCAN:
-        small = counted_sources(options, False)
+        small = counted_sources(options, needs_length=False)
         beside = {name: shards[name].count_beside() for name in scans if scans[name].anywhere and name not in small}
         believed = {name: count for name, count in beside.items() if count}
-    left = sum(scan.here for name, scan in scans.items() if name not in believed)
-    return Lengths(counted - believed.keys(), believed, left if left > LARGEST_SCAN else 0)
+
+    counted -= believed.keys()
+    to_scan = sum(scan.here for name, scan in scans.items() if name not in believed)
+    if to_scan > LARGEST_SCAN:
+        return Lengths(counted, believed, refused=to_scan)
+    return Lengths(counted, believed)
 
 
 def _unasked_scans(shards: Mapping[str, ShardSet]) -> dict[str, _Scan]:
-    """Of the sources without `index=`. Empty if all the shards together are too small to matter."""
+    """The scans of the sources without `index=`. Empty if all the shards together are too small to matter."""
     if sum(one.size for one in shards.values()) <= LARGEST_SCAN:
         return {}
-    scans = {}
-    for name, one in shards.items():
-        if not one.index_option:
-            with Store(one.access) as store:
-                index_builder = one.index_builder(store)
-            anywhere = 0 if index_builder.is_published else sum(map(one.format.bytes_to_count, one.files))
-            scans[name] = _Scan(anywhere, index_builder.bytes_to_scan)
-    return scans
+    return {name: _scan_of(one) for name, one in shards.items() if not one.index_option}
+
+
+def _scan_of(shards: ShardSet) -> _Scan:
+    with Store(shards.access) as store:
+        builder = shards.index_builder(store)
+    if builder.is_published:
+        return _Scan(anywhere=0, here=builder.bytes_to_scan)
+    return _Scan(anywhere=sum(map(shards.format.bytes_to_count, shards.files)), here=builder.bytes_to_scan)

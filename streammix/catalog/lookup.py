@@ -29,14 +29,25 @@ _LARGEST_SECTION = 128_000_000  # bytes of memory
 def check_reach(shards: ShardSet) -> None:
     """Refuse shards in which a single sample costs far too much. The usual case is told before a long scan."""
     if shards.format.has_table:
-        with Store(shards.access) as store:
-            first = shards.files[0]
-            if not store.cache and (not first.ranges or decompressor_bytes(store.read(first, 0, 512))):
-                raise needs_cache(first)
-        return
+        _check_first_is_plain(shards)
+    else:
+        _check_row_groups(shards)
+
+
+def _check_first_is_plain(shards: ShardSet) -> None:
+    first = shards.files[0]
+    with Store(shards.access) as store:
+        if store.cache:
+            return
+        if not first.ranges or decompressor_bytes(store.read(first, 0, 512)):
+            raise needs_cache(first)
+
+
+def _check_row_groups(shards: ShardSet) -> None:
     for file, entry in zip(shards.files, shards.index().entries, strict=True):
         rows = max((size for size, _ in entry.sections), default=0)
-        if (size := rows * entry.extent // max(1, entry.samples) * shards.expansion) > _LARGEST_SECTION:
+        size = rows * entry.extent // max(1, entry.samples) * shards.expansion
+        if size > _LARGEST_SECTION:
             raise ConfigError(
                 f"{printable(file.shown)} has a row group of about {size:,.0f} bytes, over {_LARGEST_SECTION:,}, and a "
                 "row can only be read from its group's start. Write smaller row groups, ask for fewer columns, or "
@@ -56,12 +67,14 @@ def needs_cache(file: File) -> ConfigError:
 
 
 class Lookup:
-    """No file or thread outlives a call, and each process makes its own connections."""
+    """Random access to a counted source. No file or thread outlives a call; each process has its own connections."""
 
     def __init__(self, index: Index, access: Access) -> None:
         self.index = index
         self._access = access
-        self._local = all(is_local(file.url) for file in index.files)
+        self._threads = _REMOTE_READS
+        if all(is_local(file.url) for file in index.files):
+            self._threads = _LOCAL_READS
         self._stores: dict[int, tuple[Store, Pages]] = {}  # by process; inherited ones are kept, but never used
         self._hashes: tuple[NDArray[np.int64], NDArray[np.intp]] | None = None
         self._check_cache()
@@ -71,17 +84,20 @@ class Lookup:
 
     def read(self, positions: Sequence[int]) -> dict[int, Sample]:
         """The samples at these positions, each fetched once."""
-        if not (numbers := sorted(set(positions))):
+        numbers = sorted(set(positions))
+        if not numbers:
             return {}
-        store, pages = self._own()
+        store, pages = self._store_and_pages()
         context = ReadContext(store, turn=threading.Lock(), each=self._each)
         located = locate(self.index, context, pages, np.array(numbers))
-        return dict(zip(numbers, fetch(self.index, context, {}, located, np.arange(len(numbers))), strict=True))
+        samples = fetch(self.index, context, {}, located, np.arange(len(numbers)))
+        return dict(zip(numbers, samples, strict=True))
 
     def candidates(self, key: str) -> list[int]:
         """The positions whose key has this key's hash. The first call reads every key, and keeps 16 bytes for each."""
         if self._hashes is None:
-            index, store = self.index, self._own()[0]
+            index = self.index
+            store, _ = self._store_and_pages()
 
             def hashed(shard: int) -> NDArray[np.int64]:
                 return np.fromiter(map(hash, index.keys(store, shard)), np.int64)
@@ -89,21 +105,27 @@ class Lookup:
             hashes = np.concatenate(list(self._each(hashed, range(len(index.files)))))
             self._hashes = hashes, np.argsort(hashes, kind="stable")
         hashes, order = self._hashes
-        low, high = hashes.searchsorted(hash(key), "left", order), hashes.searchsorted(hash(key), "right", order)
+        low = hashes.searchsorted(hash(key), "left", order)
+        high = hashes.searchsorted(hash(key), "right", order)
         return list(order[low:high].tolist())
 
-    def _own(self) -> tuple[Store, Pages]:
-        if (pid := os.getpid()) not in self._stores:
-            self._stores.setdefault(pid, (store := _PlainCopies(self._access, self.index), pages_of(self.index, store)))
+    def _store_and_pages(self) -> tuple[Store, Pages]:
+        pid = os.getpid()
+        if pid not in self._stores:
+            store = _PlainCopies(self._access, self.index)
+            self._stores.setdefault(pid, (store, pages_of(self.index, store)))  # another thread may have been first
         return self._stores[pid]
 
     def _each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
-        if len(items := list(items)) < 2:
+        items = list(items)
+        if len(items) < 2:
             return map(work, items)
-        return concurrently(work, items, _LOCAL_READS if self._local else _REMOTE_READS)
+        return concurrently(work, items, self._threads)
 
     def _check_cache(self) -> None:
-        index, cache = self.index, self._access.cache
+        """Shards that can only be read from their start need a cache that holds plain copies of them all."""
+        index = self.index
+        cache = self._access.cache
         shards = [shard for shard, entry in enumerate(index.entries) if entry.samples and index.is_whole(shard)]
         if not shards or not index.format.has_table:
             return
@@ -128,15 +150,20 @@ class _PlainCopies(Store):
         self._wholes = {file: index.entries[shard] for shard, file in enumerate(index.files) if index.is_whole(shard)}
 
     def view(self, file: File, start: int, stop: int, buffer: ArenaBuffer | None) -> bytes:
-        if not ((cache := self.cache) and (entry := self._wholes.get(file))):
+        cache = self.cache
+        entry = self._wholes.get(file)
+        if cache is None or entry is None:
             return self.read(file, start, stop)
         key = f"{file.cache_key}-plain"
 
         def expand(low: int, high: int) -> bytes:
             """All of the shard is stored, since its next sample would cost as much again."""
             # A local shard's stored bytes bypass the cache, where they would push the plain copies out.
-            direct = Store(Access(limits=self.limits)) if is_local(file.url) else self
-            source, starts = Expanded(direct, file, SCAN_CHUNK, grain=self._grain), range(0, entry.extent, CHUNK)
+            store: Store = self
+            if is_local(file.url):
+                store = Store(Access(limits=self.limits))
+            source = Expanded(store, file, SCAN_CHUNK, grain=self._grain)
+            starts = range(0, entry.extent, CHUNK)
             with tempfile.TemporaryFile() as plain:  # other readers must not see it before its checksum holds
                 plain.writelines(source.read_range(at, min(entry.extent, at + CHUNK)) for at in starts)
                 source.verify(not entry.damaged)

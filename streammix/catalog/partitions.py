@@ -32,9 +32,12 @@ def partition_columns(matches: list[Match]) -> dict[str, Sample]:
     columns: dict[str, Sample] = {}
     for name in dict.fromkeys(name for pairs in texts.values() for name in pairs):
         values = {folder: pairs[name] for folder, pairs in texts.items() if pairs.get(name, _NULL) != _NULL}
-        convert = int if all(map(_is_int32, values.values())) else str
+        are_numbers = all(map(_is_int32, values.values()))
         for folder in texts:
-            columns.setdefault(folder, {})[name] = convert(values[folder]) if folder in values else None
+            value: str | int | None = values.get(folder)
+            if value is not None and are_numbers:
+                value = int(value)
+            columns.setdefault(folder, {})[name] = value
     return columns
 
 

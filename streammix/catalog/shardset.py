@@ -27,7 +27,8 @@ from streammix.storage.store import Access, Store, concurrently
 IndexOption = bool | str | os.PathLike[str] | None
 Columns = str | Iterable[str] | None
 
-_BULK_OF_A_FILE = 256_000
+_BULK_OF_A_FILE = 256_000  # counting a file of rows takes as long as counting so many bytes
+_MOST_PROBLEMS_OF_A_SHARD = 1000
 
 
 def refusal(problem: str) -> ShardError:
@@ -39,8 +40,12 @@ def _column_names(columns: Columns, kind: type[ShardFormat]) -> tuple[str, ...] 
         return None
     if not kind.has_rows:
         raise ConfigError(f"columns= is for rows, but these shards are read as {kind.name}. Pick fields with to_tuple.")
-    names = (columns,) if isinstance(columns, str) or not isinstance(columns, Iterable) else tuple(columns)
-    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+    is_one_name = isinstance(columns, str) or not isinstance(columns, Iterable)
+    names: tuple[Any, ...] = (columns,)
+    if not is_one_name:
+        names = tuple(columns)
+    are_texts = all(isinstance(name, str) for name in names)
+    if not names or not are_texts or len(set(names)) < len(names):
         raise ConfigError(f'columns must be a list of different names, such as ["text"], but is {columns!r}.')
     return names
 
@@ -55,23 +60,30 @@ class ShardSet:
             raise ConfigError(f"index must be True, False or the index's location, but is {index!r}.")
         self.access = access
         self.index_option = index
-        self.location = None if isinstance(index, bool) else index
         with Store(access) as store:
             self.files, kind, partitions = find_shards(urls, store, format)
-        check_storage_options(
-            [*(file.url for file in self.files), str(self.location or self.files[0].url)], access.options
-        )
-        folder = relative_names(self.files)[0] if kind.has_rows else ""
+        all_urls = [file.url for file in self.files]
+        if self.location:
+            all_urls.append(str(self.location))
+        check_storage_options(all_urls, access.options)
+
+        folder = ""
+        if kind.has_rows:
+            folder = relative_names(self.files)[0]
         self.format = kind(folder, _column_names(columns, kind), partitions=partitions)
-        # The shards laid end to end. An empty file takes room too, so that some block comes across it.
-        self.starts = np.cumsum([0, *(max(1, -(-file.size // BLOCK_STEP)) for file in self.files)]) * BLOCK_STEP
+
+        # Where each shard starts, if they are laid end to end. An empty one takes a step too, so that a block meets it.
+        steps = [max(1, -(-file.size // BLOCK_STEP)) for file in self.files]
+        self.starts = np.cumsum([0, *steps]) * BLOCK_STEP
         self.size = int(self.starts[-1])
-        # What counting weighs when a mix decides on it: many small files take as long as a few large ones.
-        self.bulk = max(self.size, len(self.files) * _BULK_OF_A_FILE * kind.has_rows)
+        self.bulk = self.size  # what counting costs, in bytes, when a mix decides on it
+        if kind.has_rows:
+            self.bulk = max(self.size, len(self.files) * _BULK_OF_A_FILE)
+
         self._probe: Probe | None = None
         self._index: Index | None = None
         self._open_bytes: int | None = None
-        self.wholes: dict[int, bool] = {}  # by shard, as readers find out
+        self.wholes: dict[int, bool] = {}  # by shard: whether it can only be read from its start, once that is known
         if kind.has_rows:
             self.probe()  # it settles the columns that every shard must have
 
@@ -80,9 +92,8 @@ class ShardSet:
         """From the arguments of Shards, in which a set that is `listed` already may stand for all but `index`."""
         if "listed" in source:
             shards: Self = copy.copy(source["listed"])
-            if (index := source["index"]) != shards.index_option:
-                location = None if isinstance(index, bool) else index
-                vars(shards).update(index_option=index, location=location, _index=None)
+            if source["index"] != shards.index_option:
+                vars(shards).update(index_option=source["index"], _index=None)
             return shards
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
@@ -95,61 +106,108 @@ class ShardSet:
         sidecars.probe()
         return sidecars
 
+    @property
+    def location(self) -> str | os.PathLike[str] | None:
+        """The folder that `index=` names, if it names one."""
+        if isinstance(self.index_option, bool):
+            return None
+        return self.index_option
+
     @cached_property
     def numbers(self) -> dict[str, int]:
-        """Of the shards, by a sample's `__url__`."""
+        """The number of each shard, by a sample's `__url__`."""
         return {file.shown: number for number, file in enumerate(self.files)}
 
     @property
     def expansion(self) -> float:
-        return self.probe().expansion if self.format.has_rows else 1
+        """Bytes of memory for each byte between a sample's bounds."""
+        if self.format.has_rows:
+            return self.probe().expansion
+        return 1
 
     def __repr__(self) -> str:
         return f"{len(self.files):,} shard(s) in {printable(redact(relative_names(self.files)[0]))}"
 
     @cached_property
     def digest(self) -> str:
-        """Of the names and sizes, so it stays the same when the shards move."""
+        """A hash of the names and sizes, so it stays the same when the shards move."""
         listing = list(zip(relative_names(self.files)[1], [file.size for file in self.files], strict=True))
         return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
 
     def refuse_damage(self, counted: bool) -> None:
-        """That is known already."""
-        problems = self.counted_problems() if counted else []
-        if problems := problems + (self.probe().problems if self.format.has_rows or not counted else []):
-            can_skip = self.probe().sound or self.files != self._probed if not counted else self.index().samples
-            raise refusal(problems[0]) if can_skip else ShardError(f"{problems[0]}.")
+        """Raise for the first damage that the index or the probe has met."""
+        problems = []
+        if counted:
+            problems += self.counted_problems()
+        if self.format.has_rows or not counted:
+            problems += self.probe().problems
+        if not problems:
+            return
+
+        if self._may_have_samples(counted):
+            raise refusal(problems[0])
+        raise ShardError(f"{problems[0]}.")
+
+    def _may_have_samples(self, counted: bool) -> bool:
+        """If it surely has none, skipping the damage is no remedy."""
+        if counted:
+            return self.index().samples > 0
+        return self.probe().sound or self.files != self._probed
 
     def info(self, counted: bool, *, skips: bool, shuffle: bool) -> SourceInfo:
         """What planning needs."""
         if not skips:
             self.refuse_damage(counted)
         if not counted:
-            (typical, whole, content, *_, density, section), samples = self.probe(), 0
-            more = {"density": density, "section": section}
-        elif (index := self.index()).samples:
-            content, samples = index.digest, index.samples
-            typical = math.ceil(-(-index.extent // samples) * self.expansion)
-            whole = any(map(index.is_whole, range(len(self.files))))
-            more = {"sections": len(index.sections) - 1}
-        else:  # read as uncounted, it reports what it skips, and a mix refuses it at its first batch
-            return self.info(False, skips=skips, shuffle=shuffle)
+            return self._uncounted_info(shuffle)
+        if self.index().samples:
+            return self._counted_info(shuffle)
+        # Read as uncounted, it reports what it skips, and a mix refuses it at its first batch.
+        return self.info(counted=False, skips=skips, shuffle=shuffle)
+
+    def _uncounted_info(self, shuffle: bool) -> SourceInfo:
+        probe = self.probe()
         info = SourceInfo(
-            kind="counted" if counted else "uncounted",
-            fingerprint=f"{len(self.files):,} shard(s) of {self.size:,} bytes, names and sizes {self.digest}, "
-            f"contents {content}, shuffle={shuffle}",
-            samples=samples,
+            kind="uncounted",
+            fingerprint=self._fingerprint(probe.digest, shuffle),
             shards=len(self.files),
             size=self.size,
-            typical=typical,
-            whole=whole,
+            typical=probe.typical,
+            whole=probe.whole,
         )
-        if not self.format.has_rows:
-            return info
-        return replace(info, fingerprint=f"{info.fingerprint}, columns={self.format.columns}", **more)
+        if self.format.has_rows:
+            return replace(info, density=probe.density, section=probe.section)
+        return info
+
+    def _counted_info(self, shuffle: bool) -> SourceInfo:
+        index = self.index()
+        mean_extent = -(-index.extent // index.samples)
+        info = SourceInfo(
+            kind="counted",
+            fingerprint=self._fingerprint(index.digest, shuffle),
+            samples=index.samples,
+            shards=len(self.files),
+            size=self.size,
+            typical=math.ceil(mean_extent * self.expansion),
+            whole=any(map(index.is_whole, range(len(self.files)))),
+        )
+        if self.format.has_rows:
+            return replace(info, sections=len(index.sections) - 1)
+        return info
+
+    def _fingerprint(self, contents: str, shuffle: bool) -> str:
+        """States hold this text, so it must not change."""
+        fingerprint = (
+            f"{len(self.files):,} shard(s) of {self.size:,} bytes, names and sizes {self.digest}, "
+            f"contents {contents}, shuffle={shuffle}"
+        )
+        if self.format.has_rows:
+            fingerprint += f", columns={self.format.columns}"
+        return fingerprint
 
     @property
     def _probed(self) -> list[File]:
+        """The first shard, the middle one and the last."""
         return [self.files[place] for place in sorted({0, len(self.files) // 2, len(self.files) - 1})]
 
     def probe(self) -> Probe:
@@ -177,24 +235,36 @@ class ShardSet:
         return self._index
 
     def count_beside(self) -> int | None:
+        if not self.format.has_table:
+            return None
         with Store(self.access) as store:
-            return count_beside(store, self.files) if self.format.has_table else None
+            return count_beside(store, self.files)
 
     def count(self) -> int:
         """From an index, else from the counts beside the shards, else by a scan."""
         with Store(self.access) as store:
-            known = self._index or not self.index_builder(store).missing
-        return (not known and self.count_beside()) or self.index().samples
+            needs_scan = self._index is None and self.index_builder(store).missing
+        if needs_scan:
+            stated = self.count_beside()
+            if stated:
+                return stated
+        return self.index().samples
 
     def named_in(self, problem: str) -> str | None:
-        """The shard with whose address a problem's words begin."""
-        return next((problem[:end] for end in range(len(problem), 0, -1) if problem[:end] in self._addresses), None)
+        """The shard with whose address a problem's message begins."""
+        for end in range(len(problem), 0, -1):
+            if problem[:end] in self._addresses:
+                return problem[:end]
+        return None
 
     @cached_property
     def _addresses(self) -> set[str]:
         return {printable(file.shown) for file in self.files}
 
     def counted_problems(self) -> list[str]:
-        """One text for each problem that the scan met. The index keeps only the words of a shard's first."""
-        pairs = zip(self.files, self.index().entries, strict=True)
-        return [printable(file.shown + entry.problem) for file, entry in pairs for _ in range(min(entry.damaged, 1000))]
+        """One message for each problem that the scan met. The index keeps only that of a shard's first."""
+        problems = []
+        for file, entry in zip(self.files, self.index().entries, strict=True):
+            if entry.damaged:
+                problems += [printable(file.shown + entry.problem)] * min(entry.damaged, _MOST_PROBLEMS_OF_A_SHARD)
+        return problems

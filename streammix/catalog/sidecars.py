@@ -96,8 +96,11 @@ class Sidecar:
 
 
 class Sidecars:
-    """Args:
-    skips: what is damaged in them is left out, whatever the source does.
+    """One join's files, paired with the source's shards.
+
+    Args:
+        on: the column that holds the key; None for `__key__`.
+        skips: what is damaged in them is left out, whatever the source does.
     """
 
     def __init__(
@@ -133,7 +136,8 @@ class Sidecars:
         self._key_stages = find_key_stages(self._key, lambda: _first_rows(sidecars))
         if self._key_stages is None:
             _refuse_lacking(stored_rows, self._key)
-        self.shards, self.skips = sidecars, skips
+        self.shards = sidecars
+        self.skips = skips
 
         self.not_added: tuple[str, ...] = ("__key__", "__url__")
         was_not_asked_for = columns != self._asked
@@ -141,7 +145,9 @@ class Sidecars:
             self.not_added += (self._key,)
 
     def added_to(self, info: SourceInfo) -> SourceInfo:
-        sidecars, probe = self.shards, self.shards.probe()
+        """The source's description, with the memory that these sidecars add."""
+        sidecars = self.shards
+        probe = sidecars.probe()
         expansion = 1
         if probe.whole:
             expansion = MOST_EXPANSION // 2 if sidecars.format.has_rows else MOST_EXPANSION
@@ -156,9 +162,9 @@ class Sidecars:
     def read(self, store: Store, shard: int) -> Sidecar:
         file = self._files[shard]
         sidecar = Sidecar(file)
-        for found in self.shards.format.read(store, file, _CHUNK):
-            sidecar.problems.extend(found.problems())
-            for row in found.samples():
+        for parsed in self.shards.format.read(store, file, _CHUNK):
+            sidecar.problems.extend(parsed.problems())
+            for row in parsed.samples():
                 self._add(sidecar, row)
             del sidecar.problems[_PROBLEMS_KEPT:]
         return sidecar
@@ -190,9 +196,9 @@ class Sidecars:
         """Reads the shard up to the first sample that the sidecar has a row for."""
         file = self._source.files[shard]
         example = None
-        for found in self._source.format.read(store, file, _SEARCH_CHUNK):
-            samples = found.samples()
-            if found.problems() or any(FLAW in sample for sample in samples):
+        for parsed in self._source.format.read(store, file, _SEARCH_CHUNK):
+            samples = parsed.samples()
+            if parsed.problems() or any(FLAW in sample for sample in samples):
                 return  # the sidecar's rows may be those of the samples that are lost
             for sample in samples:
                 example = sample.get(self.own_key)
@@ -202,9 +208,8 @@ class Sidecars:
 
 
 UNRELATED_REMEDY = (
-    "Name the shards and the sidecars in the same order. If the keys are spelled otherwise, mend "
-    "the sidecars' with map_dict "
-    "on the source that is joined. If this shard has no rows on purpose, leave it and its sidecar out."
+    "Name the shards and the sidecars in the same order. If the keys are spelled otherwise, mend the sidecars' with "
+    "map_dict on the source that is joined. If this shard has no rows on purpose, leave it and its sidecar out."
 )
 
 
@@ -253,11 +258,11 @@ def _first_rows(shards: ShardSet) -> list[Sample]:
     """A few sound ones, so that a mistake is told at once."""
     with Store(shards.access) as store:
         for file in shards.files[:_FILES_TRIED]:
-            for found in shards.format.read(store, file, _FIRST_CHUNK):
-                rows = [row for row in found.samples() if FLAW not in row]
+            for parsed in shards.format.read(store, file, _FIRST_CHUNK):
+                rows = [row for row in parsed.samples() if FLAW not in row]
                 if rows:
                     return rows[:_FIRST_ROWS]
-                if found.entries:
+                if parsed.entries:
                     break
     return []
 

@@ -69,28 +69,53 @@ def encode_manifest(entries: list[Entry]) -> bytes:
 
 def decode_manifest(data: bytes, shown: str) -> list[Entry]:
     try:
-        if (version := msgspec.json.decode(data, type=_Version).format) != FORMAT:
+        version = msgspec.json.decode(data, type=_Version).format
+        if version != FORMAT:
             raise ShardError(f"The index {shown} has format {version}; this release reads {FORMAT}. Upgrade streammix.")
         entries = msgspec.json.decode(data, type=_Manifest).shards
         for entry in entries:
-            listed = sum(size * times for size, times in entry.sections if size)
-            held = listed == entry.samples if entry.sections else entry.samples * BOUNDS_BYTES <= entry.table_size
-            if not held or entry.samples > entry.extent or sum(times for _, times in entry.sections) > entry.size:
+            if not _can_hold_its_samples(entry):
                 raise ValueError(f"{entry.name!r} cannot hold {entry.samples} samples")
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise (ShardError if data.startswith(b'{"format"') else _ForeignError)(
-            f"The index {shown} is damaged ({printable(str(error))}). Delete it, and run `streammix index` again."
-        ) from None
+        message = f"The index {shown} is damaged ({printable(str(error))}). Delete it, and run `streammix index` again."
+        if data.startswith(b'{"format"'):
+            raise ShardError(message) from None
+        raise _ForeignError(message) from None
     return entries
+
+
+def _can_hold_its_samples(entry: Entry) -> bool:
+    if entry.samples > entry.extent:
+        return False
+    if not entry.sections:
+        return entry.samples * BOUNDS_BYTES <= entry.table_size
+    sections = sum(times for _, times in entry.sections)
+    samples = sum(size * times for size, times in entry.sections)
+    return samples == entry.samples and sections <= entry.size
 
 
 def scan(store: Store, format: ShardFormat, file: File, name: str, advance: Advance) -> tuple[Entry, bytes]:
     """Count a shard's samples, and return its entry and its table."""
-    samples, table, extent, compressed, problems, sections = format.count(store, file, advance)
-    problem = problems[0].removeprefix(printable(file.shown)) if problems else ""
-    of_file = printable(name), file.size, file.identity, format.mark(store, file)
-    of_table = samples, extent, _digest(table), len(table)
-    return Entry(*of_file, *of_table, compressed, len(problems), problem, format.name, tuple(sections)), table
+    contents = format.count(store, file, advance)
+    first_problem = ""
+    if contents.problems:
+        first_problem = contents.problems[0].removeprefix(printable(file.shown))
+    entry = Entry(
+        name=printable(name),
+        size=file.size,
+        identity=file.identity,
+        mark=format.mark(store, file),
+        samples=contents.samples,
+        extent=contents.extent,
+        table=_digest(contents.table),
+        table_size=len(contents.table),
+        compressed=contents.compressed,
+        damaged=len(contents.problems),
+        problem=first_problem,
+        format=format.name,
+        sections=tuple(contents.sections),
+    )
+    return entry, contents.table
 
 
 def _digest(table: bytes) -> str:
@@ -98,7 +123,8 @@ def _digest(table: bytes) -> str:
 
 
 def is_table_of(table: bytes, entry: Entry) -> bool:
-    return _digest(table) == entry.table and table.count(0, entry.samples * BOUNDS_BYTES) == entry.samples
+    keys = table.count(0, entry.samples * BOUNDS_BYTES)  # each ends in NUL
+    return _digest(table) == entry.table and keys == entry.samples
 
 
 def could_be_bounds(data: bytes, entry: Entry, grain: int) -> bool:
@@ -108,7 +134,9 @@ def could_be_bounds(data: bytes, entry: Entry, grain: int) -> bool:
         return False
     steps = np.diff(flat)
     sizes, gaps = steps[::2], steps[1::2]
-    return bool((sizes > 0).all() and ((gaps == 0) | (gaps > (0 if entry.damaged else SMALL_GAP))).all())
+    # A scan closes small gaps between samples, unless damage lies in them.
+    widest_closed = 0 if entry.damaged else SMALL_GAP
+    return bool((sizes > 0).all() and ((gaps == 0) | (gaps > widest_closed)).all())
 
 
 class IndexFolder:
@@ -129,7 +157,9 @@ class IndexFolder:
 
     def manifest(self, store: Store) -> dict[str, Entry] | None:
         entries = self._entries(store, "manifest.json")
-        return None if entries is None else {entry.name: entry for entry in entries}
+        if entries is None:
+            return None
+        return {entry.name: entry for entry in entries}
 
     def chance_manifest(self, store: Store) -> dict[str, Entry] | None:
         """For an index that nobody asked for. Hosts answer a missing path with any status, or with a page."""
@@ -160,12 +190,16 @@ class IndexFolder:
         return File(f"{self.url}/tables/{entry.table}", entry.table_size)
 
     def holds_table(self, store: Store, entry: Entry) -> bool:
-        table = self._read(store, f"tables/{entry.table}", entry.table_size) if entry.table_size else b""
-        return not entry.table_size or is_table_of(table or b"", entry)
+        if not entry.table_size:
+            return True
+        table = self._read(store, f"tables/{entry.table}", entry.table_size)
+        return is_table_of(table or b"", entry)
 
     def _entries(self, store: Store, name: str) -> list[Entry] | None:
         data = self._read(store, name, _LARGEST_MANIFEST)
-        return None if data is None else decode_manifest(data, printable(redact(f"{self.url}/{name}")))
+        if data is None:
+            return None
+        return decode_manifest(data, printable(redact(f"{self.url}/{name}")))
 
     def _read(self, store: Store, name: str, most: int) -> bytes | None:
         """Empty, as a damaged one might be, if it is too large to be ours."""
@@ -173,4 +207,8 @@ class IndexFolder:
             file = store.stat(f"{self.url}/{name}")
         except MissingError:
             return None
-        return file and store.read(file, 0, file.size * (file.size <= most))
+        if file is None:
+            return None
+        if file.size > most:
+            return b""
+        return store.read(file, 0, file.size)
