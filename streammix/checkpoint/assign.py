@@ -13,7 +13,7 @@ from streammix.mixing.quota import CountSpan, even_spans, spans_from
 from streammix.order.assignment import Assignment, Backlog, Counts, Memory, Passes, PastAssignment
 from streammix.order.cursor import Cursor
 from streammix.order.layout import Layout
-from streammix.order.sizing import layout_for, window_for
+from streammix.order.sizing import layout_for, limited_by_files, window_for
 from streammix.order.work import round_sizes
 from streammix.plan import MixPlan
 
@@ -21,7 +21,7 @@ from streammix.plan import MixPlan
 def new_source(plan: MixPlan, name: str, budget: int, state: State, first_pass: int = 0) -> SourceState:
     """A source that begins with `first_pass` at the state's batch. `budget` is the bytes of one window."""
     info = plan.sources[name]
-    layout = layout_for(info, budget, state.lanes, name in plan.recut)
+    layout = layout_for(info, limited_by_files(info, budget), state.lanes, name in plan.recut)
     passes = Passes(
         first=first_pass,
         rounds=None if plan.pad else 1,
@@ -67,7 +67,9 @@ def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tup
 
 
 def _memory(plan: MixPlan, name: str, layout: Layout, budget: int) -> Memory:
-    return Memory(budget, window_for(plan.sources[name], layout, budget), plan.pool_bytes(name, budget))
+    info = plan.sources[name]
+    window_bytes = limited_by_files(info, budget, layout.block)
+    return Memory(window_bytes, window_for(info, layout, window_bytes), plan.pool_bytes(name, budget))
 
 
 def _counts(plan: MixPlan, name: str, state: State) -> Counts:

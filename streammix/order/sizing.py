@@ -22,6 +22,7 @@ _LEAST_FOR_OPEN_SHARDS = 4_000_000  # bytes
 _BLOCK_SAMPLES = 32  # an uncounted block reads about two samples past its end
 _WINDOW_BLOCKS = 32
 _FEWEST_WINDOW_BLOCKS = 12
+_MOST_WINDOW_FILES = 256  # of uncounted Parquet
 _SECTIONS_FOR_EACH_LANE = 8  # with fewer, lanes could not get even shares of whole ones
 _FINE_BLOCKS = 256  # for each lane, where sections are shared
 _SIDECARS_SHARE = 1 / 3
@@ -50,6 +51,18 @@ def _share_beside_sidecars(info: SourceInfo) -> float:
     if not info.added:
         return 1
     return (1 - _SIDECARS_SHARE) * info.typical / (info.typical + info.added)
+
+
+def limited_by_files(info: SourceInfo, budget: int, block: int = 0) -> int:
+    """The budget of a window, cut down where thousands of tiny Parquet files would fit it.
+
+    However small it is, a file takes a millisecond or two to open and decode, and no sample is served before its whole
+    window is read. If the layout has its `block` already, a window still gets enough of those to shuffle well.
+    """
+    if not info.section or info.shards <= _MOST_WINDOW_FILES:
+        return budget
+    stored_bytes = max(_MOST_WINDOW_FILES * info.size // info.shards, _FEWEST_WINDOW_BLOCKS * block)
+    return min(budget, max(int(stored_bytes * info.density), 2 * info.typical))
 
 
 def layout_for(info: SourceInfo, budget: int, lanes: int, recut: bool = False) -> Layout:
