@@ -1,11 +1,16 @@
-"""Lend the global generators of `random`, NumPy and torch to users' functions, and put them back afterwards."""
+"""Lend the global generators of `random`, NumPy and torch to users' functions, and put them back afterwards.
+
+with borrowed():
+    reseed(7)
+    augment(sample)  # the same on every run, and the trainer's own draws are not disturbed
+"""
 
 import os
 import pickle
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +21,16 @@ Snapshot = tuple[Any, Any, torch.Tensor]
 # The generators belong to the process, so threads that run lanes take turns.
 _lock = threading.Lock()
 _thread = threading.local()  # `lent` holds what to put back, while this thread has the lock
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.Lock(), _thread=threading.local()))
+
+
+def _forget_borrower() -> None:
+    """A forked child does not have the thread that may hold the lock."""
+    global _lock, _thread
+    _lock = threading.Lock()
+    _thread = threading.local()
+
+
+os.register_at_fork(after_in_child=_forget_borrower)
 
 
 def snapshot() -> Snapshot:
@@ -24,15 +38,16 @@ def snapshot() -> Snapshot:
 
 
 def fingerprint() -> object:
-    """It changes with any draw."""
+    """A value that can be compared, and that changes with any draw."""
     python, numpy, pytorch = snapshot()
     return python, pickle.dumps(numpy), pytorch.numpy().tobytes()
 
 
 def restore(saved: Snapshot) -> None:
-    random.setstate(saved[0])
-    np.random.set_state(saved[1])
-    torch.default_generator.set_state(saved[2])
+    python, numpy, pytorch = saved
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.default_generator.set_state(pytorch)
 
 
 def reseed(seed: int) -> None:
@@ -48,8 +63,12 @@ def scramble() -> None:
         reseed(int.from_bytes(os.urandom(8)))
 
 
-def resume(draws: int | Snapshot) -> None:
-    reseed(draws) if isinstance(draws, int) else restore(draws)
+def resume(state: int | Snapshot) -> None:
+    """Begin from a seed, or go on from a snapshot."""
+    if isinstance(state, int):
+        reseed(state)
+    else:
+        restore(state)
 
 
 def is_borrowed() -> bool:
@@ -59,27 +78,32 @@ def is_borrowed() -> bool:
 
 @contextmanager
 def borrowed() -> Iterator[None]:
-    outermost = not is_borrowed()
-    with _lock if outermost else nullcontext():
-        saved = snapshot()
-        if outermost:
-            _thread.lent = saved
+    """Whatever is seeded or drawn within it is undone afterwards. It may be nested."""
+    if is_borrowed():
+        outer = snapshot()
         try:
             yield
         finally:
-            restore(_thread.lent if outermost else saved)
-            if outermost:
-                _thread.lent = None
+            restore(outer)
+        return
+    with _lock:
+        _thread.lent = snapshot()
+        try:
+            yield
+        finally:
+            restore(_thread.lent)  # `aside` may have renewed it
+            _thread.lent = None
 
 
 @contextmanager
 def aside() -> Iterator[None]:
     """Give borrowed generators back during a wait, so that one stalled read holds up no other thread."""
-    if not (theirs := getattr(_thread, "lent", None)):
+    if not is_borrowed():
         yield
         return
-    ours, _thread.lent = snapshot(), None
-    restore(theirs)
+    ours = snapshot()
+    restore(_thread.lent)
+    _thread.lent = None
     _lock.release()
     try:
         yield

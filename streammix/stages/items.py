@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from streammix.errors import StreamMixError
+from streammix.errors import SampleError, StreamMixError
 from streammix.hashing import derive
 from streammix.order.work import Window
 from streammix.randomness import Snapshot
@@ -15,45 +15,62 @@ from streammix.readers.reader import Part
 
 
 class Gap(NamedTuple):
-    """Takes a value's place and passes all operators untouched, so that it counts only once it is consumed."""
+    """Stands in an item for a value that is missing: the sample was rejected, a stage failed, or a shard is damaged.
+
+    Operators pass it on untouched. So it is counted or raised in its turn, however far they have read ahead.
+    """
 
     error: StreamMixError | None = None  # without one, a stage rejected the sample
-    skip: str = ""  # what to log instead of raising the error
+    skip_message: str = ""  # if there is one, it is logged and the error is not raised
+
+    @property
+    def was_a_sample(self) -> bool:
+        """False for damage to a shard, which cannot be put down to one sample."""
+        return self.error is None or isinstance(self.error, SampleError)
 
 
 REJECTED = Gap()
-ENTERED = Gap()  # the start of a window
+WINDOW_START = Gap()  # it equals REJECTED, so compare with `is`
+SERVED = object()  # stands in a pool for the value of an item that has left it
 
 
 class Item(msgspec.Struct, gc=False):
+    """A value on its way through the stages, and where in the source it comes from."""
+
     value: Any
     window: Window
     number: int  # of its raw sample, among those that are left of the window
     url: str | None = None
     key: Any = None
     tag: Any = None  # tells the sample from all others of its source, where its url and key do not
-    path: tuple[int, ...] = ()  # which output of the sample it is, for each flat_map
-    tokens: int = 0  # of a document that goes on after this row
-    draws: int | Snapshot | None = None  # a seed or state of the global generators, unless the batch's apply
+    path: tuple[int, ...] = ()  # flat_map's: which output of the sample it is, for each flat_map in turn
+    tokens: int = 0  # pack_tokens': where its document goes on in the next row, or 0 if that ends here
+    random_state: int | Snapshot | None = None  # its own seed or state of the global generators; see seeding.py
     length: float = 0  # its tokens, or what sort_by measured
-    part: Part | None = None  # of a long sample that several lanes share
+    part: Part | None = None  # this lane's fraction of a long sample that several lanes share
+
+    @property
+    def pass_number(self) -> int:
+        return self.window.work.pass_number
 
     def seed(self, source_seed: int) -> int:
-        """By its place in the window, which holds through resumes and new deals."""
+        """It follows from the item's position in its window, which no resume and no new assignment changes."""
         work = self.window.work
-        if self.part:  # each lane that shares it must make the same outputs
+        if self.part:  # each lane that shares the sample must make the same outputs of it
             return derive(source_seed, "part", work.pass_number, ascii(self.key), *self.path)
-        return derive(
-            source_seed, "document", work.pass_number, work.start, work.first + self.number * work.step, *self.path
-        )
+        position = work.first + self.number * work.step
+        return derive(source_seed, "document", work.pass_number, work.start, position, *self.path)
 
     def identity(self, folder: str) -> str:
-        """The same however the source is dealt, and wherever its `folder` lies."""
-        return ascii((((self.url or "").removeprefix(folder), self.key) if self.tag is None else self.tag, self.path))
+        """A name that is the same in whichever lane reads the item, and wherever the source's `folder` lies."""
+        sample = self.tag
+        if sample is None:
+            sample = (self.url or "").removeprefix(folder), self.key
+        return ascii((sample, self.path))
 
 
 class Picked(NamedTuple):
-    """One source's part of a batch."""
+    """One source's samples in a batch."""
 
     samples: list[Any]
     urls: list[str | None]
@@ -61,28 +78,34 @@ class Picked(NamedTuple):
     repeats: int = 0  # under until="once", how many of the last ones are of a later pass
 
     @classmethod
-    def of(cls, items: list[Item]) -> "Picked":
-        return cls([item.value for item in items], [item.url for item in items], [item.key for item in items])
+    def of(cls, items: list[Item], repeats: int = 0) -> "Picked":
+        samples = [item.value for item in items]
+        urls = [item.url for item in items]
+        keys = [item.key for item in items]
+        return cls(samples, urls, keys, repeats)
 
 
 class Operator(Protocol):
     def take(self, most: int) -> list[Item] | None:
-        """Up to `most` values, with any gaps among them; none follows the last that was asked for. None at the end."""
+        """Up to `most` items with a value, and any gaps among them. None at the end.
+
+        No gap follows the last value that was asked for, since that gap belongs to a later batch.
+        """
 
 
 @dataclass
 class Context:
     """What the operators of one source in one lane share."""
 
-    seed: int = 0
-    rng_seed: int = 0
-    folder: str = ""
-    skips: bool = False
-    draws: bool = False  # some stage may use the global generators
+    seed: int = 0  # the source's
+    rng_seed: int = 0  # of the generators that stages with rng=True are handed
+    folder: str = ""  # the start of the samples' urls, which changes when the data is moved
+    skips: bool = False  # the source has on_error="skip"
+    draws: bool = False  # some stage may draw from the global generators
     pooled: bool = False  # items are made before it is known for which batch
-    finishes_rows: bool = False  # a last row is filled up where the source ends
-    remedy: str = ""  # where a stage's own would not work
-    batch: int = 0  # that is being made
+    finishes_rows: bool = False  # a last row of tokens is padded where the source ends
+    remedy: str = ""  # ends the message of a stage's error, where the stage's own advice would not work
+    batch: int = 0  # the one that is being made
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
     on_close: list[Callable[[], None]] = field(default_factory=list)
 

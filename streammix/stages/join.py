@@ -30,6 +30,7 @@ class SidecarStages:
 
     @classmethod
     def of(cls, sidecars: Pipeline) -> "SidecarStages":
+        """Refuses any stage that needs an operator, since these are called directly."""
         stages = tuple(stage for stage in sidecars.stages if stage.name != "read=")
         for stage in stages:
             has_options = stage.randomness == "rng" or stage.threads > 1 or stage.on_error
@@ -46,10 +47,12 @@ class SidecarStages:
         for stage in self.pipeline.stages:
             output = stage.function(result)
             if stage.kind == "filter":
-                output = result if output else None
-            if output is None:
+                if not output:
+                    return None
+            elif output is None:
                 return None
-            result = output
+            else:
+                result = output
         checked_dict(result)
         staged: Sample = result
         return staged
@@ -66,16 +69,18 @@ class SidecarStages:
             for place in places:
                 stages = SidecarStages(replace(self.pipeline, stages=self.pipeline.stages[: place + 1]))
                 keys, draws = _trial(stages, rows, key)
-                made = [(old, new) for old, new in zip(keys_before, keys, strict=True) if new is not None]
-                keys_before = [new or old for old, new in zip(keys_before, keys, strict=True)]
-                changes = any(old != new for old, new in made)
+                old_and_new = list(zip(keys_before, keys, strict=True))
+                gives_keys = any(new is not None for new in keys)
+                changes = any(new is not None and new != old for old, new in old_and_new)
+                keys_before = [new or old for old, new in old_and_new]
                 if changes and draws:
                     raise ConfigError(
                         f"The stages of the source that is joined draw random numbers before its key {key!r} is "
                         "made. Make the key in a stage of its own, before those that draw."
                     )
-                # A map_dict that names the key may change only later rows.
-                if changes or (made and not draws and _names(self.pipeline.stages[place], key)):
+                # A map_dict that names the key may leave these rows as they are, and change later ones.
+                may_change = gives_keys and not draws and _maps_field(self.pipeline.stages[place], key)
+                if changes or may_change:
                     found = stages
         return found
 
@@ -88,7 +93,8 @@ def _trial(stages: SidecarStages, rows: list[Sample], key: str) -> tuple[list[st
     keys: list[str | None] = [None] * len(rows)
     for place, row in enumerate(rows):
         with suppress(Exception):  # it is reported, or skipped, when the row is read
-            keys[place] = key_text((stages(row) or {}).get(key))
+            staged = stages(row) or {}
+            keys[place] = key_text(staged.get(key))
     return keys, _next_draws() != undisturbed
 
 
@@ -96,28 +102,36 @@ def _next_draws() -> tuple[float, float, float]:
     return random.random(), np.random.random(), torch.rand(1).item()
 
 
-def _names(stage: Stage, field: str) -> bool:
+def _maps_field(stage: Stage, field: str) -> bool:
+    """Whether it is a map_dict with a function for this field."""
     owner = getattr(stage.function, "__self__", None)
     return isinstance(owner, MapFields) and field in dict(owner.functions)
 
 
 def join_stage(field: str, missing: str, sidecars: SidecarStages, not_added: tuple[str, ...]) -> Stage:
+    """`field` is where the reader has put a sample's row. The row's fields in `not_added` are left out."""
     if missing not in ("raise", "drop", "keep"):
         raise ConfigError(f'missing must be "raise", "drop" or "keep", but is {missing!r:.80}.')
     function = partial(_join, field, missing, sidecars, not_added)
-    kind: Any = "filter" if missing == "drop" else "one"
-    return Stage("join", function, kind, "global" if sidecars.pipeline.draws else "none")
+    stage = Stage("join", function)
+    if missing == "drop":
+        stage = replace(stage, kind="filter")
+    if sidecars.pipeline.draws:
+        stage = replace(stage, randomness="global")
+    return stage
 
 
 def _join(field: str, missing: str, stages: SidecarStages, not_added: tuple[str, ...], sample: Sample) -> Sample | None:
-    """In place, since a filter passes on what it was given."""
+    """It changes the sample in place, since a filter passes on what it was given."""
     if not isinstance(sample, dict) or field not in sample:
         raise ConfigError("A stage before join made new samples, which have lost their sidecars. Write join first.")
     stored = sample.pop(field)
     if isinstance(stored, Lacking):
-        row, why = None, stored.why
+        row = None
+        why = stored.why
     else:
-        row, why = stages(stored), "has a sidecar that the joined source's stages reject"
+        row = stages(stored)
+        why = "has a sidecar that the joined source's stages reject"
     if row is not None:
         sample.update({name: value for name, value in row.items() if name not in not_added})
     elif missing == "raise":

@@ -4,11 +4,12 @@ import math
 import sys
 from collections.abc import Hashable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 _OVERHEAD = 400  # bytes that an item takes beside its value
 _LONGEST_KEY = 1000  # characters, or entries
-_DEPTH = 4
+_DEPTH = 4  # of nested containers that are looked into
+_ENTRIES_WEIGHED = 8  # of a list
 
 
 def checked_length(length: Any, longest: float) -> float:
@@ -20,23 +21,29 @@ def checked_length(length: Any, longest: float) -> float:
         raise ValueError(f"a length must be finite and at least 0, but is {length}")
     if length > longest:
         raise ValueError(f"its length of {length} is over batch_length={longest}; cut it, or raise that")
-    return length if type(length) is int else float(length)
+    if type(length) is int:
+        return length
+    return float(length)
 
 
 def checked_key(key: Any, depth: int = _DEPTH) -> Hashable:
-    """One that JSON can hold, so that it reaches a service's client as it is."""
+    """A key that JSON can hold, so that it reaches a service's client as it is."""
     key = _plain(key)
     if isinstance(key, str | tuple | list) and len(key) > _LONGEST_KEY:
         raise ValueError(f"a key has at most {_LONGEST_KEY:,} characters or entries, but has {len(key):,}")
-    if key is None or isinstance(key, str | int) or (isinstance(key, float) and math.isfinite(key)):
-        return key
+    is_finite_float = isinstance(key, float) and math.isfinite(key)
+    if key is None or isinstance(key, str | int) or is_finite_float:
+        return cast(Hashable, key)
     if isinstance(key, tuple | list) and depth:
         return tuple(checked_key(entry, depth - 1) for entry in key)
     raise TypeError(f"a key must be text, a finite number, None or a tuple of them, but is {key!r:.40}")
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value
+    """A scalar of NumPy or torch becomes Python's."""
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    return value
 
 
 def memory_of(value: Any) -> int:
@@ -47,14 +54,16 @@ def memory_of(value: Any) -> int:
 def _bytes(value: Any, depth: int) -> int:
     if isinstance(value, bytes | bytearray | str):
         return 50 + len(value)
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return 150 + size
+    array_bytes = getattr(value, "nbytes", None)
+    if isinstance(array_bytes, int):
+        return 150 + array_bytes
     if isinstance(value, Mapping) and depth:
         # A sample's address changes when the data is moved.
         return 150 + sum(40 + _bytes(entry, depth - 1) for field, entry in value.items() if field != "__url__")
     if isinstance(value, tuple | list) and depth and value:
-        looked_at = value[:: -(-len(value) // 8)]
+        looked_at = value[:: math.ceil(len(value) / _ENTRIES_WEIGHED)]
         return 50 + sum(8 + _bytes(entry, depth - 1) for entry in looked_at) * len(value) // len(looked_at)
-    if (images := sys.modules.get("PIL.Image")) and isinstance(value, images.Image):
+    pillow = sys.modules.get("PIL.Image")  # if nobody has imported it, this is none of its images
+    if pillow and isinstance(value, pillow.Image):
         return int(4 * value.width * value.height)
     return 32

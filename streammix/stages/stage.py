@@ -1,6 +1,7 @@
 """Stages as frozen data, and all that follows from a source's list of them."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,10 +12,16 @@ import cloudpickle
 from streammix.errors import ConfigError
 from streammix.settings import Limits, whole_number
 
-# What a stage's function gives: a sample; whether to keep the sample; any number of samples; a document of tokens;
-# what the sample is arranged by in a pool.
+# What a stage's function gives:
+# "one":    a sample, or None to drop it (map, decode ...)
+# "filter": whether to keep the sample (select)
+# "many":   any number of samples (flat_map)
+# "packed": a document of tokens (pack_tokens)
+# "pooled": what the sample is arranged by in a pool (shuffle, sort_by, group_by)
 StageKind = Literal["one", "filter", "many", "packed", "pooled"]
 OnError = Literal["raise", "skip"]
+# The function draws no random numbers; it may draw from the global generators; it is handed a generator.
+Randomness = Literal["none", "global", "rng"]
 
 _MOST_THREADS = 256
 DEFAULT_POOL = 4096  # items, if they fit the buffer
@@ -28,25 +35,28 @@ class Pooling:
 
     rule: Literal["shuffle", "sort_by", "group_by", "whole=True"]
     size: int | None = None  # in items; by default, what fits the buffer
-    least: int = 0  # what a shuffle before or after it asked for
+    least: int = 0  # the size that a shuffle asked for: this stage itself, or one before or after it
 
     @staticmethod
     def checked_size(size: object) -> int:
-        if (size := whole_number("pool", size, 1)) > _LARGEST_POOL:
+        size = whole_number("pool", size, 1)
+        if size > _LARGEST_POOL:
             raise ConfigError(f"A pool holds at most {_LARGEST_POOL:,} items, not {size:,}.")
         return size
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One step of a pipeline: a function, and how to call it."""
+
     name: str
     function: Callable[..., Any]
     kind: StageKind = "one"
-    randomness: Literal["none", "global", "rng"] = "none"  # it may use the global generators; it is handed one
+    randomness: Randomness = "none"
     threads: int = 1
     on_error: OnError | None = None  # None leaves it to the source
     settings: Any = None  # for its kind's operator
-    phases: Callable[..., Generator[None, None, Any]] | None = None  # `function`, pausing between parts of its work
+    phases: Callable[..., Generator[None, None, Any]] | None = None  # `function` as a generator; see ApplyInPhases
     beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
 
     @classmethod
@@ -72,8 +82,12 @@ class Stage:
             raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
         if rng and not _takes_two(function):
             raise ConfigError(f"With rng=True, {name} calls fn(sample, rng), but {function!r:.80} takes no rng.")
-        drawing = custom and threads == 1
-        return cls(name, function, kind, "rng" if rng else "global" if drawing else "none", int(threads), on_error)
+        randomness: Randomness = "none"
+        if rng:
+            randomness = "rng"
+        elif custom and threads == 1:  # on several threads, the order of global draws could not be repeated
+            randomness = "global"
+        return cls(name, function, kind, randomness, int(threads), on_error)
 
     @property
     def may_draw_unseeded(self) -> bool:
@@ -83,6 +97,7 @@ class Stage:
 
     @property
     def remedy(self) -> str:
+        """The advice that ends the message when it fails on a sample."""
         if self.name in ("map", "select", "flat_map", "decode", "decode_image"):
             return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
         if self.name == "join":
@@ -110,10 +125,12 @@ class StageCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A source's stages, in their order."""
+
     stages: tuple[Stage, ...] = ()
     skips: bool = False  # the source's on_error="skip"
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
-    names_pad: bool = False  # its tuples hold `__pad__` already
+    names_pad: bool = False  # to_tuple names `__pad__`, so its tuples need no further mark
     calls: tuple[StageCall, ...] = ()  # what the stages were made from; the service's id rests on it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +141,7 @@ class Pipeline:
         return "".join(f".{stage.name}(...)" for stage in self.stages if stage.name.isidentifier())
 
     def then(self, stage: Stage) -> "Pipeline":
+        """This pipeline with one more stage. It refuses a stage that cannot follow the others."""
         if stage.kind == "packed" and self.has("packed"):
             raise ConfigError("This source is packed already. Call pack_tokens once.")
         if stage.kind == "many" and self.has("packed"):
@@ -131,19 +149,30 @@ class Pipeline:
                 "flat_map cannot follow pack_tokens: other ranks would form other rows, so a half-served one could not "
                 "be resumed. Write flat_map first."
             )
-        if (pool := self.pool) is None or stage.kind in ("one", "filter"):
+        pool = self.pool
+        if pool is None or stage.kind in ("one", "filter"):
             return replace(self, stages=(*self.stages, stage))
+        return self._then_after_pool(stage, pool)
+
+    def _then_after_pool(self, stage: Stage, pool: Pooling) -> "Pipeline":
+        """A pool is served in a seeded order anyway, so a shuffle beside another pooled stage only enlarges that."""
+        stages = list(self.stages)
         place = self.pool_place
-        # A pool is served in a seeded order anyway, so a shuffle beside another pooled stage only enlarges that one.
         if stage.name == "shuffle":
-            larger = replace(self.stages[place], settings=replace(pool, least=max(pool.least, stage.settings.least)))
-            return replace(self, stages=(*self.stages[:place], larger, *self.stages[place + 1 :]))
+            enlarged = replace(pool, least=max(pool.least, stage.settings.least))
+            stages[place] = replace(stages[place], settings=enlarged)
+            return replace(self, stages=tuple(stages))
         if pool.rule == "shuffle" and stage.kind == "pooled":
-            larger = replace(stage, settings=replace(stage.settings, least=pool.least))
-            return replace(self, stages=(*self.stages[:place], *self.stages[place + 1 :], larger))
+            enlarged = replace(stage.settings, least=pool.least)
+            del stages[place]
+            stages.append(replace(stage, settings=enlarged))
+            return replace(self, stages=tuple(stages))
+
         if stage.kind == "pooled":
             raise ConfigError(f"A source has one pool, so {pool.rule} cannot go with {stage.name}. Leave one out.")
-        remedy = f"Write {pool.rule} after it." if pool.rule == "shuffle" or stage.kind == "many" else "Leave one out."
+        remedy = "Leave one out."
+        if pool.rule == "shuffle" or stage.kind == "many":
+            remedy = f"Write {pool.rule} after it."
         raise ConfigError(
             f"{stage.name} cannot follow {pool.rule}: a state tells which items of a pool were served, not which parts "
             f"of them. {remedy}"
@@ -151,19 +180,30 @@ class Pipeline:
 
     @property
     def pool_place(self) -> int:
-        """The stages before it fill the pool. Without one, that is all of them."""
-        return next((place for place, stage in enumerate(self.stages) if stage.kind == "pooled"), len(self.stages))
+        """The index of the pooled stage, or the number of stages if there is none."""
+        for place, stage in enumerate(self.stages):
+            if stage.kind == "pooled":
+                return place
+        return len(self.stages)
 
     @property
     def most_pooled(self) -> int:
         """The most items that its pool holds, batches aside."""
-        if (pool := self.pool) and pool.rule == "whole=True":
-            return max(POOLED_ROWS, pool.least) * int(self.stages[self.pool_place - 1].settings.length)
-        return max(pool.size or DEFAULT_POOL, pool.least) if pool else 0
+        pool = self.pool
+        if pool is None:
+            return 0
+        if pool.rule == "whole=True":  # a document may be a single token
+            packing = self.stages[self.pool_place - 1].settings
+            return max(POOLED_ROWS, pool.least) * int(packing.length)
+        return max(pool.size or DEFAULT_POOL, pool.least)
 
     @property
     def pool(self) -> Pooling | None:
-        return next((stage.settings for stage in self.stages if stage.kind == "pooled"), None)
+        for stage in self.stages:
+            if stage.kind == "pooled":
+                pooling: Pooling = stage.settings
+                return pooling
+        return None
 
     def has(self, *kinds: StageKind) -> bool:
         return any(stage.kind in kinds for stage in self.stages)
@@ -171,13 +211,20 @@ class Pipeline:
     @property
     def labels(self) -> list[str]:
         """The stages' names in messages and figures: a second map is "map_2"."""
-        names = [stage.name.rstrip("=") for stage in self.stages]
-        earlier = [names[:place].count(name) for place, name in enumerate(names)]
-        return [f"{name}_{times + 1}" if times else name for name, times in zip(names, earlier, strict=True)]
+        labels = []
+        times = Counter[str]()
+        for stage in self.stages:
+            name = stage.name.rstrip("=")
+            times[name] += 1
+            if times[name] == 1:
+                labels.append(name)
+            else:
+                labels.append(f"{name}_{times[name]}")
+        return labels
 
     @property
     def recuts(self) -> bool:
-        """Whether what is served is not stored samples, so that no index counts it."""
+        """Whether it serves outputs or rows in place of the stored samples, so that no index counts them."""
         return self.has("many", "packed")
 
     @property
@@ -193,13 +240,19 @@ class Pipeline:
 
     @property
     def draws_by_item(self) -> bool:
-        """Whether each item needs global draws of its own, since the batch's would not come in the same order again."""
+        """Whether each item needs a seed of its own, since a batch's draws would not come in the same order again."""
+        if self.has("many", "packed", "pooled"):
+            return True
         drawing = [place for place, stage in enumerate(self.stages) if stage.randomness == "global"]
-        between = self.stages[drawing[0] : drawing[-1]] if drawing else ()
-        return self.has("many", "packed", "pooled") or any(stage.threads > 1 or stage.phases for stage in between)
+        if not drawing:
+            return False
+        # Such a stage takes many items at once, so the stages before and after it no longer draw item by item.
+        between = self.stages[drawing[0] : drawing[-1]]
+        return any(stage.threads > 1 or stage.phases for stage in between)
 
     @property
     def draws(self) -> bool:
+        """Whether a stage may draw from the global generators."""
         return any(stage.randomness == "global" for stage in self.stages)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from streammix import Loader, Mix, Shards, Stream
 from streammix.errors import ConfigError, SampleError
-from streammix.stages import feed
+from streammix.stages import barren
 from tests.support.runs import assert_resumes_at_every_step, run_ranks, stored, take
 from tests.support.shards import write_source
 
@@ -98,7 +98,7 @@ BARREN = {
 @pytest.mark.parametrize("stages", BARREN)
 @pytest.mark.parametrize("endless", [False, True])
 def test_a_stage_that_keeps_giving_nothing_ends_in_an_error(shards, monkeypatch, stages, endless):
-    monkeypatch.setattr(feed, "HOPELESS", 300)
+    monkeypatch.setattr(barren, "MOST_REJECTED", 300)
     source = Stream(lambda: ({"__key__": n} for n in itertools.count()), split=True) if endless else shards
     with pytest.raises(SampleError, match=r"^a: .*(Check the (stages|filter)|past the ceiling)"):
         take(loader_of(BARREN[stages](source)), 1)

@@ -1,0 +1,116 @@
+"""The first operator: it makes items of a reader's samples.
+
+It owns the cursor's `place`, `served` and `stream_state`.
+"""
+
+from collections.abc import Sequence
+from itertools import count, repeat
+from time import perf_counter
+from typing import Any
+
+from streammix.catalog.shardset import refusal
+from streammix.order.cursor import Cursor
+from streammix.order.work import Window
+from streammix.readers.reader import PART, Chunk, LaneContext, Reader
+from streammix.stages.items import WINDOW_START, Context, Gap, Item
+
+
+class Intake:
+    """Samples that are dicts gain `__source__` here, if they are in a mix.
+
+    Args:
+        marks_repeats: dicts also gain `__pad__`, which is true from the second pass on.
+        first_seeded_pass: from this pass on, each item gets a seed of its own for the global generators.
+    """
+
+    def __init__(
+        self, reader: Reader, context: Context, lane: LaneContext, marks_repeats: bool, first_seeded_pass: float
+    ) -> None:
+        self._reader = reader
+        self._context = context
+        self._marks_repeats = marks_repeats
+        self._first_seeded_pass = first_seeded_pass
+        self._source_name = lane.name
+        self._lanes_share_samples = bool(lane.state.layout.slicing)
+        self._window: Window | None = None
+        self._samples_read = 0  # of that window
+
+    def take(self, most: int) -> list[Item] | None:
+        chunk = self._read(most)
+        if chunk is None:
+            return None
+        gaps = self._gaps_before(chunk)
+        urls, keys = _urls_and_keys(chunk.samples, chunk.tags)
+        numbers = count(self._samples_read)
+        tags = chunk.tags or repeat(None)
+        items = list(map(Item, chunk.samples, repeat(chunk.window), numbers, urls, keys, tags))
+        self._samples_read += len(items)
+
+        if self._lanes_share_samples:
+            for item in items:
+                item.part = item.value.pop(PART, None)
+        if chunk.window.work.pass_number >= self._first_seeded_pass:
+            for item in items:
+                item.random_state = item.seed(self._context.seed)
+        return gaps + items
+
+    def take_raw(self, most: int) -> tuple[list[Any], list[Item]] | None:
+        """Bare samples, and as items only the gaps before them and the last of them, which gives the cursor."""
+        chunk = self._read(most)
+        if chunk is None:
+            return None
+        items = self._gaps_before(chunk)
+        self._samples_read += len(chunk.samples)
+        if chunk.samples:
+            items.append(Item(chunk.samples[-1], chunk.window, self._samples_read - 1))
+        return chunk.samples, items
+
+    def cursor(self, window: Window, served: int, with_stream_state: bool) -> Cursor:
+        """The cursor after so many of the samples that were read of this window."""
+        stream_state = None
+        if with_stream_state:
+            stream_state = self._reader.saved(window, served)
+        return Cursor(window.place, window.served + served, stream_state=stream_state)
+
+    def _read(self, most: int) -> Chunk | None:
+        began = perf_counter()
+        chunk = self._reader.read(most)
+        self._context.seconds["read"] += perf_counter() - began
+        if chunk is not None:
+            self._add_fields(chunk)
+        return chunk
+
+    def _add_fields(self, chunk: Chunk) -> None:
+        dicts = chunk.samples
+        if chunk.tags is not None:
+            dicts = [sample for sample in chunk.samples if type(sample) is dict]
+        source_name = self._source_name
+        if source_name is not None:
+            for sample in dicts:
+                sample["__source__"] = source_name
+        if self._marks_repeats:
+            is_repeat = chunk.window.work.pass_number > 0
+            for sample in dicts:
+                sample["__pad__"] = is_repeat
+
+    def _gaps_before(self, chunk: Chunk) -> list[Item]:
+        """One if the chunk begins a window, and one for each damage that the reader met."""
+        gaps = []
+        if chunk.window is not self._window:
+            self._window = chunk.window
+            self._samples_read = 0
+            gaps.append(Item(WINDOW_START, chunk.window, 0))
+        for url, problem in chunk.problems:
+            skip_message = f"{problem}." if self._context.skips else ""
+            gaps.append(Item(Gap(refusal(problem), skip_message), chunk.window, 0, url))
+        return gaps
+
+
+def _urls_and_keys(samples: list[Any], tags: Sequence[Any] | None) -> tuple[list[str | None], list[Any]]:
+    """Samples that come with tags may be of any type. Where one has no `__key__`, its tag stands in."""
+    if tags is None:
+        return [sample["__url__"] for sample in samples], [sample["__key__"] for sample in samples]
+    dicts = [sample if type(sample) is dict else {} for sample in samples]
+    urls = [sample.get("__url__") for sample in dicts]
+    keys = [sample.get("__key__", tag) for sample, tag in zip(dicts, tags, strict=True)]
+    return urls, keys
