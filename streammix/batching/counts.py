@@ -33,7 +33,7 @@ class BatchCounts:
     """The counts of one lane, whose next batch is `state.batch`.
 
     Lanes that went by their deficits alone would all round alike: 128 of them, each owed 0.4 samples, would give none.
-    So where there are many, they round by the batch's phase, as `Quota` does, and go by a deficit only once it is large.
+    So many lanes round by the batch's phase, as `Quota` does, and go by a deficit only once it is large.
     """
 
     def __init__(self, plan: MixPlan, state: State) -> None:

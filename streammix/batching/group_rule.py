@@ -24,7 +24,7 @@ class Grouped(PoolRule):
 
     def _take(self, request: BatchRequest, taken: Taken) -> None:
         # It goes round again only if the later stages reject all items of a key.
-        while request.size and not any(taken.values()):
+        while not any(taken.values()):
             choice = self._choose(request, taken)
             if choice is None:
                 return

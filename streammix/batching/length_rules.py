@@ -60,7 +60,7 @@ class ByLength(Sorted):
         super().__init__(pools)
         self._batch_length = batch_length
         self._run_sizes: list[int] | None = (
-            None  # of the full runs, from the shortest items up; None until they are cut
+            None  # of the full runs, from the shortest items up; None until cut
         )
 
     def _arrange(self) -> None:

@@ -71,7 +71,7 @@ class PoolRule(ABC):
         """Add the batch's items to `taken`."""
 
     def _sort_keys(self, pool: Pool, slots: Numbers, measures: list[Any], late: Bits) -> tuple[Any, ...]:
-        """As for `np.lexsort`, the last counts most. By default: late items first, then older ones, with some chance."""
+        """As for `np.lexsort`, the last counts most. By default: late items first, then older, with some chance."""
         chance = pool.random_numbers(slots)
         is_also_shuffled = pool.pooling.least > 0
         if not is_also_shuffled:

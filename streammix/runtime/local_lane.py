@@ -22,10 +22,12 @@ from streammix.readers.reader import LaneContext
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.function_digest import digest_in_this_process
 from streammix.runtime.lane import Lane, RawBatch
-from streammix.stages.feed import Ending, Feed, Source
+from streammix.stages.ending import Ending
+from streammix.stages.feed import Feed, open_feed
 from streammix.stages.items import Picked
 from streammix.stages.ledger import Skip
 from streammix.stages.pool import Pool
+from streammix.stages.source import Source
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class _LocalLane:
             if source.pipeline.pool:
                 self._feeds[name] = Pool(source, context, ending, plan.batch_length)
             else:
-                self._feeds[name] = Feed(source, context, ending)
+                self._feeds[name] = open_feed(source, context, ending)
             if self._counts.is_active(name, self._batch):
                 self._feeds[name].start()
         self._batcher = Batcher(plan, factory.sources, self._feeds, self._counts, names_in_errors)
@@ -153,7 +155,7 @@ class _LocalLane:
         for batch in range(own_first, self._batch, self._lanes):
             count = self._counts.quotas[name].count(batch)
             if count:
-                self._batcher.part(name, count, batch)
+                self._batcher.take_from(name, count, batch)
         ledger = self._feeds[name].ledger
         ledger.served = ledger.length = 0
         self._note_progress(name)

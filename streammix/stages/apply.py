@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from streammix import randomness
-from streammix.media.stray import StrayDraws
+from streammix.global_rng_watch import GlobalRngWatch
 from streammix.stages.items import Gap, Item, Operator
 from streammix.stages.step import Step
 
@@ -95,12 +95,12 @@ class ApplyOnThreads:
         step.context.on_close.append(lambda: self._executor.shutdown(wait=False, cancel_futures=True))
 
     def take(self, most: int) -> list[Item] | None:
-        stray = self._step.stray_draws
-        if stray is None or not stray.are_possible:
+        watch = self._step.rng_watch
+        if watch is None or not watch.are_possible:
             for items in self._inputs(most):
                 self._submit(items)
         elif len(self._pending) < most:
-            self._apply_seeded([item for items in self._inputs(most) for item in items], stray)
+            self._apply_seeded([item for items in self._inputs(most) for item in items], watch)
         return self._collect(most) or None
 
     def _inputs(self, most: int) -> Iterator[list[Item]]:
@@ -123,13 +123,13 @@ class ApplyOnThreads:
                 future = self._executor.submit(self._step.apply, item)
             self._pending.append((item, future))
 
-    def _apply_seeded(self, items: list[Item], stray: StrayDraws) -> None:
+    def _apply_seeded(self, items: list[Item], watch: GlobalRngWatch) -> None:
         """All calls end before the generators are given back, or they would draw from the trainer's."""
         inputs = [item for item in items if type(item.value) is not Gap]
         if not inputs:
             self._submit(items)
             return
-        with stray.seeded(self._step.stray_seed(inputs[0]), len(inputs)):
+        with watch.seeded(self._step.global_seed(inputs[0]), len(inputs)):
             self._submit(items)
             wait([future for _, future in self._pending if future])
 

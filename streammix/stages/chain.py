@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from streammix.errors import SampleError, about
-from streammix.media.stray import StrayDraws
+from streammix.global_rng_watch import GlobalRngWatch
 from streammix.stages.apply import Apply, ApplyInPhases, ApplyOnThreads
 from streammix.stages.flat_map import Flatten
 from streammix.stages.items import Context, Gap, Item, Operator
@@ -32,16 +32,16 @@ def steps_of(pipeline: Pipeline, context: Context, in_lane: bool = True) -> list
     rng_number = 0
     for place, (stage, label) in enumerate(zip(pipeline.stages, pipeline.labels, strict=True)):
         later_stages = Pipeline(pipeline.stages[place + 1 :])
-        stray_draws = None
-        if in_lane and _needs_seeding_for_stray_draws(stage, context):
-            stray_draws = StrayDraws()
-        steps.append(Step(stage, label, context, rng_number, later_stages.recuts, stray_draws))
+        rng_watch = None
+        if in_lane and _needs_rng_watch(stage, context):
+            rng_watch = GlobalRngWatch()
+        steps.append(Step(stage, label, context, rng_number, later_stages.recuts, rng_watch))
         if stage.randomness == "rng":
             rng_number += 1
     return steps
 
 
-def _needs_seeding_for_stray_draws(stage: Stage, context: Context) -> bool:
+def _needs_rng_watch(stage: Stage, context: Context) -> bool:
     if not stage.may_draw_unseeded or stage.beside_other_lanes:
         return False
     if stage.threads > 1:

@@ -13,10 +13,11 @@ import torch
 from streammix import randomness
 from streammix.catalog.sidecars import KeyStages, key_text
 from streammix.errors import ConfigError
+from streammix.fields import checked_dict
 from streammix.formats.protocol import Sample
 from streammix.formats.rows import own_copy
 from streammix.readers.joined import Lacking
-from streammix.stages.fields import MapFields, checked_dict
+from streammix.stages.fields import MapFields
 from streammix.stages.stage import Pipeline, Stage
 
 _MAY_CHANGE_A_KEY = ("map", "map_dict", "rename")

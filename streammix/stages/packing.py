@@ -20,9 +20,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from streammix.errors import ConfigError
+from streammix.fields import field_in
 from streammix.hashing import derive
 from streammix.settings import whole_number
-from streammix.stages.fields import field_in
 from streammix.stages.items import Context, Gap, Item, Operator
 from streammix.stages.step import Step
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
+from streammix.global_rng_watch import GlobalRngWatch
 from streammix.hashing import derive
-from streammix.media.stray import StrayDraws
 from streammix.readers.reader import Part
 from streammix.stages.items import REJECTED, Context, Gap, Item
 from streammix.stages.stage import Stage
@@ -34,19 +34,19 @@ class Step:
     context: Context
     rng_number: int  # how many stages before it have rng=True; each gets another generator for the same sample
     is_cut_later: bool  # a later flat_map or pack_tokens can serve a fraction of what this stage gives
-    stray_draws: StrayDraws | None = None  # seeds the global generators for it, if nothing else does
+    rng_watch: GlobalRngWatch | None = None  # seeds the global generators for it, if nothing else does
 
     def apply(self, item: Item) -> Any:
         """What becomes of the item's value: a new value, a gap, or for flat_map an iterator of outputs."""
-        stray = self.stray_draws
+        watch = self.rng_watch
         # `ApplyOnThreads` seeds the generators itself, once for many calls.
-        if stray is None or not stray.are_possible or self.stage.threads > 1:
+        if watch is None or not watch.are_possible or self.stage.threads > 1:
             return self._result(item)
-        seed = self.stray_seed(item)
-        with stray.seeded(seed):
+        seed = self.global_seed(item)
+        with watch.seeded(seed):
             result = self._result(item)
         if self.stage.kind == "many" and type(result) is not Gap:
-            return stray.seeding_each(result, seed)
+            return watch.seeding_each(result, seed)
         return result
 
     def phases(self, item: Item) -> Generator[None, None, Any]:
@@ -57,7 +57,7 @@ class Step:
             return phases(item.value, self._rng(item))
         return phases(item.value)
 
-    def stray_seed(self, item: Item) -> int:
+    def global_seed(self, item: Item) -> int:
         return derive(item.seed(self.context.rng_seed), self.label, item.tokens)
 
     def add_time_since(self, began: float) -> None:
