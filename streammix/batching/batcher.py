@@ -70,10 +70,9 @@ class Batcher:
     def _take_jointly(self, rule: PoolRule, shares: Mapping[str, int], batch: int) -> dict[str, Picked]:
         """The rule decides how much each source gives, and the deficits keep that to the shares over time."""
         counts = self._counts
-        if rule.by_length:
+        size = sum(shares.values()) // ONE
+        if rule.by_length:  # the shares are of length, so they say nothing of the size
             size = max(self._batch_sizes.values(), default=_NO_LIMIT)
-        else:
-            size = sum(shares.values()) // ONE
         taken = rule.take(BatchRequest(size, shares, counts.deficits, counts.quantile(batch), counts.rounding))
 
         given: dict[str, float]

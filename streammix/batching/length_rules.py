@@ -59,9 +59,7 @@ class ByLength(Sorted):
     def __init__(self, pools: Mapping[str, Pool], batch_length: float) -> None:
         super().__init__(pools)
         self._batch_length = batch_length
-        self._run_sizes: list[int] | None = (
-            None  # of the full runs, from the shortest items up; None until cut
-        )
+        self._run_sizes: list[int] | None = None  # of the full runs, from the shortest items up; None until cut
 
     def _arrange(self) -> None:
         super()._arrange()

@@ -103,10 +103,7 @@ class PaddedFeed(Feed):
 
     def take(self, count: int, batch: int) -> Picked:
         self._runner.begin_batch(batch)
-        if self._pads_with_one_sample:
-            items = self._take_of_first_pass(count)
-        else:
-            items = self._take_items(count)
+        items = self._take_items(count)
         self._move_cursor(items)  # it never passes the filler, so a resume finds that again
 
         filler = self._filler
@@ -119,8 +116,10 @@ class PaddedFeed(Feed):
         repeats = sum(item.window.work.pass_number > 0 for item in items)
         return Picked.of(items, repeats)
 
-    def _take_of_first_pass(self, count: int) -> list[Item]:
-        """The first item beyond that pass becomes the filler."""
+    def _take_items(self, count: int) -> list[Item]:
+        """If it pads with one sample, it stops at the first item beyond the pass, which becomes the filler."""
+        if not self._pads_with_one_sample:
+            return super()._take_items(count)
         items: list[Item] = []
         while len(items) < count and not self.ended and self._filler is None:
             more = self._take_some(count - len(items))

@@ -91,17 +91,17 @@ class Step:
         try:
             if item.part and stage.kind == "many":
                 result: Any = self._outputs_of_shared_sample(item, item.part)
+            elif stage.randomness == "rng":
+                result = stage.function(value, self._rng(item))
             else:
-                if stage.randomness == "rng":
-                    result = stage.function(value, self._rng(item))
-                else:
-                    result = stage.function(value)
-                if stage.kind == "filter":
-                    result = value if result else None
-                elif stage.kind == "many":
-                    result = _checked_outputs(result)
-                    if stage.threads > 1:
-                        result = _made_ahead(result)
+                result = stage.function(value)
+
+            if stage.kind == "filter":
+                result = value if result else None
+            elif stage.kind == "many" and not item.part:
+                result = _checked_outputs(result)
+                if stage.threads > 1:
+                    result = _made_ahead(result)
         except Exception as error:
             result = self.failure(item, error)
         self.add_time_since(began)
