@@ -1,13 +1,16 @@
 """`streammix index`: count the samples once, and publish where they lie."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
+from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, storage_options_of
 from streammix.cli.output import Report, finish, many, say
 from streammix.errors import ConfigError
 from streammix.storage.files import is_http, redact
+
+if TYPE_CHECKING:
+    from streammix.catalog.shardset import ShardSet
 
 _PROBLEMS_SHOWN = 10
 
@@ -25,26 +28,24 @@ def index(
     Run again, it goes on where it stopped and scans only new or changed shards. Under torchrun, the ranks share the
     work.
     """
-    sources = read_sources(words, storage_options_of(storage_option))
+    from streammix.cli.shard_sources import read_shard_sources
+
     if rank >= world_size:
         raise ConfigError(f"The rank must be below the world size, but they are {rank} and {world_size}.")
     if to == "":
         raise ConfigError("--to is empty. Name the index's folder, or leave --to out.")
+    sources = read_shard_sources(words, storage_options_of(storage_option), index=to, with_joins=False)
     if to and len(sources) > 1:
         raise ConfigError(f"--to names one index, but there are {len(sources)} sources. Index them one at a time.")
-    done = {
-        name: _publish(source | {"index": to} if to else source, rank, world_size) for name, source in sources.items()
-    }
+    done = {name: _publish(source.shards, rank, world_size) for name, source in sources.items()}
     report = {"rank": rank, "world_size": world_size, "sources": done}
     finish(report, as_json, _show, failed=any(source["problems"] for source in done.values()))
 
 
-def _publish(source: dict[str, Any], rank: int, world_size: int) -> Report:
-    from streammix.catalog.shardset import ShardSet
+def _publish(shards: "ShardSet", rank: int, world_size: int) -> Report:
     from streammix.storage.listing import relative_names
     from streammix.storage.store import Store
 
-    shards = ShardSet.of(source)
     with Store(shards.access) as store:
         folder = str(shards.location or relative_names(shards.files)[0])
         if is_http(folder) or folder.endswith(":/"):
@@ -54,13 +55,17 @@ def _publish(source: dict[str, Any], rank: int, world_size: int) -> Report:
             )
         index_builder = shards.index_builder(store)
         scanned, complete = index_builder.publish(rank, world_size)
-    entries = [entry for entry in index_builder.entries if entry] if complete else []
+    entries = []
+    samples = None
+    if complete:
+        entries = [entry for entry in index_builder.entries if entry]
+        samples = sum(entry.samples for entry in entries)
     return {
         "index": redact(index_builder.published.url),
         "shards": len(shards.files),
         "scanned": scanned,
         "complete": complete,
-        "samples": sum(entry.samples for entry in entries) if complete else None,
+        "samples": samples,
         "problems": [f"{entry.name}{entry.problem}." for entry in entries if entry.damaged],
     }
 

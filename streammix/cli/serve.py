@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import MixWords, StorageOptions, open_mix, storage_options_of
+from streammix.cli.arguments import MixWords, StorageOptions, open_mix, read_mix, storage_options_of
 from streammix.cli.python_mix import python_mix
 from streammix.settings import byte_size
 
@@ -33,7 +33,8 @@ def serve(
     token, token_file = server_token(host)  # before the slow part
     options = storage_options_of(storage_option)
     served = python_mix(mix, options)
-    served = open_mix(mix, storage_options=options) if served is None else served
+    if served is None:
+        served = open_mix(read_mix(mix, options))
 
     from streammix.mix import lane_factory_of
     from streammix.service.server import Caps, Server

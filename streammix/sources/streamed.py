@@ -5,20 +5,20 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, M
 from functools import partial
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from streammix.checkpoint.start import first_state_alone
-from streammix.mixing.weights import WeightSchedule
-from streammix.order.sizing import DEFAULT_BUFFER
-from streammix.plan import MixPlan, Topology
+from streammix.plan import Topology
 from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
 from streammix.runtime.run import Run
-from streammix.settings import byte_size
-from streammix.sources.agreeing import with_stages
 from streammix.sources.alone import Pass
+from streammix.sources.planning import traits_of
 from streammix.sources.staged import Staged, stage_method
+from streammix.spec.mix_spec import MixSpec
+from streammix.spec.planning import unchecked_plan
 from streammix.stages.packing import Document, Packing
 from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pooling, Stage
@@ -29,7 +29,9 @@ _TAKEN_AT_ONCE = 32
 class Streamed(Staged, IterableDataset[Any]):
     def __init__(self, source: Source, ranks: Ranks, seed: int = 0, counted: bool = False) -> None:
         super().__init__(source)
-        self._ranks, self._seed, self._counted = ranks, seed, counted
+        self._ranks = ranks
+        self._seed = seed
+        self._counted = counted
 
     def __iter__(self) -> Iterator[Any]:
         topology, worker = self._ranks.in_worker()
@@ -37,14 +39,13 @@ class Streamed(Staged, IterableDataset[Any]):
 
     def _samples_of(self, topology: Topology, worker: int, epoch: int) -> Generator[Any, None, None]:
         name = str(epoch)  # a source's seed is derived from its name
-        info, weight_schedule = {name: self._source.info(self._counted)}, WeightSchedule.of([name], [_TAKEN_AT_ONCE])
-        plan = MixPlan(
-            info, weight_schedule, self._seed, byte_size("buffer", DEFAULT_BUFFER), None, None, "once", False
-        )
-        plan = with_stages(plan, {name: self._source})
+        sources = {name: self._source}
+        spec = MixSpec((name,), counts=[_TAKEN_AT_ONCE], until="once", pad=False, seed=self._seed)
+        plan = unchecked_plan(spec, traits_of(sources))
+        plan = replace(plan, sources={name: self._source.info(self._counted)})
         state = first_state_alone(plan, topology, epoch)
         checks = RankChecks(plan, topology)
-        for message in Run(LocalLaneFactory({name: self._source}, plan, alone=True), state, topology).batches(worker):
+        for message in Run(LocalLaneFactory(sources, plan, alone=True), state, topology).batches(worker):
             checks.note_batch()
             yield from message.batch.get(name, ())
         checks.note_end()
@@ -106,15 +107,16 @@ class Streamed(Staged, IterableDataset[Any]):
             pad_token: what `field` is padded with.
         """
         packing = Packing.of(length, field, separator, also, whole, pad_token)
-        fitting = [Stage("fit_rows=", _tokens_in, "pooled", settings=Pooling("whole=True"))] * whole
-        return self._then(Stage("pack_tokens", packing.document, "packed", settings=packing), *fitting)
+        stages = [Stage("pack_tokens", packing.document, "packed", settings=packing)]
+        if whole:
+            stages.append(Stage("fit_rows=", _tokens_in, "pooled", settings=Pooling("whole=True")))
+        return self._then(*stages)
 
     @stage_method
     def shuffle(self, pool: int) -> Self:
         """Mix what `flat_map` or `pack_tokens` put out, within `pool` items at a time."""
-        return self._then(
-            Stage("shuffle", _nothing, "pooled", settings=Pooling("shuffle", None, Pooling.checked_size(pool)))
-        )
+        pooling = Pooling("shuffle", None, Pooling.checked_size(pool))
+        return self._then(Stage("shuffle", _nothing, "pooled", settings=pooling))
 
     @stage_method
     def sort_by(self, length: Callable[[Any], float], *, pool: int | None = None) -> Self:
@@ -143,8 +145,10 @@ class Streamed(Staged, IterableDataset[Any]):
         return self._pooled("group_by", key, pool)
 
     def _pooled(self, rule: Literal["sort_by", "group_by"], function: Callable[[Any], Any], pool: int | None) -> Self:
-        pooling = Pooling(rule, None if pool is None else Pooling.checked_size(pool))
-        return self._then(dataclasses.replace(Stage.of(rule, function, "pooled", custom=False), settings=pooling))
+        if pool is not None:
+            pool = Pooling.checked_size(pool)
+        stage = Stage.of(rule, function, "pooled", custom=False)
+        return self._then(dataclasses.replace(stage, settings=Pooling(rule, pool)))
 
 
 def _tokens_in(document: Document) -> int:

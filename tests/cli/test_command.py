@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from streammix.cli.arguments import read_mix, read_sources, storage_options_of
+from streammix.cli.arguments import read_mix, storage_options_of, urls_by_source
 from tests.support.bucket import Bucket
 from tests.support.shards import tar_bytes, write_source
 
@@ -48,8 +48,8 @@ def test_pairs_are_named_after_their_shards():
 def test_shards_listed_by_a_shell_are_one_source_for_each_folder(tmp_path):
     write_source(tmp_path / "a", [1, 1])
     write_source(tmp_path / "b", [1])
-    sources = read_sources([*map(str, sorted(tmp_path.glob("*/*.tar"))), "s3://c/0.tar", "s3://c/1.tar"], {})
-    assert {name: len(source["urls"]) for name, source in sources.items()} == {"a": 2, "b": 1, "c": 2}
+    sources = urls_by_source([*map(str, sorted(tmp_path.glob("*/*.tar"))), "s3://c/0.tar", "s3://c/1.tar"])
+    assert {name: len(urls) for name, urls in sources.items()} == {"a": 2, "b": 1, "c": 2}
 
 
 @pytest.mark.parametrize(

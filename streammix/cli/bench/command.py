@@ -2,13 +2,12 @@
 
 import os
 import sys
-from functools import partial
 from itertools import pairwise
 from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, MixWords, StorageOptions, open_mix, read_mix, storage_options_of
+from streammix.cli.arguments import AsJson, MixWords, StorageOptions, read_mix, storage_options_of
 from streammix.cli.output import Report, figure, finish, many, say, table
 from streammix.cli.python_mix import python_mix
 from streammix.errors import ConfigError, StreamMixError
@@ -57,7 +56,7 @@ def bench(
         if decode and resize:
             print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
         decode = None if mix_file.stages else "rgb8" if resize else decode or "rgb8"
-        trials = trials_of_file(partial(open_mix, words, storage_options=options), mix_file, decode, resize)
+        trials = trials_of_file(mix_file, decode, resize)
     elif mix is not None:
         trials = trials_of(mix)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from PIL import ImageOps
 
 from streammix.batching.collate import collate
 from streammix.batching.collator import Collator
-from streammix.cli.arguments import ALONE
+from streammix.cli.arguments import ALONE, open_mix
 from streammix.cli.output import Report
 from streammix.cli.payloads import DEFAULT_LIMITS, extension, is_image, payloads
 from streammix.errors import ConfigError
@@ -30,9 +30,9 @@ Trials = Iterator[tuple[str, BatchStream]]
 _ENDLESS: dict[str, Any] = {"until": "longest", "pad": True, "steps_per_epoch": 10**12, "lanes": None}
 
 
-def trials_of_file(open_mix: Callable[..., Mix], mix_file: MixFile, decode: str | None, resize: int | None) -> Trials:
+def trials_of_file(mix_file: MixFile, decode: str | None, resize: int | None) -> Trials:
     """`decode` is None for a file that has stages of its own."""
-    endless = partial(open_mix, **ALONE, **_ENDLESS)
+    endless = partial(open_mix, mix_file, **ALONE, **_ENDLESS)
     if decode is None:
         yield "stages", endless(collate_fn=len)
         yield "hand-over", endless(collate_fn=_collate)

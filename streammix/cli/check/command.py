@@ -1,10 +1,11 @@
 """`streammix check`: read everything, and report each problem with its fix."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, read_sources, storage_options_of
+from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, storage_options_of
 from streammix.cli.output import Report, finish, many, say, size, table
 
 _FIELDS_SHOWN = 20
@@ -22,12 +23,17 @@ def check(
 ) -> None:
     """Read every shard, and report each problem with its fix."""
     from streammix.cli.check.inspection import inspect_source
+    from streammix.cli.shard_sources import read_shard_sources
+    from streammix.fields import Fields
 
-    sources = read_sources(words, storage_options_of(storage_option))
-    wanted = {} if fields is None else {"fields": fields}
-    checked = {name: inspect_source(source | wanted, decode, threads) for name, source in sources.items()}
-    found = [finding for source in checked.values() for finding in source["findings"]]
-    errors, warnings = (sum(one["count"] for one in found if one["level"] == level) for level in ("error", "warning"))
+    sources = read_shard_sources(words, storage_options_of(storage_option))
+    if fields is not None:
+        required = Fields.of(fields, "fields")
+        sources = {name: replace(source, required=required) for name, source in sources.items()}
+    checked = {name: inspect_source(source, decode, threads) for name, source in sources.items()}
+    findings = [finding for source in checked.values() for finding in source["findings"]]
+    errors = sum(finding["count"] for finding in findings if finding["level"] == "error")
+    warnings = sum(finding["count"] for finding in findings if finding["level"] == "warning")
     report = {"errors": errors, "warnings": warnings, "sources": checked}
     finish(report, as_json, _show, failed=bool(errors or (strict and warnings)))
 
@@ -37,24 +43,35 @@ def _show(report: Report) -> None:
         say(
             f"{name}: {many(source['samples'], 'sample')} in {many(source['shards'], 'shard')}, {size(source['bytes'])}"
         )
-        rows = [
-            (field, f"{seen['samples']:,}", _share(seen["samples"], source), size(seen["bytes"] / seen["samples"]))
-            for field, seen in list(source["fields"].items())[:_FIELDS_SHOWN]
-        ]
-        if rows:
-            table(("field", "samples", "share", "mean size"), rows)
-        if len(source["fields"]) > _FIELDS_SHOWN:
-            say("  ... and rarer fields, which --json lists")
+        _show_fields(source)
         for finding in source["findings"]:
-            say(f"  {finding['level']}: {finding['title']} ({finding['count']:,})")
-            for example in finding["examples"][:_EXAMPLES_SHOWN]:
-                say(f"    {example}")
-            if finding["count"] > min(_EXAMPLES_SHOWN, len(finding["examples"])):
-                say("    ... and more")
-            say(f"    fix: {finding['fix']}")
+            _show_finding(finding)
         say()
-    clean = not report["errors"] and not report["warnings"]
-    say("No problems." if clean else f"{many(report['errors'], 'error')}, {many(report['warnings'], 'warning')}.")
+    if report["errors"] or report["warnings"]:
+        say(f"{many(report['errors'], 'error')}, {many(report['warnings'], 'warning')}.")
+    else:
+        say("No problems.")
+
+
+def _show_fields(source: Report) -> None:
+    rows = [
+        (field, f"{seen['samples']:,}", _share(seen["samples"], source), size(seen["bytes"] / seen["samples"]))
+        for field, seen in source["fields"].items()
+    ]
+    if rows:
+        table(("field", "samples", "share", "mean size"), rows[:_FIELDS_SHOWN])
+    if len(rows) > _FIELDS_SHOWN:
+        say("  ... and rarer fields, which --json lists")
+
+
+def _show_finding(finding: Report) -> None:
+    say(f"  {finding['level']}: {finding['title']} ({finding['count']:,})")
+    examples = finding["examples"][:_EXAMPLES_SHOWN]
+    for example in examples:
+        say(f"    {example}")
+    if finding["count"] > len(examples):
+        say("    ... and more")
+    say(f"    fix: {finding['fix']}")
 
 
 def _share(samples: int, source: Report) -> str:

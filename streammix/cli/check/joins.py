@@ -1,42 +1,38 @@
-"""Hold each shard of a joined source against its sidecar."""
+"""Compare the keys in each shard of a joined source with those in its sidecar."""
 
-from typing import Any, Self
+from typing import Any
 
-from streammix.catalog.shardset import ShardSet
-from streammix.catalog.sidecars import Sidecar, Sidecars, key_text, unrelated
+from streammix.catalog.sidecars import Sidecar, key_text, unrelated
 from streammix.cli.check.findings import Findings
 from streammix.cli.payloads import payloads, why_undecodable
+from streammix.cli.shard_sources import ListedJoin
 from streammix.errors import ConfigError, ShardError
 from streammix.settings import Limits
-from streammix.spec.mixfile import Join
 from streammix.storage.faults import MissingError
 from streammix.storage.store import Store
 
 _KIND_OF_MISSING = {"drop": "unjoined", "keep": "kept-unjoined"}
 
 
-class Pairing:
-    def __init__(self, sidecars: Sidecars, missing: str) -> None:
-        self.sidecars = sidecars
-        self._missing = missing
+class JoinCheck:
+    def __init__(self, join: ListedJoin) -> None:
+        self.sidecars = join.sidecars
+        self._missing = join.missing
         self._field_sets: set[frozenset[str]] = set()  # of the rows that samples get
 
-    @classmethod
-    def of(cls, shards: ShardSet, join: Join | tuple[Sidecars, str]) -> Self:
-        if isinstance(join, Join):
-            return cls(Sidecars(shards, ShardSet.of(join.sidecars), join.on, False), join.missing)
-        return cls(*join)
-
     def inspect(self, shard: int, name: str, keys: list[Any], decoding: Limits | None, findings: Findings) -> None:
+        """`decoding` holds the limits under which the sidecar's fields are decoded, if they are."""
         try:
             with Store(self.sidecars.shards.access) as store:
                 sidecar = self.sidecars.read(store, shard)
         except (ShardError, MissingError) as error:
-            return findings.add("unreadable", str(error))
+            findings.add("unreadable", str(error))
+            return
         for problem in sidecar.problems:
             findings.add("damage", f"{problem}.")
         if keys and sidecar.rows and not any(map(sidecar.knows, keys)):
-            return findings.add("wrong-sidecar", unrelated(name, keys[0], sidecar))
+            findings.add("wrong-sidecar", unrelated(name, keys[0], sidecar))
+            return
         for value in keys:
             key = key_text(value)
             if key not in sidecar.rows:
@@ -44,8 +40,11 @@ class Pairing:
                 continue
             fields = payloads(sidecar.rows[key])
             self._field_sets.add(frozenset(fields))
+            if decoding is None:
+                continue
             for field, data in fields.items():
-                if decoding and (why := why_undecodable(field, data, decoding)):
+                why = why_undecodable(field, data, decoding)
+                if why:
                     findings.add("undecodable", f"{sidecar.shown}: {key}.{field} ({why})")
 
     def report_uneven_fields(self, findings: Findings) -> None:
@@ -58,6 +57,7 @@ class Pairing:
         try:
             sidecar.refuse_lost_zeros(value)
         except ConfigError as error:
-            return findings.add("wrong-sidecar", f"{name}: {error}")
+            findings.add("wrong-sidecar", f"{name}: {error}")
+            return
         kind = _KIND_OF_MISSING.get(self._missing, "no-sidecar")
-        return findings.add(kind, f"{name}: {key_text(value)!r} is not in {sidecar.described}")
+        findings.add(kind, f"{name}: {key_text(value)!r} is not in {sidecar.described}")

@@ -55,13 +55,13 @@ def mix_to_replay(words: list[str], storage_options: Mapping[str, Any]) -> Mix:
         return mix
     mix_file = read_mix(words, storage_options)
     try:
-        return open_mix(words, storage_options=storage_options, **ALONE)
+        return open_mix(mix_file, **ALONE)
     except ConfigError:
-        if not mix_file.needs_length:
+        if not mix_file.spec().needs_length:
             raise
     # The run would be refused for want of a length. These are its batches once it has followed the remedy.
     remedy: dict[str, Any] = {"pad": False} if mix_file.options.get("until") == "once" else {"steps_per_epoch": 10**12}
-    return open_mix(words, storage_options=storage_options, **ALONE, **remedy)
+    return open_mix(mix_file, **ALONE, **remedy)
 
 
 def batches_from(mix: Mix, viewpoint: Viewpoint) -> Generator[Served, None, None]:

@@ -25,54 +25,68 @@ def plan(
     few samples. Figures that rest on either are marked with ~.
     """
     from streammix.cli.plan.forecast import forecast
-    from streammix.cli.plan.outline import outline_of, outline_of_file
+    from streammix.cli.plan.outline import outline_of_file, outline_of_mix
 
     if not 0 < steps_per_second < 1e9:
         raise ConfigError(f"--steps-per-second must be a number above 0, but is {steps_per_second}.")
     options = storage_options_of(storage_option)
-    outline = (
-        outline_of_file(read_mix(words, options)) if (mix := python_mix(words, options)) is None else outline_of(mix)
-    )
+    mix = python_mix(words, options)
+    outline = outline_of_file(read_mix(words, options)) if mix is None else outline_of_mix(mix)
     finish(forecast(outline, ranks, workers, steps, steps_per_second), as_json, _show)
 
 
 def _show(report: Report) -> None:
-    sources, about = report["sources"], "~" * report["epoch_estimated"]
+    _show_run(report)
+    say()
+    rows = [_source_row(name, source, report) for name, source in report["sources"].items()]
+    table(("source", "read as", "shards", "size", "samples", "a batch", "served", "passes"), rows, left=2)
+    say()
+    for name, source in report["sources"].items():
+        if _was_tried(source):
+            _show_trial(name, source)
+    _show_costs(report)
+    if any(source["estimated"] for source in report["sources"].values()):
+        say("A count with ~ is an estimate from a few places in the shards. `streammix index` makes it exact.")
+    for warning in report["warnings"]:
+        say(f"warning: {warning}")
+
+
+def _show_run(report: Report) -> None:
+    batch = f"{report['batch_size']:,} samples in a rank's batch"
+    if report["batch_size_varies"]:
+        batch += ", on average"
     say(
         f"{many(report['ranks'], 'rank')} with {many(report['workers'], 'worker')} each: "
-        f"{many(report['lanes'], 'lane')}, {report['batch_size']:,} samples in a rank's batch"
-        f"{', on average' * report['batch_size_varies']}."
+        f"{many(report['lanes'], 'lane')}, {batch}."
     )
+    about = _tilde(report["epoch_estimated"])
     say(
         f"An epoch is {about}{many(report['epoch_steps'], 'step')}. "
         f"This plan covers {many(report['steps'], 'step')}, or {about}{figure(report['epochs'])} epoch(s)."
     )
-    say()
-    table(
-        ("source", "read as", "shards", "size", "samples", "a batch", "served", "passes"),
-        [
-            (
-                name,
-                source["kind"] + ", front to back" * source["sequential"],
-                f"{source['shards']:,}",
-                size(source["bytes"]),
-                f"{'~' * source['estimated']}{source['samples']:,}" if source["samples"] else "?",
-                figure(source["served"] / report["steps"] / report["ranks"]),
-                f"{source['served']:,}",
-                "~" * (source["estimated"] or _was_tried(source)) + figure(source["passes"])
-                if source["samples"]
-                else "?",
-            )
-            for name, source in sources.items()
-        ],
-        left=2,
-    )
-    say()
-    for name, source in sources.items():
-        if _was_tried(source):
-            length = f" of length {figure(source['item_length'])}" if source["item_length"] else ""
-            items = figure(source["items_per_sample"])
-            say(f"In a trial of its stages, a sample of {name} gave {items} item(s){length}.")
+
+
+def _source_row(name: str, source: Report, report: Report) -> tuple[str, ...]:
+    read_as = source["kind"]
+    if source["sequential"]:
+        read_as += ", front to back"
+    samples = passes = "?"
+    if source["samples"]:
+        samples = f"{_tilde(source['estimated'])}{source['samples']:,}"
+        passes = _tilde(source["estimated"] or _was_tried(source)) + figure(source["passes"])
+    in_a_batch = figure(source["served"] / report["steps"] / report["ranks"])
+    shards = f"{source['shards']:,}"
+    return name, read_as, shards, size(source["bytes"]), samples, in_a_batch, f"{source['served']:,}", passes
+
+
+def _show_trial(name: str, source: Report) -> None:
+    items = f"{figure(source['items_per_sample'])} item(s)"
+    if source["item_length"]:
+        items += f" of length {figure(source['item_length'])}"
+    say(f"In a trial of its stages, a sample of {name} gave {items}.")
+
+
+def _show_costs(report: Report) -> None:
     say(
         f"Memory: about {size(report['lane_memory'])} a lane and {size(report['rank_memory'])} a rank, before decoding."
     )
@@ -86,10 +100,10 @@ def _show(report: Report) -> None:
         )
     else:
         say("Every source fits its buffer, so each lane fetches a sample only once.")
-    if any(source["estimated"] for source in sources.values()):
-        say("A count with ~ is an estimate from a few places in the shards. `streammix index` makes it exact.")
-    for warning in report["warnings"]:
-        say(f"warning: {warning}")
+
+
+def _tilde(is_estimate: bool) -> str:
+    return "~" if is_estimate else ""
 
 
 def _was_tried(source: Report) -> bool:

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec.structs import replace
-
-from streammix.cli.plan.serving import Yield
+from streammix.cli.plan.serving import StageYield
 from streammix.cli.plan.survey import Survey, survey
-from streammix.cli.python_mix import shard_sources
-from streammix.errors import ConfigError
-from streammix.order.sizing import DEFAULT_BUFFER
+from streammix.cli.shard_sources import ShardSource, shard_sources_among
+from streammix.errors import ConfigError, placed
 from streammix.plan import MixPlan
-from streammix.settings import byte_size
 from streammix.spec.mixfile import MixFile
+from streammix.spec.planning import SourceTraits, build_plan
 from streammix.stages.stage import Pipeline
 
 if TYPE_CHECKING:
@@ -22,64 +19,73 @@ if TYPE_CHECKING:
 
 
 class Outline(NamedTuple):
-    plan: MixPlan  # its sources are not used
+    plan: MixPlan  # the surveys stand in for its `sources`
     surveys: dict[str, Survey]
-    indexes: dict[str, object]  # each Shards' `index=`
+    index_options: dict[str, object]  # each Shards' `index=`
     pipelines: dict[str, Pipeline]
-    yields: dict[str, Yield]  # of the sources whose stages were tried, and kept anything
+    yields: dict[str, StageYield]  # of the sources whose stages were tried, and kept anything
 
 
 def outline_of_file(mix_file: MixFile) -> Outline:
-    options, (weight_schedule, sizes) = mix_file.options, mix_file.weight_schedule()
-    plan = MixPlan(
-        sources={},
-        weight_schedule=weight_schedule,
-        seed=options.get("seed", 0),
-        buffer=byte_size("buffer", options.get("buffer", DEFAULT_BUFFER)),
-        lanes=options.get("lanes"),
-        steps_per_epoch=options.get("steps_per_epoch"),
-        until=options.get("until", "longest"),
-        pad=options.get("pad", True),
-        batch_length=options.get("batch_length", 0),
-        sizes=sizes,
-        default_pad=options.get("until") == "once" and "pad" not in options,
-    )
-    indexes = {name: one.get("index") for name, one in mix_file.sources.items()}
-    if not (mix_file.stages or mix_file.joins or sizes or plan.runs_by_totals):  # then torch is not needed
-        if plan.default_pad and any(one.get("on_error") == "skip" for one in mix_file.sources.values()):
-            plan = replace(plan, pad=False)
-        plan, surveys = survey(plan, mix_file.sources)
-        return Outline(plan, surveys, indexes, dict.fromkeys(indexes, Pipeline()), {})
+    """Unlike `Mix.from_file`, it never scans a large source."""
+    if mix_file.stages or mix_file.joins:
+        return _outline_of_file_with_stages(mix_file)
 
-    from streammix.sources.agreeing import with_pools
-    from streammix.sources.shards import Shards
+    # Without stages there is nothing to try, so torch need not load.
+    traits = {
+        name: SourceTraits(keeps_count=arguments.get("on_error") != "skip")
+        for name, arguments in mix_file.sources.items()
+    }
+    plan = build_plan(mix_file.spec(), traits)
+    shard_sources = {}
+    for name, arguments in mix_file.sources.items():
+        with placed(name):
+            shard_sources[name] = ShardSource.from_arguments(arguments)
+    plan, surveys = survey(plan, shard_sources)
+    return Outline(plan, surveys, _index_options(shard_sources), dict.fromkeys(surveys, Pipeline()), {})
+
+
+def _outline_of_file_with_stages(mix_file: MixFile) -> Outline:
+    from streammix.sources.from_file import open_source
+    from streammix.sources.planning import traits_of
     from streammix.sources.staged import source_of
 
-    sources = {name: source_of(mix_file.opened(name, Shards, index=False)) for name in indexes}  # which scans nothing
-    plan = with_pools(plan, sources, options.get("one_source", False), options.get("by_source", False))
-    shards = {name: one | {"index": indexes[name]} for name, one in shard_sources(sources).items()}
-    return _outline(plan, sources, shards)
+    # Shards(index=True) would scan at once, so each source gets its index= back only for the survey.
+    sources = {name: source_of(open_source(mix_file, name, index=False)) for name in mix_file.sources}
+    shard_sources = {
+        name: source.with_index(mix_file.sources[name].get("index"))
+        for name, source in shard_sources_among(sources).items()
+    }
+    return _outline(build_plan(mix_file.spec(), traits_of(sources)), sources, shard_sources)
 
 
-def outline_of(mix: "Mix") -> Outline:
+def outline_of_mix(mix: "Mix") -> Outline:
     from streammix.mix import lane_factory_of
 
-    return _outline(lane_factory_of(mix).plan, sources := lane_factory_of(mix).sources, shard_sources(sources))
+    lane_factory = lane_factory_of(mix)
+    return _outline(lane_factory.plan, lane_factory.sources, shard_sources_among(lane_factory.sources))
 
 
-def _outline(plan: MixPlan, sources: Mapping[str, "Source"], shards: dict[str, dict[str, Any]]) -> Outline:
-    from streammix.cli.plan.trial import yield_of
+def _outline(plan: MixPlan, sources: Mapping[str, "Source"], shard_sources: Mapping[str, ShardSource]) -> Outline:
+    from streammix.cli.plan.trial import try_stages
 
-    plan, surveyed = survey(plan, shards)
+    plan, surveyed = survey(plan, shard_sources)
     surveys = {name: surveyed.get(name) or Survey(plan.sources[name]) for name in sources}
-    if not plan.pad and (unknown := [name for name, one in surveys.items() if not one.info.samples]):
-        raise ConfigError(f"A pass over {unknown[0]!r} cannot be planned: a Stream does not tell its length.")
-    largest = dict(zip(sources, plan.sizes, strict=False))
-    yields = {
-        name: found
-        for name, source in sources.items()
-        if plan.batch_length or (name in shards and source.pipeline.has("filter", "many", "packed", "pooled"))
-        if (found := yield_of(name, source, plan.batch_length, largest.get(name, math.inf)))
-    }
-    indexes = {name: one["index"] for name, one in shards.items()}
-    return Outline(plan, surveys, indexes, {name: source.pipeline for name, source in sources.items()}, yields)
+    for name, found in surveys.items():
+        if not plan.pad and not found.info.samples:
+            raise ConfigError(f"A pass over {name!r} cannot be planned: a Stream does not tell its length.")
+
+    largest_batches = dict(zip(sources, plan.sizes, strict=False))
+    yields = {}
+    for name, source in sources.items():
+        stages_matter = name in shard_sources and source.pipeline.has("filter", "many", "packed", "pooled")
+        if stages_matter or plan.batch_length:
+            stage_yield = try_stages(name, source, plan.batch_length, largest_batches.get(name, math.inf))
+            if stage_yield is not None:
+                yields[name] = stage_yield
+    pipelines = {name: source.pipeline for name, source in sources.items()}
+    return Outline(plan, surveys, _index_options(shard_sources), pipelines, yields)
+
+
+def _index_options(shard_sources: Mapping[str, ShardSource]) -> dict[str, object]:
+    return {name: source.shards.index_option for name, source in shard_sources.items()}

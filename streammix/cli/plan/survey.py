@@ -1,19 +1,26 @@
-"""Learn what planning needs of each source, exactly where that is cheap, and from a few places where it is not."""
+"""Learn what planning needs of each source: exactly where that is cheap, and from a few places where it is not.
+
+A source's density is its samples for each stored byte. If 16 reads of 1 MB find 160 samples, a source of 1 TB has
+about 10 million.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from streammix.catalog.lengths import COUNTED_FREELY, can_count, lengths_of
+from streammix.catalog.lengths import COUNTED_FREELY
 from streammix.catalog.shardset import ShardSet
+from streammix.cli.shard_sources import ShardSource
 from streammix.errors import SampleError, placed
-from streammix.formats.protocol import Block, Parsed, ReadContext
+from streammix.formats.protocol import Block, Found, ReadContext
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan
+from streammix.spec.counting import decide_counting
 from streammix.storage.files import is_local
 from streammix.storage.store import Store, concurrently
 
@@ -29,97 +36,129 @@ class Traffic(NamedTuple):
 
 
 class Survey(NamedTuple):
-    info: SourceInfo  # as the mix will see them, but always with `samples`
+    info: SourceInfo  # as the mix will see it, but always with `samples`
     estimated: bool = False
     to_scan: int = 0  # the bytes that counting would read
     remote_index: bool = False
     spread: float = 0  # if uncounted: the standard deviation of the samples in a block or whole shard, over their mean
     row_groups: int = 0  # of Parquet, with small ones taken together
-    share: float = 1  # of the bytes, that the asked columns take
+    column_share: float = 1  # of the bytes, that the asked columns take
     sidecars: Traffic = Traffic()  # to read each of them once
 
 
-def survey(plan: MixPlan, sources: Mapping[str, Mapping[str, Any]]) -> tuple[MixPlan, dict[str, Survey]]:
-    """From each source's arguments of Shards. The blueprint loses its default `pad` if they cannot be counted."""
-    shards = {}
-    for name, source in sources.items():
-        with placed(name):
-            shards[name] = ShardSet.of(source)
-    if plan.default_pad and plan.pad and not can_count(shards):
-        plan = replace(plan, pad=False)
-    needs_length = plan.pad and not plan.steps_per_epoch
-    counted, believed, _ = lengths_of(shards, needs_length, plan.until != "once")
-    surveys, room = {}, COUNTED_FREELY
-    for name in sorted(shards, key=lambda name: shards[name].size):
+def survey(plan: MixPlan, sources: Mapping[str, ShardSource]) -> tuple[MixPlan, dict[str, Survey]]:
+    """The plan comes back as `decide_counting` leaves it."""
+    plan, (counted, stated_counts, _) = decide_counting(plan, {name: one.shards for name, one in sources.items()})
+    surveys = {}
+    scan_budget = COUNTED_FREELY  # the smallest sources get it
+    for name in sorted(sources, key=lambda name: sources[name].shards.size):
         source = sources[name]
-        with placed(name), Store(shards[name].access) as store:
-            index_builder = shards[name].index_builder(store)
+        with placed(name), Store(source.shards.access) as store:
+            index_builder = source.shards.index_builder(store)
             to_scan = index_builder.bytes_to_scan
-            exact = to_scan <= room
-            room -= to_scan * exact
-            found = _looked_into(shards[name], store, exact, name in counted, source.get("on_error") == "skip")
-            info, sidecars = replace(found.info, samples=believed.get(name, found.info.samples)), Traffic()
-        for joined, _ in source.get("joins", ()):
-            files = joined.shards.files
-            with placed(name), Store(joined.shards.access) as store:
-                amount = joined.shards.size * joined.shards.format.asked_share(store, files[0])
-            info, sidecars = joined.added_to(info), Traffic(sidecars.bytes + amount, sidecars.requests + len(files))
-        surveys[name] = found._replace(
-            info=info,
-            to_scan=0 if exact or name in believed else to_scan,
-            remote_index=index_builder.is_published and not is_local(index_builder.published.url),
-            sidecars=sidecars,
-        )
-    return plan, {name: surveys[name] for name in shards}
+            exact = to_scan <= scan_budget
+            if exact:
+                scan_budget -= to_scan
+            found = _survey_shards(source, store, exact, name in counted)
+            if name in stated_counts:
+                found = found._replace(info=replace(found.info, samples=stated_counts[name]))
+            elif not exact:
+                found = found._replace(to_scan=to_scan)
+            found = _with_sidecars(found, source)
+        remote_index = index_builder.is_published and not is_local(index_builder.published.url)
+        surveys[name] = found._replace(remote_index=remote_index)
+    return plan, {name: surveys[name] for name in sources}
 
 
-def _looked_into(shards: ShardSet, store: Store, exact: bool, counted: bool, skips: bool) -> Survey:
-    counts = np.diff(shards.index(publish=False).firsts) if exact else None
-    info, sizes = shards.info(exact and counted, skips=skips, shuffle=True), np.diff(shards.starts)
-    densities, weights = (np.array(_densities(shards)), None) if counts is None else (counts / sizes, sizes)
-    if not (samples := round(shards.size * (mean := float(np.average(densities, weights=weights))))):
+def _with_sidecars(found: Survey, source: ShardSource) -> Survey:
+    info = found.info
+    traffic = Traffic()
+    for join in source.joins:
+        sidecars = join.sidecars.shards
+        with Store(sidecars.access) as store:
+            size = sidecars.size * sidecars.format.asked_share(store, sidecars.files[0])
+        info = join.sidecars.added_to(info)
+        traffic = Traffic(traffic.bytes + size, traffic.requests + len(sidecars.files))
+    return found._replace(info=info, sidecars=traffic)
+
+
+def _survey_shards(source: ShardSource, store: Store, exact: bool, counted: bool) -> Survey:
+    """`exact` has the samples counted now. `counted` tells whether the mix itself will count them."""
+    shards = source.shards
+    sizes = np.diff(shards.starts)
+    counts = None
+    if exact:
+        counts = np.diff(shards.index(publish=False).firsts)
+    info = shards.info(exact and counted, skips=source.skips, shuffle=True)
+
+    if counts is None:
+        densities = np.array(_sampled_densities(shards))
+        weights = None
+    else:
+        densities = counts / sizes
+        weights = sizes
+    mean_density = float(np.average(densities, weights=weights))
+    samples = round(shards.size * mean_density)
+    if not samples:
         raise SampleError(f"no sound sample was found in {shards}. `streammix check` tells what the shards hold.")
-    spread = math.sqrt(np.average((densities / mean - 1) ** 2, weights=weights))
-    if info.whole:
-        spread = math.hypot(spread, sizes.std() / sizes.mean()) if counts is None else counts.std() / counts.mean()
-    stored_as_is = not (info.whole or shards.format.has_rows)
-    typical = -(-shards.size // samples) if counted and not exact and stored_as_is else info.typical
-    groups = 0 if shards.format.has_table else info.sections or round(shards.size / (info.section or shards.size))
-    info = replace(info, kind="counted" if counted else "uncounted", samples=samples, typical=typical)
-    if groups and counted:
-        info = replace(info, whole=True, sections=groups)
-    share = shards.format.asked_share(store, shards.files[0])
-    return Survey(info, not exact, spread=float(spread), row_groups=groups, share=share)
+
+    spread = math.sqrt(np.average((densities / mean_density - 1) ** 2, weights=weights))
+    if info.whole and counts is None:
+        spread = math.hypot(spread, sizes.std() / sizes.mean())
+    elif info.whole and counts is not None:
+        spread = counts.std() / counts.mean()
+
+    is_plain_tar = not (info.whole or shards.format.has_rows)
+    if counted and not exact and is_plain_tar:  # the mix will know the mean size, not only a probe's
+        info = replace(info, typical=-(-shards.size // samples))
+    info = replace(info, kind="counted" if counted else "uncounted", samples=samples)
+    row_groups = _row_groups(shards, info)
+    if row_groups and counted:
+        info = replace(info, whole=True, sections=row_groups)
+    column_share = shards.format.asked_share(store, shards.files[0])
+    return Survey(info, not exact, spread=float(spread), row_groups=row_groups, column_share=column_share)
 
 
-def _densities(shards: ShardSet) -> list[float]:
-    """Samples for each stored byte, at evenly spaced places."""
-    typical, whole, *_ = shards.probe()
-    reach = max(_PLACE_BYTES, 4 * typical // BLOCK_STEP * BLOCK_STEP)
-    places = max(1, min(_PLACES, _MOST_BYTES // reach))
-
-    def density(place: int) -> float:
-        at = shards.size * (2 * place + 1) // (2 * places)
-        shard = int(shards.starts.searchsorted(at, "right")) - 1
-        file = shards.files[shard]
-        with Store(shards.access) as store:
-            if not shards.format.has_table:
-                return shards.format.count(store, file, lambda _: None).samples / max(1, file.size)
-            if whole or shards.format.is_whole(store, file):
-                return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), reach)
-            start = max(0, min(at - int(shards.starts[shard]), file.size - reach)) // BLOCK_STEP * BLOCK_STEP
-            [parts] = shards.format.read_blocks(ReadContext(store, typical), [Block(file, start, start + reach)])
-        return sum(len(part.samples()) for part in parts if isinstance(part, Parsed)) / min(reach, file.size - start)
-
-    return concurrently(density, range(places))
+def _row_groups(shards: ShardSet, info: SourceInfo) -> int:
+    if shards.format.has_table:  # its samples are found by their offsets
+        return 0
+    return info.sections or round(shards.size / (info.section or shards.size))
 
 
-def _density_of_head(store: Store, chunks: Iterator[Parsed], reach: int) -> float:
-    """Samples for each stored byte, which allows for compression."""
-    samples, start, used = 0, store.fetched, 0
-    for found in chunks:
+def _sampled_densities(shards: ShardSet) -> list[float]:
+    """At evenly spaced places in the shards, laid end to end."""
+    read_bytes = max(_PLACE_BYTES, 4 * shards.probe().typical // BLOCK_STEP * BLOCK_STEP)
+    places = max(1, min(_PLACES, _MOST_BYTES // read_bytes))
+    offsets = [shards.size * (2 * place + 1) // (2 * places) for place in range(places)]
+    return concurrently(partial(_density_at, shards, read_bytes), offsets)
+
+
+def _density_at(shards: ShardSet, read_bytes: int, offset: int) -> float:
+    probe = shards.probe()
+    shard = int(shards.starts.searchsorted(offset, "right")) - 1
+    file = shards.files[shard]
+    with Store(shards.access) as store:
+        if not shards.format.has_table:  # the footer has the count
+            return shards.format.count(store, file, lambda _: None).samples / max(1, file.size)
+        if probe.whole or shards.format.is_whole(store, file):
+            return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), read_bytes)
+        start = max(0, min(offset - int(shards.starts[shard]), file.size - read_bytes))
+        start -= start % BLOCK_STEP
+        block = Block(file, start, start + read_bytes)
+        [parts] = shards.format.read_blocks(ReadContext(store, probe.typical), [block])
+    samples = sum(len(part.samples()) for part in parts if isinstance(part, Found))
+    return samples / min(read_bytes, file.size - start)
+
+
+def _density_of_head(store: Store, parts: Iterator[Found], read_bytes: int) -> float:
+    """Of a shard that is read front to back. It goes by the bytes fetched, which allows for compression."""
+    fetched_before = store.fetched
+    samples = 0
+    used = 0
+    for part in parts:
         # A decompressor reads far ahead. Only when it asks for more has it used up what it had.
-        if reach <= used < store.fetched - start:
+        if read_bytes <= used < store.fetched - fetched_before:
             break
-        samples, used = samples + len(found.samples()), store.fetched - start
+        samples += len(part.samples())
+        used = store.fetched - fetched_before
     return samples / max(1, used)

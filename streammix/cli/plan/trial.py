@@ -5,10 +5,11 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-from streammix.cli.plan.serving import Yield
+from streammix.cli.plan.serving import StageYield
 from streammix.errors import ConfigError, placed
 from streammix.loader import Loader
 from streammix.mix import Mix
@@ -17,57 +18,79 @@ from streammix.runtime.ranks import Ranks
 from streammix.sources.streamed import Streamed
 from streammix.stages.measures import checked_length, memory_of
 from streammix.stages.source import Source
-from streammix.stages.stage import Stage
+from streammix.stages.stage import Pipeline, Stage
 
-_SAMPLES, _BYTES, _SECONDS = 5000, 32 << 20, 5  # the most that a trial takes
+# The most that a trial takes.
+_SAMPLES = 5000
+_BYTES = 32 << 20
+_SECONDS = 5
 
 
-def yield_of(name: str, source: Source, batch_length: float, largest_batch: float) -> Yield | None:
+def try_stages(name: str, source: Source, batch_length: float, largest_batch: float) -> StageYield | None:
     """None if the stages kept nothing."""
     print(f"Trying the stages of {name} ...", file=sys.stderr)
-    pipeline, stored, tried = source.pipeline, _stored_samples(name, source), 0
+    stored = _stored_samples(name, source)
+    available = len(stored)
+    # Packing and pooling hold items back, so the trial ends before them and only measures.
+    stages, holding_stage = _split_at_holding_stage(source.pipeline)
+    label = "trial=" if holding_stage is None else holding_stage.name
+    measuring = Stage(label, partial(_length_and_memory, holding_stage, batch_length))
+    deadline = time.monotonic() + _SECONDS
 
-    def timely() -> Iterator[Any]:
-        nonlocal tried
+    def samples_until_deadline() -> Iterator[Any]:
         while stored and time.monotonic() < deadline:
-            tried += 1
             yield stored.pop()
 
-    # Packing and pooling hold items back, so the trial ends before them and only measures.
-    end = next((at for at, one in enumerate(pipeline.stages) if one.kind in ("packed", "pooled")), None)
-    last = None if end is None else pipeline.stages[end]
-    packed, sorts = bool(last and last.kind == "packed"), bool(last and last.name == "sort_by")
-
-    def measured(item: Any) -> tuple[float, int] | None:
-        if last and packed:
-            return (document := last.function(item)) and (document.size, memory_of(document.fields))
-        return checked_length(last.function(item), batch_length or math.inf) if last and sorts else 0, memory_of(item)
-
-    tail = Stage(last.name if last else "trial=", measured)
-    cut = Source(StreamData(timely, split=True), replace(pipeline, stages=(*pipeline.stages[:end], tail)))
-    deadline = time.monotonic() + _SECONDS
+    pipeline = replace(source.pipeline, stages=(*stages, measuring))
     with placed(name):
-        found = list(Streamed(cut, Ranks(0, 1)))
-    if not found and batch_length:
-        raise ConfigError(f"{name}: its stages kept none of {tried:,} samples, so its lengths cannot be told.")
-    if not found:
+        measured = list(Streamed(Source(StreamData(samples_until_deadline, split=True), pipeline), Ranks(0, 1)))
+    tried = available - len(stored)
+    if not measured:
+        if batch_length:
+            raise ConfigError(f"{name}: its stages kept none of {tried:,} samples, so its lengths cannot be told.")
         return None
-    lengths, items = [length for length, _ in found], float(len(found))
-    if last and packed:
-        items, lengths = sum(lengths) / last.settings.length, [last.settings.length]
-    batches = (
-        fmean(1 / min(largest_batch, batch_length // (length or 1e-9)) for length in lengths) if batch_length else 0
-    )
-    return Yield(items / tried, fmean(lengths), batches, sum(memory for _, memory in found) / items)
+
+    lengths = [length for length, _ in measured]
+    items = float(len(measured))
+    if holding_stage is not None and holding_stage.kind == "packed":
+        row_length = holding_stage.settings.length
+        items = sum(lengths) / row_length
+        lengths = [row_length]
+    batch_fraction = 0.0
+    if batch_length:
+        batch_fraction = fmean(1 / min(largest_batch, batch_length // (length or 1e-9)) for length in lengths)
+    memory = sum(memory for _, memory in measured)
+    return StageYield(items / tried, fmean(lengths), batch_fraction, memory / items)
+
+
+def _split_at_holding_stage(pipeline: Pipeline) -> tuple[tuple[Stage, ...], Stage | None]:
+    """The first stage that packs or pools, if there is one, after the stages before it."""
+    for position, stage in enumerate(pipeline.stages):
+        if stage.kind in ("packed", "pooled"):
+            return pipeline.stages[:position], stage
+    return pipeline.stages, None
+
+
+def _length_and_memory(holding_stage: Stage | None, batch_length: float, item: Any) -> tuple[float, int] | None:
+    if holding_stage is not None and holding_stage.kind == "packed":
+        document = holding_stage.function(item)
+        if document is None:
+            return None
+        return document.size, memory_of(document.fields)
+    if holding_stage is not None and holding_stage.name == "sort_by":
+        return checked_length(holding_stage.function(item), batch_length or math.inf), memory_of(item)
+    return 0, memory_of(item)
 
 
 def _stored_samples(name: str, source: Source) -> list[Any]:
-    bare = Streamed(Source(source.data, replace(source.pipeline, stages=())), Ranks(None, None))
-    mix = Mix({name: bare}, [8], until="once", pad=False, buffer=_BYTES, rank=0, world_size=1, collate_fn=list)
-    samples, memory = list[Any](), 0
+    unstaged = Streamed(Source(source.data, replace(source.pipeline, stages=())), Ranks(None, None))
+    mix = Mix({name: unstaged}, [8], until="once", pad=False, buffer=_BYTES, rank=0, world_size=1, collate_fn=list)
+    samples: list[Any] = []
+    memory = 0
     with Loader(mix) as loader:
         for batch in loader:
-            samples, memory = samples + batch, memory + sum(map(memory_of, batch))
+            samples += batch
+            memory += sum(map(memory_of, batch))
             if len(samples) >= _SAMPLES or memory >= _BYTES:
                 break
     return samples

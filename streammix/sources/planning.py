@@ -1,0 +1,82 @@
+"""Plan a mix of real sources: tell spec/ what it must know of them, then probe or count each one."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from streammix.catalog.shardset import ShardSet
+from streammix.errors import ConfigError, SampleError, placed
+from streammix.order.source_info import SourceInfo
+from streammix.plan import MixPlan
+from streammix.readers.shards import ShardData
+from streammix.readers.stream import StreamData
+from streammix.spec.counting import decide_counting, needs_length
+from streammix.spec.planning import SourceTraits
+from streammix.stages.source import Source
+from streammix.storage.store import concurrently
+
+_PROBES_AT_ONCE = 8
+
+
+def traits_of(sources: Mapping[str, Source]) -> dict[str, SourceTraits]:
+    return {name: _traits(source) for name, source in sources.items()}
+
+
+def _traits(source: Source) -> SourceTraits:
+    pipeline = source.pipeline
+    keeps_count = pipeline.keeps_count and not isinstance(source.data, StreamData)
+    recuts_shards = pipeline.recuts and isinstance(source.data, ShardData)
+    if pipeline.pool is None:
+        return SourceTraits(keeps_count, recuts_shards)
+    return SourceTraits(keeps_count, recuts_shards, pipeline.pool.rule, pipeline.pool.size, pipeline.most_pooled)
+
+
+def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
+    """Fill in the plan's `sources`. This reads from the storage, and may scan shards to count their samples."""
+    plan, (counted, stated_counts, refused_bytes) = decide_counting(plan, _shard_sets(sources))
+    if needs_length(plan):
+        _check_length_can_be_derived(plan, sources, refused_bytes)
+
+    def info_of(name: str) -> SourceInfo:
+        with placed(name):
+            info = sources[name].info(name in counted)
+        info = replace(info, samples=stated_counts.get(name, info.samples))
+        if name in counted and not info.samples:
+            raise SampleError(
+                f"{name}: there is no sound sample in {sources[name].data}. "
+                "`streammix check` tells what the shards hold."
+            )
+        if not plan.pad:  # the step does not tell where the source ended
+            info = replace(info, computable=False)
+        return info
+
+    # A source keeps its probe, so the second call for it is free.
+    concurrently(info_of, [name for name in sources if name not in counted], _PROBES_AT_ONCE)
+    return replace(plan, sources={name: info_of(name) for name in sources})
+
+
+def _shard_sets(sources: Mapping[str, Source]) -> dict[str, ShardSet]:
+    return {name: source.data.shards for name, source in sources.items() if isinstance(source.data, ShardData)}
+
+
+def _check_length_can_be_derived(plan: MixPlan, sources: Mapping[str, Source], refused_bytes: int) -> None:
+    remedy = "pad=False" if plan.until == "once" else "steps_per_epoch="
+    for name, source in sources.items():
+        if not _can_be_counted(source):
+            raise ConfigError(
+                f"The epoch's length cannot be derived from {name!r}, since streams, flat_map, packed rows and "
+                f"index=False have no count. Pass {remedy}."
+            )
+    if refused_bytes:
+        raise ConfigError(
+            f"The epoch's length needs the number of samples, and counting them would scan {refused_bytes / 1e9:,.0f}"
+            f" GB. Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
+        )
+
+
+def _can_be_counted(source: Source) -> bool:
+    if source.pipeline.recuts or isinstance(source.data, StreamData):
+        return False
+    if isinstance(source.data, ShardData):
+        return source.data.shards.index_option is not False
+    return True
