@@ -16,7 +16,7 @@ from streammix.catalog.lengths import COUNTED_FREELY
 from streammix.catalog.shardset import ShardSet
 from streammix.cli.shard_sources import ShardSource
 from streammix.errors import SampleError, placed
-from streammix.formats.protocol import Block, Found, ReadContext
+from streammix.formats.protocol import Block, Parsed, ReadContext
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan
@@ -146,11 +146,11 @@ def _density_at(shards: ShardSet, read_bytes: int, offset: int) -> float:
         start -= start % BLOCK_STEP
         block = Block(file, start, start + read_bytes)
         [parts] = shards.format.read_blocks(ReadContext(store, probe.typical), [block])
-    samples = sum(len(part.samples()) for part in parts if isinstance(part, Found))
+    samples = sum(len(part.samples()) for part in parts if isinstance(part, Parsed))
     return samples / min(read_bytes, file.size - start)
 
 
-def _density_of_head(store: Store, parts: Iterator[Found], read_bytes: int) -> float:
+def _density_of_head(store: Store, parts: Iterator[Parsed], read_bytes: int) -> float:
     """Of a shard that is read front to back. It goes by the bytes fetched, which allows for compression."""
     fetched_before = store.fetched
     samples = 0
