@@ -39,6 +39,19 @@ def _own_records(store: Any, rank: int) -> OwnRecords:
     return OwnRecords()
 
 
+def _restart_count() -> str:
+    """torchrun keeps its store when it restarts a job, so each attempt gets its own keys where it can.
+
+    On several nodes it cannot: each node counts only the failures that it saw itself, so the ranks would never meet.
+    An earlier attempt's entry is then read only for a rank that is behind, and only if it had the same plan, starting
+    step and weights.
+    """
+    is_one_node = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
+    if is_one_node:
+        return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return "0"
+
+
 class JobStore:
     """Args:
     store: a `torch.distributed.Store`.
@@ -53,8 +66,7 @@ class JobStore:
         self.is_lost = False  # its host has ended
         self.own = _own_records(store, rank)
         self._store = store
-        # torchrun keeps its store when it restarts a job.
-        self._prefix = f"streammix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+        self._prefix = f"streammix/{_restart_count()}/"
 
     @classmethod
     def of_process_group(cls, rank: int, world_size: int) -> Self | None:
