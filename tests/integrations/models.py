@@ -12,7 +12,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from streammix import Mix, Stream
-from streammix.integrations.transformers.trainer import MixTrainer
+from streammix.integrations.transformers import MixTrainer
 
 
 class Line(nn.Module):

@@ -1,5 +1,6 @@
 """Carry the Trainer's arguments over to a mix, and refuse those that contradict it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,32 +10,36 @@ from streammix.errors import ConfigError
 from streammix.mixing.quota import ONE
 from streammix.runtime.batch_stream import BatchStream, job_of
 
-_DEFAULT_BATCH_SIZE = 8
+_DEFAULT_BATCH_SIZE = 8  # of TrainingArguments, which cannot tell whether the user has set it
 
 # Each argument, with the one value that a mix allows, and why.
-_FOR_TRAINING = {
+_FIXED_FOR_TRAINING = {
     "auto_find_batch_size": (False, "the mix's counts set the batch's size"),
     "train_sampling_strategy": ("random", "the mix chooses the samples and their order"),
     "enable_jit_checkpoint": (False, "it may save between reading a batch and training on it; use save_steps"),
 }
-_FOR_EVALUATION = {
+_FIXED_FOR_EVALUATION = {
     "batch_eval_metrics": (False, "a pass's last batch is not known beforehand; use preprocess_logits_for_metrics"),
     "eval_use_gather_object": (False, "the ranks' batches differ in size, so only tensors can be gathered"),
 }
 
 
 def batch_size_of(mix: BatchStream) -> int:
-    return sum(job_of(mix).lane_factory.plan.weight_schedule.shares[0]) // ONE
+    first_shares = job_of(mix).lane_factory.plan.weight_schedule.shares[0]  # of each source, in samples times ONE
+    return sum(first_shares) // ONE
 
 
 def loader_options(args: TrainingArguments) -> dict[str, Any]:
-    return {
+    uses_accelerator = torch.accelerator.is_available() and not args.use_cpu
+    options = {
         "num_workers": args.dataloader_num_workers,
-        "pin_memory": args.dataloader_pin_memory and torch.accelerator.is_available() and not args.use_cpu,
+        "pin_memory": args.dataloader_pin_memory and uses_accelerator,
         "prefetch_factor": args.dataloader_prefetch_factor,
-        "multiprocessing_context": args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
         "in_order": args.dataloader_in_order,
     }
+    if args.dataloader_num_workers:
+        options["multiprocessing_context"] = args.dataloader_multiprocessing_context
+    return options
 
 
 def check_training(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
@@ -45,7 +50,9 @@ def check_training(mix: BatchStream, args: TrainingArguments, replicas: int) -> 
         raise ConfigError(
             f"data_seed is {args.data_seed}, but the mix has seed={plan.seed}. Pass it to the mix as seed=."
         )
-    _check(mix, args, replicas, "per_device_train_batch_size", _FOR_TRAINING)
+    _check_batch_size(mix, args, "per_device_train_batch_size")
+    _check_fixed_arguments(args, _FIXED_FOR_TRAINING)
+    _check_ranks(mix, args, replicas)
 
 
 def check_evaluation(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
@@ -55,24 +62,37 @@ def check_evaluation(mix: BatchStream, args: TrainingArguments, replicas: int) -
             f'A mix with until="{plan.until}" repeats some samples and leaves others out. To evaluate, give it '
             'until="once", or steps_per_epoch= for so many batches.'
         )
-    _check(mix, args, replicas, "per_device_eval_batch_size", _FOR_EVALUATION)
+    _check_batch_size(mix, args, "per_device_eval_batch_size")
+    _check_fixed_arguments(args, _FIXED_FOR_EVALUATION)
+    _check_ranks(mix, args, replicas)
 
 
-def _check(mix: BatchStream, args: TrainingArguments, replicas: int, size: str, fixed: dict[str, Any]) -> None:
-    if getattr(args, size) not in (_DEFAULT_BATCH_SIZE, batch_size_of(mix)):
+def _check_batch_size(mix: BatchStream, args: TrainingArguments, name: str) -> None:
+    given = getattr(args, name)
+    batch_size = batch_size_of(mix)
+    if given not in (_DEFAULT_BATCH_SIZE, batch_size):
         raise ConfigError(
-            f"{size} is {getattr(args, size)}, but the mix's batches hold {batch_size_of(mix)} samples. Leave it out, "
-            "or change the mix's counts or batch_size."
+            f"{name} is {given}, but the mix's batches hold {batch_size} samples. Leave it out, or change the mix's "
+            "counts or batch_size."
         )
+
+
+def _check_fixed_arguments(args: TrainingArguments, fixed: Mapping[str, tuple[object, str]]) -> None:
     for name, (allowed, why) in fixed.items():
-        if getattr(args, name) != allowed:
-            raise ConfigError(f"A mix takes no {name}={getattr(args, name)!r}: {why}. Leave it out.")
+        given = getattr(args, name)
+        if given != allowed:
+            raise ConfigError(f"A mix takes no {name}={given!r}: {why}. Leave it out.")
+
+
+def _check_ranks(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:
+    """Each replica of the model must read its own share of the mix."""
     for name in ("split_batches", "dispatch_batches"):
         if getattr(args.accelerator_config, name):
             raise ConfigError(
                 f"A mix takes no {name}=True: each rank reads its own. Leave it out of accelerator_config."
             )
-    if (world_size := job_of(mix).ranks.current()[1]) != replicas:
+    _, world_size = job_of(mix).ranks.current()
+    if world_size != replicas:
         raise ConfigError(
             f"The mix is split among {world_size} rank(s), but the Trainer has {replicas} replica(s) of the model. "
             "Leave the mix's rank= and world_size= out, or under tensor or context parallelism give it the "

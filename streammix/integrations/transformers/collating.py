@@ -16,82 +16,99 @@ from streammix.runtime.lane import RawBatch
 from streammix.runtime.local_lane import LocalLaneFactory
 
 
-class Inputs(NamedTuple):
-    fields: Any  # None where the whole batch was padding
-    samples: int
+class ModelBatch(NamedTuple):
+    inputs: Any  # None where the whole batch was padding
+    size: int  # in samples, without the padding
 
 
 @dataclass(frozen=True)
-class TrainersCollator:
-    """The Trainer's `data_collator`, on the `kept` fields, or on all but ours."""
+class TrainerCollate:
+    """Removes the fields that the model does not take, and then calls the Trainer's `data_collator`."""
 
-    collate: CollateFn
-    kept: frozenset[str] | None
+    data_collator: CollateFn
+    kept_fields: frozenset[str] | None  # None keeps all but the metadata
 
     def __call__(self, samples: list[Any]) -> Any:
         if not all(isinstance(sample, Mapping) for sample in samples):
-            return self.collate(samples)
-        kept = [{name: value for name, value in one.items() if self._keeps(name)} for one in samples]
-        if not all(kept):
-            fields = [name for name in samples[kept.index({})] if not _is_ours(name)]
+            return self.data_collator(samples)
+        return self.data_collator([self._with_kept_fields(sample) for sample in samples])
+
+    def _with_kept_fields(self, sample: Mapping[Any, Any]) -> dict[Any, Any]:
+        kept = {name: value for name, value in sample.items() if self._keeps(name)}
+        if not kept:
+            fields = [name for name in sample if not _is_metadata(name)]
             raise ConfigError(
                 f"The model takes none of the fields {fields}. Give them its arguments' names with rename or map, or "
                 "set remove_unused_columns=False."
             )
-        return self.collate(kept)
+        return kept
 
     def _keeps(self, name: Any) -> bool:
-        return not _is_ours(name) and (self.kept is None or name in self.kept)
+        if _is_metadata(name):
+            return False
+        return self.kept_fields is None or name in self.kept_fields
 
 
-def for_model(mix: BatchStream, fallback: TrainersCollator, packed_rows: PackedRows | None) -> BatchStream:
-    """The same mix, whose batches are `Inputs`. `fallback` collates them unless the mix has a way of its own."""
+def for_model(mix: BatchStream, trainer_collate: TrainerCollate, packed_rows: PackedRows | None) -> BatchStream:
+    """The same mix, with `ModelBatch`es. `trainer_collate` makes them, unless the mix has a collation of its own."""
     job = job_of(mix)
     plan = job.lane_factory.plan
     if plan.default_pad and not plan.pad and isinstance(job.lane_factory, LocalLaneFactory):
         # An evaluation keeps its ranks in step by itself, so they may end apart, as under pad=False.
         plan = structs.replace(plan, default_pad=False)
         job = replace(job, lane_factory=replace(job.lane_factory, plan=plan))
-    inner = Collator(fallback, False, plan.sources) if job.collator.is_default else job.collator
-    return BatchStream(replace(job, collator=_ForModel(inner, packed_rows, plan.marks_repeats)))
+
+    collator = job.collator
+    if collator.is_default:
+        collator = Collator(trainer_collate, by_source=False, names=plan.sources)
+    return BatchStream(replace(job, collator=_ModelCollator(collator, packed_rows, plan.marks_repeats)))
 
 
-class _ForModel(Collator):
-    """A copy of `inner` that drops the padding first, and our fields afterwards."""
+class _ModelCollator(Collator):
+    """A copy of a collator that drops the padding before it collates, and the metadata afterwards."""
 
-    def __init__(self, inner: Collator, packed_rows: PackedRows | None, padded: bool) -> None:
-        vars(self).update(vars(inner))
+    def __init__(self, original: Collator, packed_rows: PackedRows | None, has_padding: bool) -> None:
+        vars(self).update(vars(original))
         self._packed_rows = packed_rows
-        self._padded = padded
+        self._has_padding = has_padding
 
-    def __call__(self, drawn: RawBatch, seed: Callable[[], int]) -> tuple[Any, Layouts]:
-        drawn = _without_padding(drawn) if self._padded else drawn
-        batch, layouts = super().__call__(drawn, seed) if drawn.samples else (None, {})
-        batch = _without_ours(batch)
-        if self._packed_rows:
-            batch = self._packed_rows.separated(chain.from_iterable(drawn.samples.values()), batch)
-        return Inputs(batch, sum(map(len, drawn.samples.values()))), layouts
+    def __call__(self, raw: RawBatch, seed: Callable[[], int]) -> tuple[Any, Layouts]:
+        if self._has_padding:
+            raw = _without_padding(raw)
+        if not raw.samples:
+            return ModelBatch(inputs=None, size=0), {}
+
+        collated, layouts = super().__call__(raw, seed)
+        inputs = _without_metadata(collated)
+        if self._packed_rows is not None:
+            inputs = self._packed_rows.keep_documents_apart(chain.from_iterable(raw.samples.values()), inputs)
+        size = sum(len(samples) for samples in raw.samples.values())
+        return ModelBatch(inputs, size), layouts
 
 
-def _without_padding(drawn: RawBatch) -> RawBatch:
-    samples, names = {}, {}
-    for name, group in drawn.samples.items():
-        if not all(isinstance(sample, Mapping) and "__pad__" in sample for sample in group):
-            raise ConfigError(f"{name}: padding can be left out only of dicts with a __pad__. Give the mix pad=False.")
-        if any(real := [not sample["__pad__"] for sample in group]):
-            urls, keys = drawn.names[name]
-            samples[name], names[name] = (
-                list(compress(group, real)),
-                (list(compress(urls, real)), list(compress(keys, real))),
+def _without_padding(raw: RawBatch) -> RawBatch:
+    """Padding is the samples that are repeated to fill the last batches of an until="once" pass."""
+    kept_samples = {}
+    kept_names = {}
+    for source, samples in raw.samples.items():
+        if not all(isinstance(sample, Mapping) and "__pad__" in sample for sample in samples):
+            raise ConfigError(
+                f"{source}: padding can be left out only of dicts with a __pad__. Give the mix pad=False."
             )
-    return drawn._replace(samples=samples, names=names)
+        is_real = [not sample["__pad__"] for sample in samples]
+        if any(is_real):
+            urls, keys = raw.names[source]
+            kept_samples[source] = list(compress(samples, is_real))
+            kept_names[source] = (list(compress(urls, is_real)), list(compress(keys, is_real)))
+    return raw._replace(samples=kept_samples, names=kept_names)
 
 
-def _without_ours(batch: Any) -> Any:
+def _without_metadata(batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         return batch
-    return {name: _without_ours(value) for name, value in batch.items() if not _is_ours(name)}
+    return {name: _without_metadata(value) for name, value in batch.items() if not _is_metadata(name)}
 
 
-def _is_ours(name: Any) -> bool:
+def _is_metadata(name: Any) -> bool:
+    """Whether it is a field such as `__key__` or `__source__`, which no model takes."""
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")

@@ -22,24 +22,25 @@ class PackedRows:
     takes_use_cache: bool
 
     @classmethod
-    def for_model(cls, model: Any, inputs: Collection[str]) -> Self | None:
-        """None for a model that holds none of transformers', since its attention is its author's affair."""
-        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-        if inner is None:
-            return None
-        causal = [module.is_causal for module in inner.modules() if hasattr(module, "is_causal")]
-        obstacle = None
-        if "position_ids" not in inspect.signature(inner.forward).parameters:
-            obstacle = f"{type(inner).__name__} takes no position_ids"
-        elif causal and not any(causal):
-            obstacle = f"{type(inner).__name__} is not a causal model"
-        return cls(obstacle, "use_cache" in inputs)
+    def for_model(cls, model: Any, input_names: Collection[str]) -> Self | None:
+        """None for a model with no part from transformers, since nothing is known of its attention.
 
-    def separated(self, samples: Iterable[Any], batch: Any) -> Any:
-        """The model's inputs, given the `batch` that was collated from `samples`."""
-        if not (isinstance(batch, dict) and "input_ids" in batch and any(map(_is_packed, samples))):
+        Args:
+            input_names: the arguments that the Trainer may pass to the model.
+        """
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                return cls(_obstacle_in(module), takes_use_cache="use_cache" in input_names)
+        return None
+
+    def keep_documents_apart(self, samples: Iterable[Any], batch: Any) -> Any:
+        """Returns the model's inputs, given the `batch` that was collated from `samples`."""
+        has_tokens = isinstance(batch, dict) and "input_ids" in batch
+        if not has_tokens or not any(map(_is_packed, samples)):
             return batch
-        if getattr(batch.get("attention_mask"), "ndim", 0) > 2:  # the user's own, which says who attends to whom
+        # A mask of more dimensions than rows by tokens is the user's own, which says who attends to whom.
+        has_own_mask = getattr(batch.get("attention_mask"), "ndim", 0) > 2
+        if has_own_mask:
             return batch
         if self.obstacle or "position_ids" not in batch:
             why = self.obstacle or "the collated batch has no position_ids"
@@ -54,7 +55,18 @@ class PackedRows:
         return inputs
 
 
+def _obstacle_in(model: PreTrainedModel) -> str | None:
+    name = type(model).__name__
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return f"{name} takes no position_ids"
+    causal_flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
+    if causal_flags and not any(causal_flags):
+        return f"{name} is not a causal model"
+    return None
+
+
 def _is_packed(sample: Any) -> bool:
+    """Without `document_ids`, a packed row is known by positions that begin again: 0 1 2 0 1, but not 0 1 2 0 0."""
     if not isinstance(sample, Mapping) or "position_ids" not in sample:
         return False
     if "document_ids" in sample:
