@@ -52,7 +52,7 @@ def main(args: argparse.Namespace) -> None:
         for name, url in urls.items()
     }
     mix = Mix(sources, COUNTS, steps_per_epoch=1000)
-    loader = Loader(mix, num_workers=args.workers, gather_state=True)
+    loader = Loader(mix, num_workers=args.workers)
 
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(n_positions=LENGTH, n_embd=32, n_layer=2, n_head=2))
@@ -82,8 +82,8 @@ def main(args: argparse.Namespace) -> None:
             if step == args.steps:
                 break
 
-    saved = {name: part.state_dict() for name, part in parts.items()}  # on every rank: the loader gathers
     if first:
+        saved = {name: part.state_dict() for name, part in parts.items()}
         torch.save(saved | {"step": step}, checkpoint)
         print(f"Each of {dist.get_world_size()} rank(s) trained on these tokens: {dict(tokens)}")
     loader.close()

@@ -25,7 +25,7 @@ def main(checkpoint: Path) -> None:
 
     sources = {name: Shards(SHARDS / name).decode("torchl") for name in NAMES}
     mix = Mix(sources, weights=[1, 1], batch_size=32, steps_per_epoch=STEPS)
-    loader = Loader(mix, num_workers=2, gather_state=True)
+    loader = Loader(mix, num_workers=2)
 
     # Each source's recent sum of losses and number of samples. The weights follow from it, so it is saved too.
     parts, step, recent = {"model": model.module, "optimizer": optimizer, "loader": loader}, 0, torch.ones(2, 2)
@@ -49,14 +49,13 @@ def main(checkpoint: Path) -> None:
         weights = (recent[0] / recent[1]).square()
         loader.set_weights(dict(zip(NAMES, weights.tolist(), strict=True)))
 
-        if step % SAVE_EVERY == 0:
-            saved = {name: part.state_dict() for name, part in parts.items()}  # on every rank: the loader gathers
-            if dist.get_rank() == 0:
-                checkpoint.parent.mkdir(parents=True, exist_ok=True)
-                torch.save(saved | {"step": step, "recent": recent}, checkpoint.with_suffix(".next"))
-                checkpoint.with_suffix(".next").replace(checkpoint)  # a kill never leaves half a checkpoint
-                for name, count, loss in zip(NAMES, latest[1], recent[0] / recent[1], strict=True):
-                    print(f"step {step}: {count:.0f} {name}, loss {loss:.2f}")
+        if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
+            saved = {name: part.state_dict() for name, part in parts.items()}
+            checkpoint.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(saved | {"step": step, "recent": recent}, checkpoint.with_suffix(".next"))
+            checkpoint.with_suffix(".next").replace(checkpoint)  # a kill never leaves half a checkpoint
+            for name, count, loss in zip(NAMES, latest[1], recent[0] / recent[1], strict=True):
+                print(f"step {step}: {count:.0f} {name}, loss {loss:.2f}")
 
     loader.close()
     dist.destroy_process_group()

@@ -27,13 +27,12 @@ def main(folder: Path) -> None:
         "handwritten": Shards("shards/handwritten").decode("torchl"),
         "printed": Shards("shards/printed", index=False).decode("torchl"),  # uncounted, like a large source
     }
-    # Only the main process writes a registered object's state, so gather them all there.
-    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2, gather_state=True)
+    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2)
     accelerator.register_for_checkpointing(loader)
 
     step = max((int(path.name.removeprefix("step-")) for path in folder.glob("step-*")), default=0)
     if step:
-        accelerator.load(folder / f"step-{step}")
+        accelerator.load_state(folder / f"step-{step}")
 
     for epoch in range(step // len(loader), EPOCHS):
         for batch in loader:  # after a resume, the rest of the epoch

@@ -25,8 +25,8 @@ class Classifier(lightning.LightningModule):
             "handwritten": Shards("shards/handwritten").decode("torchl"),
             "printed": Shards("shards/printed", index=False).decode("torchl"),  # uncounted, like a large source
         }
-        # Lightning saves and restores the loader by itself, but keeps only rank 0's state, so gather them all there.
-        return Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2, gather_state=True)
+        # Lightning saves and restores the loader by itself.
+        return Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2)
 
     def training_step(self, batch: dict) -> torch.Tensor:
         return nn.functional.cross_entropy(self.layers(batch["png"]), batch["cls"])

@@ -30,7 +30,7 @@ def train() -> None:
         "printed": Shards(SHARDS / "printed", index=False).decode("torchl"),  # uncounted, like a large source
     }
     # No prepare_data_loader: the mix already splits itself, and the wrapper would hide state_dict.
-    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2, gather_state=True)
+    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2)
 
     parts, step = {"model": network, "optimizer": optimizer, "loader": loader}, 0
     if checkpoint := ray.train.get_checkpoint():
@@ -48,17 +48,17 @@ def train() -> None:
             optimizer.step()
             step += 1
             if step % SAVE_EVERY == 0:
-                saved = {name: part.state_dict() for name, part in parts.items()}  # on every rank: the loader gathers
-                report({"loss": loss.item(), **loader.stats()}, saved | {"step": step})
+                report({"loss": loss.item(), **loader.stats()}, parts, step)
     loader.close()
 
 
-def report(metrics: dict, saved: dict) -> None:
+def report(metrics: dict, parts: dict, step: int) -> None:
     """Every rank reports, and rank 0 adds the checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = None
         if ray.train.get_context().get_world_rank() == 0:
-            torch.save(saved, Path(folder, "state.pt"))
+            saved = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(saved | {"step": step}, Path(folder, "state.pt"))
             checkpoint = Checkpoint.from_directory(folder)
         ray.train.report(metrics, checkpoint)
 

@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     sources = {name: Shards(f"shards/{name}").decode("torchl") for name in COUNTS}
-    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2, gather_state=True)
+    loader = Loader(Mix(sources, COUNTS, steps_per_epoch=20), num_workers=2)
 
     parts = {"model": model.module, "optimizer": optimizer, "loader": loader}
     latest, step = folder / "latest.pt", 0
@@ -40,13 +40,12 @@ def main(folder: Path) -> None:
             loss.backward()
             optimizer.step()
             step += 1
-            if step % SAVE_EVERY == 0:
-                saved = {name: part.state_dict() for name, part in parts.items()}  # on every rank: the loader gathers
-                if dist.get_rank() == 0:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    torch.save(saved | {"step": step}, folder / "next.pt")
-                    (folder / "next.pt").replace(latest)  # a kill never leaves half a checkpoint
-                    print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
+            if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
+                saved = {name: part.state_dict() for name, part in parts.items()}
+                folder.mkdir(parents=True, exist_ok=True)
+                torch.save(saved | {"step": step}, folder / "next.pt")
+                (folder / "next.pt").replace(latest)  # a kill never leaves half a checkpoint
+                print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
 
     loader.close()
     dist.destroy_process_group()

@@ -11,7 +11,7 @@ from transformers import TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 from streammix import Mix, Shards
-from streammix.integrations.transformers.trainer import MixTrainer
+from streammix.integrations.transformers import MixTrainer
 
 COUNTS = {"handwritten": 8, "printed": 4}  # in each rank's batch
 

@@ -33,7 +33,7 @@ def main(checkpoint: Path) -> None:
 
     sources = {"handwritten": digits("shards/handwritten/{0000..0003}.tar"), "printed": digits("shards/printed")}
     dataset = Mix(sources, {"handwritten": 8, "printed": 4}, steps_per_epoch=STEPS_PER_EPOCH)
-    loader = Loader(dataset, num_workers=2, gather_state=True)
+    loader = Loader(dataset, num_workers=2)
 
     parts, step = {"model": model.module, "optimizer": optimizer, "loader": loader}, 0
     if checkpoint.exists():
@@ -49,13 +49,12 @@ def main(checkpoint: Path) -> None:
             loss.backward()
             optimizer.step()
             step += 1
-            if step % SAVE_EVERY == 0:
+            if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
                 saved = {name: part.state_dict() for name, part in parts.items()}
-                if dist.get_rank() == 0:
-                    checkpoint.parent.mkdir(parents=True, exist_ok=True)
-                    torch.save(saved | {"step": step}, checkpoint.with_suffix(".next"))
-                    checkpoint.with_suffix(".next").replace(checkpoint)
-                    print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
+                checkpoint.parent.mkdir(parents=True, exist_ok=True)
+                torch.save(saved | {"step": step}, checkpoint.with_suffix(".next"))
+                checkpoint.with_suffix(".next").replace(checkpoint)
+                print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
 
     dist.destroy_process_group()
 

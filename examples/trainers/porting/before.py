@@ -47,13 +47,12 @@ def main(checkpoint: Path) -> None:
             loss.backward()
             optimizer.step()
             step += 1
-            if step % SAVE_EVERY == 0:
+            if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
                 saved = {name: part.state_dict() for name, part in parts.items()}
-                if dist.get_rank() == 0:
-                    checkpoint.parent.mkdir(parents=True, exist_ok=True)
-                    torch.save(saved | {"step": step}, checkpoint.with_suffix(".next"))
-                    checkpoint.with_suffix(".next").replace(checkpoint)
-                    print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
+                checkpoint.parent.mkdir(parents=True, exist_ok=True)
+                torch.save(saved | {"step": step}, checkpoint.with_suffix(".next"))
+                checkpoint.with_suffix(".next").replace(checkpoint)
+                print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
 
     dist.destroy_process_group()
 

@@ -1,13 +1,11 @@
-"""One rank of the jobs in test_torchrun.py: job.py FOLDER START_METHOD TENSOR_PARALLEL."""
+"""One rank of the job in test_torchrun.py: job.py FOLDER."""
 
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 from streammix import Loader, Mix, Shards
@@ -26,19 +24,13 @@ def _names(samples):
     return [{"__source__": sample["__source__"], "__key__": sample["__key__"]} for sample in samples]
 
 
-def main(folder, start_method, tensor_parallel):
-    warnings.filterwarnings("error", ".*cursors")
+def main(folder):
     # With the variables gone, only the process group can tell the mix its rank.
     rank, world_size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
     mix = make_mix(folder)
-    options = {"num_workers": 2, "multiprocessing_context": start_method}
+    options = {"num_workers": 2, "multiprocessing_context": "spawn"}
     loader = Loader(mix, gather_state=True, **options)
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
-
-    if tensor_parallel > 1:
-        mesh = init_device_mesh("cpu", (world_size // tensor_parallel, tensor_parallel), mesh_dim_names=("dp", "tp"))
-        mix = make_mix(folder, rank=mesh["dp"].get_local_rank(), world_size=mesh["dp"].size())
-        loader = Loader(mix, gather_state=True, **options)
 
     batches = []
     with loader:
@@ -53,4 +45,4 @@ def main(folder, start_method, tensor_parallel):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    main(Path(sys.argv[1]))

@@ -33,9 +33,10 @@ def download_tokenizer(model):
     subprocess.run([sys.executable, "-c", DOWNLOAD, model], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
 
 
-def torchrun(ranks):
+def torchrun(ranks, restarts=0):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
+    options = [f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, *options]
 
 
 def run(command, log, env=None, kill_when=None):
@@ -62,21 +63,35 @@ def run(command, log, env=None, kill_when=None):
     return log.read_text()
 
 
-def run_recorded(command, folder, ranks, env=None, kill_after=None, saved=lambda: True):
+def run_recorded(command, folder, ranks, env=None, kill_after=None, saved=lambda: True, crash_after=None):
     """Run an example. Returns each rank's record of its steps, and the output.
 
-    With `kill_after`, the job is killed once all ranks have taken that many steps and `saved()` is true.
+    Args:
+        kill_after: the job is killed once all ranks have taken that many steps and `saved()` is true.
+        crash_after: the last rank is killed after that many steps, for torchrun to restart the job. The rest is then
+            about the restarted job, and `records_in(folder, ranks)` gives the steps before the crash.
     """
     folder.mkdir()
-    records = [folder / f"{rank}.jsonl" for rank in range(ranks)]
+    restarts = 1 if crash_after else 0
     watching = {
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "watch"), str(ROOT)]),
         "RECORD_TO": str(folder),
         "HANG_AFTER": str(kill_after or 0),
+        "CRASH_AFTER": str(crash_after or 0),
     }
 
-    def due():
-        return all(record.exists() and record.read_text().count("\n") == kill_after for record in records) and saved()
+    def is_due():
+        return all(len(record) == kill_after for record in records_in(folder, ranks, restarts)) and saved()
 
-    output = run(command, folder / "output.txt", watching | (env or {}), due if kill_after else None)
-    return [[json.loads(line) for line in record.read_text().splitlines()] for record in records], output
+    output = run(command, folder / "output.txt", watching | (env or {}), is_due if kill_after else None)
+    return records_in(folder, ranks, restarts), output
+
+
+def records_in(folder, ranks, restarts=0):
+    """For each rank, the lines that it has finished writing."""
+    records = []
+    for rank in range(ranks):
+        path = folder / f"{restarts}-{rank}.jsonl"
+        text = path.read_text() if path.exists() else ""
+        records.append([json.loads(line) for line in text.split("\n")[:-1]])
+    return records

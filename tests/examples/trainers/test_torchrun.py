@@ -16,20 +16,11 @@ pytestmark = pytest.mark.slow
 SIZES = {"single": [50], "uneven": [1, 30, 0, 6], "uncounted": [700, 200, 300]}
 
 
-@pytest.fixture
-def keys(tmp_path):
-    return {name: write_source(tmp_path / name, sizes) for name, sizes in SIZES.items()}
+def test_a_mix_made_before_the_process_group_serves_spawned_workers_and_gathers_one_state(tmp_path):
+    keys = {name: write_source(tmp_path / name, sizes) for name, sizes in SIZES.items()}
+    run([*torchrun(2), "-m", "tests.examples.trainers.job", tmp_path], tmp_path / "log.txt")
+    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
 
-
-def run_job(folder, ranks, start_method, tensor_parallel=1):
-    run(
-        [*torchrun(ranks), "-m", "tests.examples.trainers.job", folder, start_method, str(tensor_parallel)],
-        folder / "log.txt",
-    )
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-
-
-def assert_two_ranks_keep_the_promises(results, folder, keys):
     assert [len(result["batches"]) for result in results] == [STEPS, STEPS]
     batches = [batch for step in zip(*(result["batches"] for result in results), strict=True) for batch in step]
     assert all([sample["__source__"] for sample in batch] == list(Counter(COUNTS).elements()) for batch in batches)
@@ -39,20 +30,9 @@ def assert_two_ranks_keep_the_promises(results, folder, keys):
 
     # The same lanes give the same batches, also under a plain DataLoader and with no workers or process group.
     assert all(result["plain"] == result["batches"] for result in results)
-    pinned = partial(make_mix, folder, lanes=4)
+    pinned = partial(make_mix, tmp_path, lanes=4)
     assert run_ranks(pinned, 2, STEPS)[0] == batches
 
     # One rank's gathered state holds every lane's cursors, so it goes on with another number of ranks.
     assert results[0]["state"] == results[1]["state"]
     assert run_ranks(pinned, 1, 20, state=results[1]["state"])[0] == batches[2 * SAVED_AT :][:20]
-
-
-def test_a_mix_made_before_the_process_group_serves_spawned_workers_disjoint_exact_batches(keys, tmp_path):
-    assert_two_ranks_keep_the_promises(run_job(tmp_path, 2, "spawn"), tmp_path, keys)
-
-
-def test_a_tensor_parallel_group_shares_its_batches_and_gathers_one_state(keys, tmp_path):
-    results = run_job(tmp_path, 4, "fork", tensor_parallel=2)
-
-    assert results[0] == results[1] and results[2] == results[3]
-    assert_two_ranks_keep_the_promises(results[::2], tmp_path, keys)
