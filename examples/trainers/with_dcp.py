@@ -26,7 +26,7 @@ EPOCHS, SAVE_EVERY = 3, 15
 
 def make_model(mesh: DeviceMesh) -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10), nn.LogSoftmax(1))
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     return fully_shard(model, mesh=mesh["dp"])
 
@@ -68,7 +68,7 @@ def main(folder: Path, async_save: bool) -> None:
     saving = None
     for epoch in range(step // len(loader), EPOCHS):
         for batch in loader:  # after a resume, the rest of the epoch
-            loss = nn.functional.cross_entropy(model(batch["png"].flatten(1)), batch["cls"])
+            loss = nn.functional.nll_loss(model(batch["png"].flatten(1)), batch["cls"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
