@@ -91,12 +91,17 @@ class ShardSet:
     def of(cls, source: Mapping[str, Any]) -> Self:
         """From the arguments of Shards, in which a set that is `listed` already may stand for all but `index`."""
         if "listed" in source:
-            shards: Self = copy.copy(source["listed"])
-            if source["index"] != shards.index_option:
-                vars(shards).update(index_option=source["index"], _index=None)
-            return shards
+            listed: Self = source["listed"]
+            return listed.with_index(source["index"])
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
+
+    def with_index(self, index: IndexOption) -> Self:
+        """The same listed shards, with another `index=`."""
+        shards = copy.copy(self)
+        if index != self.index_option:
+            vars(shards).update(index_option=index, _index=None)
+        return shards
 
     def as_sidecars(self, columns: tuple[str, ...] | None) -> Self:
         """The same files of rows, read with these columns. A `__key__` is then one that they hold."""

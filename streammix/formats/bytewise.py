@@ -13,22 +13,26 @@ from streammix.storage.files import File
 from streammix.storage.store import Store
 
 SCAN_CHUNK = 4 << 20
-SMALL_GAP = 64 << 10
+SMALL_GAP = 64 << 10  # bytes between two samples, which the index gives to the second
 
 
 class ByteFormat(ShardFormat):
+    """A subclass implements `entries` and `parse`, and `probe`, `is_whole` and `read_blocks` of `ShardFormat`."""
+
     @abstractmethod
-    def entries(self, source: Expanded) -> Iterator[Parsed]: ...
+    def entries(self, source: Expanded) -> Iterator[Parsed]:
+        """Parse a shard's decompressed bytes from front to back, about `source.chunk` of them at a time."""
 
     @abstractmethod
     def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Parsed:
-        """`data` lies at `start`, and holds whole samples."""
+        """Parse `data`, which lies at `start` in the shard and holds only whole samples."""
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         yield from self.entries(Expanded(store, file, chunk, grain=self.grain))
 
     def inspect(self, store: Store, file: File, advance: Advance, note: Note) -> Iterator[Parsed]:
-        yield from self.entries(source := Expanded(store, file, SCAN_CHUNK, advance, self.grain))
+        source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)
+        yield from self.entries(source)
         if source.compressed:
             note("sequential", " (compressed)")
 
@@ -38,17 +42,25 @@ class ByteFormat(ShardFormat):
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)
         bounds: list[int] = []
-        keys, problems, joined, prefix = [], [], False, len(self.prefix(file))
+        keys: list[str] = []
+        problems: list[str] = []
+        prefix_length = len(self.prefix(file))
+        follows_sample = False
         for parsed in self.entries(source):
             problems += parsed.problems()
             for entry, start, end in zip(*parsed, strict=True):
-                if type(entry) is dict:
-                    # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
-                    bounds += bounds[-1] if joined and start - bounds[-1] <= SMALL_GAP else start, end
-                    keys.append(entry["__key__"][prefix:] + "\0")
-                joined = type(entry) is dict
+                if type(entry) is not dict:
+                    follows_sample = False
+                    continue
+                # Folders and the like go with the next sample, so that neighbours can be fetched as one range.
+                if follows_sample and start - bounds[-1] <= SMALL_GAP:
+                    start = bounds[-1]
+                bounds += start, end
+                keys.append(entry["__key__"][prefix_length:] + "\0")
+                follows_sample = True
         if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
-            bounds, keys = [], []
+            bounds.clear()
+            keys.clear()
         table = np.array(bounds, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
         return Contents(len(keys), table, source.position, source.compressed, problems)
 
@@ -58,14 +70,21 @@ class ByteFormat(ShardFormat):
 
 class _Opened:
     def __init__(self, format: ByteFormat, context: ReadContext, file: File) -> None:
-        self._format, self._store, self._turn, self._file = format, context.store, context.turn, file
-        self._source = Expanded(context.store, file, context.chunk, grain=format.grain) if context.chunk else None
+        self._format = format
+        self._store = context.store
+        self._turn = context.turn
+        self._file = file
+        self._source: Expanded | None = None  # if it is read front to back
+        if context.chunk:
+            self._source = Expanded(context.store, file, context.chunk, grain=format.grain)
 
     def read(self, bounds: Bounds, buffer: ArenaBuffer | None) -> Parsed:
         start, stop = int(bounds[0, 0]), int(bounds[-1, 1])
-        data = (
-            self._source.read_range(start, stop) if self._source else self._store.view(self._file, start, stop, buffer)
-        )
+        data: bytes | memoryview
+        if self._source:
+            data = self._source.read_range(start, stop)
+        else:
+            data = self._store.view(self._file, start, stop, buffer)
         with self._turn:
             return self._format.parse(self._store, self._file, data, start)
 

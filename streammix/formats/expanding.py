@@ -22,6 +22,8 @@ _MAGIC = re.compile(
 
 
 class Damage(NamedTuple):
+    """What is wrong with a file. The message is its name, then `what`, then `remedy`."""
+
     offset: int
     what: str
     remedy: str = "Copy or write it again"
@@ -29,19 +31,30 @@ class Damage(NamedTuple):
 
 def decompressor_bytes(head: bytes) -> int:
     """About the memory that reading a file with this start takes: for bzip2 and xz, at their default levels."""
-    if not (magic := _MAGIC.match(head)):
+    magic = _MAGIC.match(head)
+    if not magic:
         return 0
-    frame = head.partition(b"(\xb5/\xfd")[2]
-    if magic.lastgroup == "zst" and len(frame) > 1 and not frame[0] & 0x20:  # its header gives its window
-        return 600_000 + (1 << 10 + (frame[1] >> 3))
-    return {"gz": 600_000, "bz2": 4_000_000}.get(magic.lastgroup or "", 9_000_000)
+    if magic.lastgroup == "gz":
+        return 600_000
+    if magic.lastgroup == "bz2":
+        return 4_000_000
+    if magic.lastgroup == "zst":
+        frame = head.partition(b"(\xb5/\xfd")[2]
+        header_gives_window = len(frame) > 1 and not frame[0] & 0x20
+        if header_gives_window:
+            window_log = 10 + (frame[1] >> 3)
+            return 600_000 + (1 << window_log)
+    return 9_000_000
 
 
 class _Ranges(io.RawIOBase):
     """A file as a series of ranged reads, so that a retry goes on from the byte where the last one broke."""
 
     def __init__(self, store: Store, file: File, advance: Advance) -> None:
-        self._store, self._file, self._advance, self._position = store, file, advance, 0
+        self._store = store
+        self._file = file
+        self._advance = advance
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -60,12 +73,16 @@ class Expanded:
     def __init__(
         self, store: Store, file: File, chunk: int, advance: Advance = lambda _: None, grain: int = _CAREFUL_STEP
     ) -> None:
-        self.file, self.chunk, self.limits = file, chunk, store.limits
+        self.store = store
+        self.file = file
+        self.chunk = chunk
+        self.limits = store.limits
         self.position = 0
         self.damage: Damage | None = None  # why decompression ended early
         self.corrupt = False  # not merely cut, so the bytes before the damage may be wrong too
-        self.store, self._advance, self._grain = store, advance, grain
-        self._step = 0  # once a read has failed
+        self._advance = advance
+        self._grain = grain
+        self._step = 0  # once a read has failed, the most bytes to decompress at a time
         self._stream, self.compressed = self._open()
 
     def _open(self) -> tuple[Any, bool]:
@@ -79,18 +96,15 @@ class Expanded:
 
     def read(self, size: int) -> bytes:
         """Fewer than `size` bytes only at the end."""
-        parts, stop = [], self.position + size
+        parts = []
+        stop = self.position + size
         while self.position < stop and self.damage is None:
             try:
                 part = self._next(stop - self.position)
             except (StreamMixError, CancelledError, MemoryError):
                 raise
             except Exception as error:  # each decompressor has its own class
-                if self._step == self._grain:
-                    self.corrupt = not isinstance(error, EOFError)
-                    what = f"it fails to decompress after byte {self.position:,} ({describe(error)})"
-                    self.damage = Damage(self.position, f"is cut short or damaged: {what}")
-                self._step, self._stream = self._grain if self._step else _CAREFUL_STEP, None
+                self._retry_in_smaller_steps(error)
                 continue
             if not part:
                 break
@@ -98,14 +112,33 @@ class Expanded:
             self.position += len(part)
         return b"".join(parts)
 
+    def _retry_in_smaller_steps(self, error: Exception) -> None:
+        """A failing read loses what it had decompressed. So start again, and near the damage in ever smaller steps."""
+        self._stream = None
+        if self._step == self._grain:
+            self.corrupt = not isinstance(error, EOFError)
+            what = f"it fails to decompress after byte {self.position:,} ({describe(error)})"
+            self.damage = Damage(self.position, f"is cut short or damaged: {what}")
+        elif self._step:
+            self._step = self._grain
+        else:
+            self._step = _CAREFUL_STEP
+
+    def _reopen(self) -> None:
+        self._stream, _ = self._open()
+        left = self.position
+        while left:
+            passed = self._stream.read1(min(left, 1 << 20))
+            if not passed:
+                return
+            left -= len(passed)
+
     def _next(self, most: int) -> bytes:
-        """A failing read loses what it had decompressed, so the damage is then neared again, in small steps."""
         if self._stream is None:
-            self._stream, left = self._open()[0], self.position
-            while left and (passed := self._stream.read1(min(left, 1 << 20))):
-                left -= len(passed)
-        step = self._step - self.position % self._step if self._step else most
-        part: bytes = self._stream.read1(min(most, step))
+            self._reopen()
+        if self._step:
+            most = min(most, self._step - self.position % self._step)
+        part: bytes = self._stream.read1(most)
         return part
 
     def read_range(self, start: int, stop: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 from streammix.formats.protocol import Sample
 
 ROW_BYTES = 400  # of memory for a row's dict and key
-FLAW = "__flaw__"  # why a sample cannot be served, after "it". It keeps its place, since the index has counted it
+FLAW = "__flaw__"  # the field that says why a row cannot be served. The row keeps its place: the index counted it
 _CHANGEABLE = frozenset((dict, list, np.ndarray))
 
 
@@ -21,21 +21,31 @@ def sound(sample: Sample) -> Sample:
 
 
 def own_copy(row: Sample) -> Sample:
-    """Of a row that is kept for later passes, since a stage may change its lists and arrays in place."""
+    """A copy of a row that is kept for later passes, since a stage may change its lists and arrays in place."""
     return {name: deepcopy(value) if type(value) in _CHANGEABLE else value for name, value in row.items()}
 
 
 def lacking(columns: Sequence[str], present: Iterable[str]) -> str | None:
+    """The words for the first of `columns` that is not present, if any."""
     present = [name for name in present if name not in ("__key__", "__url__") or name in columns]
     missing = [name for name in columns if name not in present]
-    return f"has no column {missing[0]!r}, only {present[:50]}" if missing else None
+    if not missing:
+        return None
+    return f"has no column {missing[0]!r}, only {present[:50]}"
 
 
 def weight_of(value: Any) -> int:
     """About its bytes in memory. Orders rest on it, so it does not ask the interpreter."""
-    weight, unseen = 0, [value]
-    for one in unseen:
-        if isinstance(one, dict | list | tuple):
-            unseen += one.values() if isinstance(one, dict) else one
-        weight += 64 + (one.nbytes if isinstance(one, np.ndarray) else len(one) if isinstance(one, str | bytes) else 0)
+    weight = 0
+    values = [value]
+    for one in values:  # the list grows by what is nested
+        weight += 64
+        if isinstance(one, str | bytes):
+            weight += len(one)
+        elif isinstance(one, dict):
+            values += one.values()
+        elif isinstance(one, list | tuple):
+            values += one
+        elif isinstance(one, np.ndarray):
+            weight += one.nbytes
     return weight

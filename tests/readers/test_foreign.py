@@ -11,6 +11,7 @@ from streammix import Loader, Mix, Shards, Stream
 from streammix.errors import ConfigError, SampleError
 from tests.support.runs import assert_resumes_at_every_step, keys_of, take
 from tests.support.shards import write_source
+from tests.support.states import opened
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,7 @@ def test_a_streaming_datasets_own_state_is_stored(folder):
     loader = Loader(mix_of(Stream(rows(folder), split=True)))
     take(loader, 4)
 
-    assert '"shard_idx": 1' in json.dumps(loader.state_dict())
+    assert '"shard_idx": 1' in json.dumps(opened(loader.state_dict()))
 
 
 def test_a_resume_does_not_lose_a_streaming_datasets_shuffle_buffer(folder):

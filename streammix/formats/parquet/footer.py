@@ -37,8 +37,12 @@ def parquet_module() -> Any:
 
 
 class Footer:
+    """A parsed footer. `stored` is the file's end, from the footer's first byte on."""
+
     def __init__(self, stored: bytes, file_size: int) -> None:
-        self.size, self.mark, self._file_size = len(stored), zlib.crc32(stored), file_size
+        self.size = len(stored)
+        self.mark = zlib.crc32(stored)
+        self._file_size = file_size
         self.metadata = parquet_module().read_metadata(io.BytesIO(b"PAR1" + stored))
         self.schema = self.metadata.schema.to_arrow_schema()
         groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
@@ -75,7 +79,7 @@ class Footer:
 
     @cached_property
     def edges(self) -> Any:
-        """Where each row group starts, and then the end, stretched over the whole file."""
+        """Where each row group starts, and then the end, scaled to cover the whole file."""
         groups = (self.metadata.row_group(group) for group in range(len(self.widths)) if self.owners)
         edges = np.array([*(range_of(group.column(0))[0] for group in groups), self._file_size - self.size])
         if len(edges) != len(self.firsts) or (np.diff(edges) <= 0).any():
@@ -84,7 +88,7 @@ class Footer:
 
     @cached_property
     def sections(self) -> list[int]:
-        """The first row of each, then the total. Small row groups are taken together."""
+        """The first row of each section, then the total. Small row groups are taken together."""
         if len(self.widths) == 1:
             return sorted({0, self.rows})
         steps = self.edges // max(1, min(_LEAST_SECTION, self._file_size // 32))
@@ -92,6 +96,7 @@ class Footer:
 
 
 def range_of(chunk: Any) -> tuple[int, int]:
+    """Where a column chunk lies. Writers give 0 or None for a kind of page that it does not have."""
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset or 2**62)
     return start, start + chunk.total_compressed_size
 
@@ -102,7 +107,7 @@ def _leaves(kind: Any) -> int:
 
 
 class Footers:
-    """The most recently used ones. Threads may share it, and each footer is fetched by one of them."""
+    """A cache of the most recently used footers. Threads may share it, and each footer is fetched by one of them."""
 
     def __init__(self) -> None:
         self._kept: dict[File, Footer] = {}
@@ -115,20 +120,25 @@ class Footers:
     def get(self, store: Store, file: File) -> Footer | Damage:
         with self._lock(hash(file) % _LOCKS):
             footer = self._kept.get(file) or _fetch(store, file)
-            with self._lock(_LOCKS):
-                if isinstance(footer, Footer):
-                    self._bytes += 0 if self._kept.pop(file, None) else footer.size + _USUAL_BYTES
-                    self._kept[file] = footer
-                while self._bytes > _KEPT_BYTES and len(self._kept) > 1:
-                    self._bytes -= self._kept.pop(next(iter(self._kept))).size + _USUAL_BYTES
+            if isinstance(footer, Footer):
+                self._keep(file, footer)
         return footer
+
+    def _keep(self, file: File, footer: Footer) -> None:
+        with self._lock(_LOCKS):  # one more than those of the files
+            if self._kept.pop(file, None) is None:
+                self._bytes += footer.size + _USUAL_BYTES
+            self._kept[file] = footer
+            while self._bytes > _KEPT_BYTES and len(self._kept) > 1:
+                oldest = self._kept.pop(next(iter(self._kept)))
+                self._bytes -= oldest.size + _USUAL_BYTES
 
     def _lock(self, number: int) -> threading.Lock:
         return self._locks.setdefault((os.getpid(), number), threading.Lock())
 
 
 def _fetch(store: Store, file: File) -> Footer | Damage:
-    parquet_module()
+    parquet_module()  # its error is no damage of the file
     if not file.ranges:
         return Damage(0, "is on a server that ignores ranges, and Parquet is read from its end", "Copy it to a disk")
     tail = store.read(file, max(0, file.size - _USUAL_BYTES), file.size)

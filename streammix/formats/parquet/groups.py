@@ -33,12 +33,14 @@ class _Stored(io.RawIOBase):
     """The file as pyarrow reads it. What was fetched ahead is served from memory."""
 
     def __init__(self, store: Store, file: File) -> None:
-        self._store, self._file, self._position = store, file, 0
+        self._store = store
+        self._file = file
+        self._position = 0
         self._ahead: list[tuple[int, bytes]] = []
         self.fault: Exception | None = None  # of the storage, which pyarrow would report as its own
 
     def fetch_ahead(self, ranges: list[tuple[int, int]], most: int) -> None:
-        """The smallest that fit, with one request for those that adjoin."""
+        """Fetch the smallest ranges that fit in `most` bytes, with one request for those that adjoin."""
         ranges = sorted(ranges, key=lambda one: one[1] - one[0])
         fitting = int(np.cumsum([stop - start for start, stop in ranges]).searchsorted(most, "right"))
         joined: list[list[int]] = []
@@ -60,7 +62,8 @@ class _Stored(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        start, stop = self._position, min(self._file.size, self._position + size)
+        start = self._position
+        stop = min(self._file.size, start + size)
         self._position = stop
         return self.read_range(start, stop)
 
@@ -79,13 +82,18 @@ class RowReader:
     """Rows that cannot be decoded come back with a flaw: the rest of a row group, from a damaged page on."""
 
     def __init__(self, context: ReadContext, file: File, footer: Footer, columns: Sequence[str] | None) -> None:
-        self._context, self._file, self._footer, self._columns = context, file, footer, columns
+        self._context = context
+        self._file = file
+        self._footer = footer
+        self._columns = columns
         self._chunk = max(_LEAST_CHUNK, context.chunk or _LOOKUP_CHUNK)
         self._stored = _Stored(context.store, file)
-        self._group, self._first, self._stop = -1, 0, 0  # the open row group, and the rows of `_batch`
+        self._group = -1  # the open row group
         self._batches: Iterator[Any] = iter(())
-        self._batch: Any = None
-        self._flaw = ""
+        self._batch: Any = None  # the latest of those, which holds the rows from `_first` to `_stop`
+        self._first = 0
+        self._stop = 0
+        self._flaw = ""  # of the open row group's remaining rows
         self._may_be_large = False
         self._text_widths: dict[str, float] = {}  # by column that has text or bytes: a row's stored bytes
         self._repeating: set[str] = set()  # those of them that have long values again and again
@@ -95,33 +103,52 @@ class RowReader:
         """The rows of these ascending numbers, none of which lies before an earlier call's."""
         rows: list[Sample] = []
         groups = self._footer.firsts.searchsorted(numbers, "right") - 1
-        while (at := len(rows)) < len(numbers):
+        while len(rows) < len(numbers):
+            at = len(rows)
             if groups[at] != self._group:
                 self._open(np.unique(groups[at:]).tolist())
-            if not self._flaw and numbers[at] >= self._stop:
+            if self._flaw:
+                group_stop = self._footer.firsts[self._group + 1]
+                rows += [{FLAW: self._flaw} for _ in numbers[at : numbers.searchsorted(group_stop)]]
+            elif numbers[at] >= self._stop:
                 self._next_batch()
-                continue
-            stop = self._footer.firsts[self._group + 1] if self._flaw else self._stop
-            wanted = numbers[at : numbers.searchsorted(stop)]
-            rows += [{FLAW: self._flaw} for _ in wanted] if self._flaw else self._rows(wanted)
+            else:
+                rows += self._rows(numbers[at : numbers.searchsorted(self._stop)])
         return rows
 
+    def _fetch_ahead(self, chunks: list[Any], groups: list[int]) -> None:
+        """Fetch all the groups if they are small, and else the `chunks` of the first."""
+        of_first = [range_of(chunk) for chunk in chunks]
+        if all(self._stored.has(start, stop) for start, stop in of_first):
+            return
+        most = 4 * self._chunk
+        of_others = [range_of(chunk) for group in groups[1:] for chunk in self._footer.chunks(group, self._columns)]
+        ranges = of_first + of_others
+        if sum(stop - start for start, stop in ranges) > most:
+            ranges = of_first
+        self._stored.fetch_ahead(ranges, most)
+
     def _open(self, groups: list[int]) -> None:
-        """The first of these, which are all that the call needs."""
-        footer, group = self._footer, groups[0]
+        """Begin to decode the first of these row groups. The others are those that the same `take` needs next."""
+        footer = self._footer
+        group = groups[0]
         chunks = list(footer.chunks(group, self._columns))
-        if not all(self._stored.has(*range_of(chunk)) for chunk in chunks):
-            ranges = [range_of(chunk) for one in groups for chunk in footer.chunks(one, self._columns)]
-            small = sum(stop - start for start, stop in ranges) <= 4 * self._chunk
-            self._stored.fetch_ahead(ranges if small else list(map(range_of, chunks)), 4 * self._chunk)
-        self._group, self._stop, self._flaw, self._batch = group, int(footer.firsts[group]), "", None
+        self._fetch_ahead(chunks, groups)
+        self._group = group
+        self._stop = int(footer.firsts[group])
+        self._flaw = ""
+        self._batch = None
+
         count = int(footer.firsts[group + 1]) - self._stop
         size = self._checked_size(chunks, count)
-        rows = max(1, min(_MOST_ROWS, self._chunk // max(1, size // count, self._context.typical)))
+        row_bytes = max(1, size // count, self._context.typical)
+        rows = max(1, min(_MOST_ROWS, self._chunk // row_bytes))  # in a batch
         leaves = footer.leaves(self._columns)
         buffer = max(64 << 10, 2 * self._chunk // max(2, len(chunks)))
 
-        self._text_widths, self._repeating = {}, set()
+        # A long text that many rows share is stored once, but would be decoded once for each of them.
+        self._text_widths = {}
+        self._repeating = set()
         kept_encoded = []  # leaves that are read as dictionaries, so that each value is made once
         for leaf, chunk in zip(leaves, chunks, strict=True):
             if chunk.physical_type != "BYTE_ARRAY":
@@ -142,7 +169,7 @@ class RowReader:
         self._batches = self._decoded(leaves, rows, buffer, read_dictionary=kept_encoded or None)
 
     def _checked_size(self, chunks: list[Any], count: int) -> int:
-        """Of the open row group, decoded. One whose rows are over the limit is refused before that is done."""
+        """The open row group's decoded size. One whose rows are over the limit is refused before that is done."""
         limit = self._context.store.limits.member_bytes
         size = sum(max(chunk.total_uncompressed_size, list_bytes(chunk, count)) for chunk in chunks)
         self._may_be_large = size > limit
@@ -176,7 +203,8 @@ class RowReader:
         try:
             self._batch = None
             self._batch = next(self._batches)
-            self._first, self._stop = self._stop, self._stop + len(self._batch)
+            self._first = self._stop
+            self._stop += len(self._batch)
         except MemoryError as error:
             raise ShardError(
                 f"{printable(self._file.shown)} has rows at or after row {self._stop:,} that do not fit in memory "
@@ -202,8 +230,9 @@ class RowReader:
             if len(numbers) > 1:
                 return [row for at in range(len(numbers)) for row in self._rows(numbers[at : at + 1])]
             return [{FLAW: f"has a bad value in column {name!r} ({describe(error)}). Mend that row"}]
-        for number, row in zip(numbers.tolist(), rows, strict=True) if self._may_be_large else ():
-            self._refuse_over(weight_of(row), number)
+        if self._may_be_large:
+            for number, row in zip(numbers.tolist(), rows, strict=True):
+                self._refuse_over(weight_of(row), number)
         return rows
 
     def _values(self, name: str, places: Numbers) -> list[Any]:
@@ -223,7 +252,8 @@ class RowReader:
         return bool(width > max(_LEAST_LONG_ROW, _REPEATS_GROWTH * self._text_widths[name]))
 
     def _refuse_over(self, size: int, row: int) -> None:
-        if size > (most := self._context.store.limits.member_bytes):
+        most = self._context.store.limits.member_bytes
+        if size > most:
             raise ShardError(
                 f"{printable(self._file.shown)} has a row of about {size:,} bytes at or after row {row:,}, over the "
                 f"limit of {most:,}. If that is right, raise Limits(member_bytes=...)."

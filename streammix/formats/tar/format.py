@@ -1,4 +1,4 @@
-"""WebDataset tars."""
+"""WebDataset tars as a shard format."""
 
 import re
 from collections.abc import Iterator
@@ -46,29 +46,47 @@ class Tar(ByteFormat):
                     for member in filter(_IGNORED.fullmatch, decode_name(event.run.names).split("\0")[:-1]):
                         note("ignored-member", f": {member}")
 
-        source, sound = Expanded(store, file, SCAN_CHUNK, advance), False
+        source = Expanded(store, file, SCAN_CHUNK, advance)
+        has_samples = False
         for parsed in read_shard(source, watch=watch):
             for sample in parsed.samples():
-                sound = True
+                has_samples = True
                 for field, data in sample.items():
                     if type(data) is bytes and len(data) >= RECORD and first_member(data):
                         note("nested-tar", f": {sample['__key__']}.{field}")
             yield parsed
-        if sound and is_whole(store, file):
-            why = "compressed" if source.compressed else "old v7 format" if file.ranges else "no ranged reads"
-            note("sequential", f" ({why})")
+        if has_samples and is_whole(store, file):
+            note("sequential", f" ({_why_sequential(source)})")
 
     def read_blocks(self, context: ReadContext, blocks: list[Block]) -> list[list[BlockResult]]:
         """The blocks that lie in the buffer become offsets. The parser takes those that cannot."""
-        buffer, largest, parts = context.buffer, context.store.limits.member_bytes, list[Any]()
+        largest = context.store.limits.member_bytes
+        results: list[Any] = []
         for group in in_groups(context.each(partial(fetch_block, context), blocks)):
-            parts += context.parse(partial(with_offsets, group, buffer.view, largest)) if buffer else group
-        rest = [part for part in parts if isinstance(part, Fetched)]
-        parsed = iter(context.each(lambda part: parse_block(context, part.block, bytes(part.chunk)), rest))
-        return [[next(parsed) if isinstance(part, Fetched) else part] for part in parts]
+            if context.buffer:
+                results += context.parse(partial(with_offsets, group, context.buffer.view, largest))
+            else:
+                results += group
+
+        def parse_at(place: int) -> Parsed:
+            fetched = results[place]
+            return parse_block(context, fetched.block, bytes(fetched.chunk))
+
+        unparsed = [place for place, result in enumerate(results) if isinstance(result, Fetched)]
+        for place, parsed in zip(unparsed, context.each(parse_at, unparsed), strict=True):
+            results[place] = parsed
+        return [[result] for result in results]
 
     def parse(self, store: Store, file: File, data: Buffer, start: int) -> Parsed:
         parser = SampleParser(file.shown, store.limits, offset=start, remember=0)
         parser.feed(data)
         parser.close()
         return parser.take()
+
+
+def _why_sequential(source: Expanded) -> str:
+    if source.compressed:
+        return "compressed"
+    if not source.file.ranges:
+        return "no ranged reads"
+    return "old v7 format"

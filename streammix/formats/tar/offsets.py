@@ -36,9 +36,12 @@ def in_groups(parts: Iterable[T]) -> Iterator[list[T]]:
     headers = 0
     for part in parts:
         group.append(part)
-        if isinstance(part, Fetched) and (headers := headers + len(part.magic)) >= _HEADERS_AT_ONCE:
+        if isinstance(part, Fetched):
+            headers += len(part.magic)
+        if headers >= _HEADERS_AT_ONCE:
             yield group
-            group, headers = [], 0
+            group = []
+            headers = 0
     if group:
         yield group
 
@@ -47,31 +50,49 @@ def with_offsets(parts: list[Fetched | T], buffer: memoryview, largest: int) -> 
     """The parts, with offsets in place of the fetched blocks that allow it."""
     magic = [part.magic for part in parts if isinstance(part, Fetched)]
     headers = OrdinaryHeaders(buffer, np.sort(np.concatenate([np.zeros(0, np.intp), *magic])))
-    return [(_offsets_of(headers, part, largest) or part) if isinstance(part, Fetched) else part for part in parts]
+    results: list[Offsets | Fetched | T] = []
+    for part in parts:
+        offsets = None
+        if isinstance(part, Fetched):
+            offsets = _offsets_of(headers, part, largest)
+        results.append(offsets or part)
+    return results
 
 
 def _offsets_of(headers: OrdinaryHeaders, fetched: Fetched, largest: int) -> Offsets | None:
-    """A run holds every record in its reach that looks like a header, so the rule for boundaries can be read off it."""
+    """None if anything about the block is unusual.
+
+    A run holds every record in its reach that looks like a header, so the rule for borders (see `blocks`) can be read
+    off it. All positions here are in the buffer.
+    """
     (file, start, stop), chunk, offset, magic = fetched
-    entry = int(magic[0]) * RECORD if start and len(magic) else offset
+    entry = offset
+    if start and len(magic):
+        entry = int(magic[0]) * RECORD
     columns = headers.columns_from(entry, offset + len(chunk), largest)
     if columns is None:
         return None
     names, starts, stops, ends = columns
     keys, suffixes = split_names(names)
-    border = int(starts.searchsorted(offset + stop - start + RECORD))
-    first, last = next_key(keys, 1) if start else 0, next_key(keys, border + 1)
+
+    # The block's own samples are the members from `first` to `last`.
+    first = next_key(keys, 1) if start else 0
+    at_border = int(starts.searchsorted(offset + stop - start + RECORD))
+    last = next_key(keys, at_border + 1)
     if first >= last or "" in keys:
         return None
     if last == len(keys):  # only the shard's end marker shows that the last sample is whole
         rest = np.asarray(chunk[ends[-1] - offset :])
-        if start + len(chunk) < file.size or not RECORD <= len(rest) <= USUAL_PADDING or rest.any():
+        reaches_end = start + len(chunk) >= file.size
+        if not reaches_end or not RECORD <= len(rest) <= USUAL_PADDING or rest.any():
             return None
-    width = next_key(keys, first) - first
+
+    width = next_key(keys, first) - first  # members of a sample
     around = [key for side in (keys[:first], keys[last:]) for key, _ in groupby(side)]
     fields = alike_fields(keys, suffixes, first, last, width, set(around))
     if fields is None or len(set(around)) < len(around):  # the parser judges a key that comes back
         return None
+
     ranges = np.array([starts[first:last], stops[first:last]]).T.reshape(-1, 2 * width)
-    size = int(ends[last - 1] - (ends[first - 1] if first else offset))
-    return Offsets(file.shown, keys[first:last:width], fields, ranges, size)
+    begins = ends[first - 1] if first else offset
+    return Offsets(file.shown, keys[first:last:width], fields, ranges, size=int(ends[last - 1] - begins))

@@ -20,16 +20,20 @@ _ENOUGH_BYTES = 2 << 20
 
 
 class _Head(NamedTuple):
+    """A shard's first few samples."""
+
     samples: list[Sample]
-    size: int
-    plain: bool
+    size: int  # the bytes that they take
+    plain: bool  # the shard can be entered in the middle
     problems: list[str]
 
 
 def probe(store: Store, files: Sequence[File]) -> Probe:
     heads = concurrently(lambda file: _head(store, file), files)
     samples = [sample for head in heads for sample in head.samples]
-    typical = max(2 * RECORD, sum(head.size for head in heads) // len(samples)) if samples else 8 * RECORD
+    typical = 8 * RECORD
+    if samples:
+        typical = max(2 * RECORD, sum(head.size for head in heads) // len(samples))
     # Payloads start on a record, so a tar within one shows as it would to a reader that entered there.
     nested = any(first_member(value) for sample in samples for value in sample.values() if type(value) is bytes)
     whole = nested or not any(head.plain for head in heads)
@@ -38,35 +42,49 @@ def probe(store: Store, files: Sequence[File]) -> Probe:
             for _ in read_shard(Expanded(store, file, SCAN_CHUNK)):  # raises if it is
                 pass
             break
+    problems = [text for head in heads for text in head.problems]
+    return Probe(typical, whole, _digest(samples), problems, sound=bool(samples))
+
+
+def _digest(samples: list[Sample]) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for sample in samples:
         for field, value in sample.items():
-            digest.update(b"" if field == "__url__" else value if type(value) is bytes else ascii(value).encode())
-    problems = [text for head in heads for text in head.problems]
-    return Probe(typical, whole, digest.hexdigest(), problems, bool(samples))
+            if type(value) is bytes:
+                digest.update(value)
+            elif field != "__url__":  # the shards may move
+                digest.update(ascii(value).encode())
+    return digest.hexdigest()
 
 
 def _head(store: Store, file: File) -> _Head:
     samples: list[Sample] = []
-    size, problems = 0, []
-    for parsed in read_shard(source := Expanded(store, file, _CHUNK)):
+    problems: list[str] = []
+    size = 0
+    source = Expanded(store, file, _CHUNK)
+    for parsed in read_shard(source):
         samples += parsed.samples()
         problems += parsed.problems()
-        size = parsed.ends[-1] if parsed.samples() else size
-        if len(samples) >= _ENOUGH_SAMPLES or (source.position >= _ENOUGH_BYTES and (samples or problems)):
+        if parsed.samples():
+            size = parsed.ends[-1]
+        has_read_enough = source.position >= _ENOUGH_BYTES and (samples or problems)
+        if len(samples) >= _ENOUGH_SAMPLES or has_read_enough:
             break
     return _Head(samples, size, not is_whole(store, file), problems)
 
 
-def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, enter: bool) -> bool:
+def _looks_unsorted(store: Store, file: File, head: _Head, typical: int, can_enter: bool) -> bool:
     """Unsorted members read as samples of one field, and some of these share no field with others."""
-    shapes = {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in head.samples}
-    if not any(len(shape) == 1 for shape in shapes):
+    field_sets = _field_sets(head.samples)
+    if not any(len(fields) == 1 for fields in field_sets):
         return False
-    if enter:
+    if can_enter:
         start = max(0, file.size - _CHUNK - _ENOUGH_SAMPLES * typical) // RECORD * RECORD
-        tail = parse_block(
-            ReadContext(store, typical), Block(file, start, file.size), store.read(file, start, file.size)
-        )
-        shapes |= {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in tail.samples()}
-    return any(first.isdisjoint(second) for first, second in combinations(shapes, 2))
+        data = store.read(file, start, file.size)
+        tail = parse_block(ReadContext(store, typical), Block(file, start, file.size), data)
+        field_sets |= _field_sets(tail.samples())
+    return any(first.isdisjoint(second) for first, second in combinations(field_sets, 2))
+
+
+def _field_sets(samples: list[Sample]) -> set[frozenset[str]]:
+    return {frozenset(sample.keys() - {"__key__", "__url__"}) for sample in samples}

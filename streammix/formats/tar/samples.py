@@ -1,4 +1,8 @@
-"""Group a tar's members into samples, by webdataset's rules."""
+"""Group a tar's members into samples, by webdataset's rules.
+
+The members `a17.jpg`, `a17.cls` and `a18.jpg` have the *keys* a17, a17 and a18, and the *suffixes* jpg, cls and jpg.
+Neighbours with one key are a sample, whose fields are their suffixes in lower case.
+"""
 
 import re
 import sys
@@ -8,8 +12,7 @@ from typing import Any
 
 from streammix.errors import ShardError
 from streammix.formats.expanding import Damage
-from streammix.formats.protocol import Parsed, Problem
-from streammix.formats.protocol import Sample as Sample
+from streammix.formats.protocol import Parsed, Problem, Sample
 from streammix.formats.tar.headers import Buffer, decode_name
 from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker, ZeroedRange
 from streammix.settings import Limits
@@ -50,26 +53,29 @@ class SampleParser:
         self.walker = Walker(self._shown, offset, limits)
         self._entered = entered
         self._remember = remember
-        self._fields: dict[str, str] = {}
-        self._key: str | None = None  # of the open sample, which is the last entry
-        self._doubted: set[int] = set()
-        self._usual: set[str] = set()
         self._elsewhere = elsewhere
-        self._flaws: dict[int, str] = {}
-        self._boundaries: set[int] = set()
-        self._seen: dict[str, tuple[str, ...]] = {}
+        self._fields: dict[str, str] = {}  # by suffix
+        self._key: str | None = None  # of the open sample, which is the last entry
+        self._usual: set[str] = set()  # the fields of sound samples
+        self._seen: dict[str, tuple[str, ...]] = {}  # by key, its fields
+        # By their places in `parsed`:
+        self._doubted: set[int] = set()  # samples next to damage
+        self._flaws: dict[int, str] = {}  # samples with a bad member, and the message
+        self._boundaries: set[int] = set()  # the first entries of archives that were appended
 
     @property
     def finished(self) -> int:
         """How many entries can no longer grow."""
-        return len(self.parsed.entries) - (self._key is not None)
+        if self._key is None:
+            return len(self.parsed.entries)
+        return len(self.parsed.entries) - 1
 
     def feed(self, chunk: Buffer, skip: int = 0) -> None:
         for event in self.walker.feed(chunk, skip):
             if isinstance(event, Files):
                 self._add(event)
             elif isinstance(event, Upcoming):
-                if split_names(event.name + b"\0")[0][0] not in ("", self._key):
+                if _key_of(event.name) not in ("", self._key):
                     self._key = None
             elif isinstance(event, Unreadable):
                 self._add_unreadable(event)
@@ -81,7 +87,8 @@ class SampleParser:
 
     def finish(self) -> None:
         """The shard ends here."""
-        if damage := self.walker.finish():
+        damage = self.walker.finish()
+        if damage:
             self.damaged(damage)
         self.close()
 
@@ -90,13 +97,18 @@ class SampleParser:
         self._key = None
 
     def damaged(self, damage: Damage) -> None:
-        count, cut = len(self.parsed.entries), self.walker.upcoming
-        if cut and self._key is not None and split_names(cut + b"\0")[0][0] == self._key:
-            self.parsed.entries[-1] = None
-        if isinstance(damage, ZeroedRange) and self._key is not None and _ends_in_zero(self.parsed.entries[-1]):
-            self.parsed.entries[-1] = None  # the zeros may have begun within it
-        # The open sample may have lost its end, the next member its long name, and the next sample its start.
-        self._doubted |= {count + 1, count + 2} | ({count - 1} if self._key is not None else set())
+        """Add a problem, and drop or doubt the samples around it."""
+        entries = self.parsed.entries
+        count = len(entries)
+        if self._key is not None:
+            cut_member = self.walker.upcoming
+            if cut_member and _key_of(cut_member) == self._key:
+                entries[-1] = None
+            elif isinstance(damage, ZeroedRange) and _ends_in_zero(entries[-1]):
+                entries[-1] = None  # the zeros may have begun within it
+            self._doubted.add(count - 1)  # the open sample may have lost its end
+        # The next member may have lost its long name, and the next sample its start.
+        self._doubted |= {count + 1, count + 2}
         self._key = None
         problem = Problem(f"{self._shown} {damage.what}. {damage.remedy}")
         self._append(problem, damage.offset, damage.offset + 1)
@@ -107,14 +119,16 @@ class SampleParser:
         taken = Parsed(*(column[:count] for column in self.parsed))  # type: ignore[arg-type]
         for column in self.parsed:
             del column[:count]
-        for place in self._flaws.keys() & range(count) if self._flaws else ():
-            taken.entries[place] = Problem(self._flaws[place])
+        for place, text in self._flaws.items():
+            if place < count:
+                taken.entries[place] = Problem(text)
         self._settle_doubts(taken.entries)
         self._check_order(taken, last)
         self._flaws = {place - count: text for place, text in self._flaws.items() if place >= count}
         self._doubted = {place - count for place in self._doubted if place >= count}
         self._boundaries = {place - count for place in self._boundaries if place >= count}
-        self._entered = self._entered and not count
+        if count:
+            self._entered = False
         return taken
 
     def _append(self, entry: Sample | Problem, start: int, end: int) -> None:
@@ -129,13 +143,16 @@ class SampleParser:
         width = max(1, next_key(keys, first) - first)
         last = max(first, len(keys) - 1 - (len(keys) - 1 - first) % width)
         self._add_each(files, keys, suffixes, slice(0, first))
-        alike = last > first and self._add_alike(files, keys, suffixes, first, last, width)
-        self._add_each(files, keys, suffixes, slice(last if alike else first, None))
+        added = first
+        if last > first and self._add_alike(files, keys, suffixes, first, last, width):
+            added = last
+        self._add_each(files, keys, suffixes, slice(added, None))
 
     def _add_alike(self, files: Files, keys: list[str], suffixes: list[str], first: int, last: int, width: int) -> bool:
         """The hot path: samples of `width` members each, built field by field. False if they are not like that."""
         data, base, _, run = files
-        heads, url = keys[first:last:width], self._url
+        heads = keys[first:last:width]
+        url = self._url
         fields = alike_fields(keys, suffixes, first, last, width, {self._key or ""})
         if fields is None:
             return False
@@ -151,11 +168,17 @@ class SampleParser:
         return True
 
     def _add_each(self, files: Files, keys: list[str], suffixes: list[str], part: slice) -> None:
+        """Add these members one by one, whatever they are like."""
         data, base, start, run = files
-        start = base + run.ends[part.start - 1] if part.start else start
+        if part.start:
+            start = base + run.ends[part.start - 1]
         entries, starts, ends = self.parsed
-        url, fields, current = self._url, self._fields, self._key
-        sample: Any = entries[-1] if current is not None else None
+        url = self._url
+        fields = self._fields
+        current = self._key
+        sample: Any = None
+        if current is not None:
+            sample = entries[-1]
         members = zip(keys[part], suffixes[part], run.starts[part], run.stops[part], run.ends[part], strict=True)
         for key, suffix, at, stop, end in members:
             end += base
@@ -182,11 +205,12 @@ class SampleParser:
         return self._fields.setdefault(suffix, sys.intern(suffix.lower()))
 
     def _add_unreadable(self, member: Unreadable) -> None:
-        [key], _ = split_names(member.name + b"\0")
+        key = _key_of(member.name)
         if key:
             if key != self._key:
                 self._append({"__key__": key}, member.start, member.end)
-            self._key, self.parsed.ends[-1] = key, member.end
+            self._key = key
+            self.parsed.ends[-1] = member.end
             self._flaw(decode_name(member.name), member.start, member.why)
 
     def _flaw(self, name: str, offset: int, why: str) -> None:
@@ -195,17 +219,32 @@ class SampleParser:
 
     def _settle_doubts(self, entries: list[Sample | Problem | None]) -> None:
         """Keep a sample next to damage only if it has every field that sound ones have."""
-        undoubted = (entries[at] for at in reversed(range(self._entered, len(entries))) if at not in self._doubted)
-        self._usual = set().union(*islice((one for one in undoubted if type(one) is dict), _COMPARED)) or self._usual
+        first_whole = 1 if self._entered else 0
+        undoubted = (entries[at] for at in reversed(range(first_whole, len(entries))) if at not in self._doubted)
+        latest_sound = list(islice((entry for entry in undoubted if type(entry) is dict), _COMPARED))
+        if latest_sound:
+            self._usual = set().union(*latest_sound)
+
         for place in self._doubted:
-            if place < len(entries) and type(entry := entries[place]) is dict:
-                self._usual = self._usual or set().union(*self._elsewhere()[:_COMPARED])
-                entries[place] = entry if self._usual and self._usual <= entry.keys() else None
+            if place >= len(entries):
+                continue
+            entry = entries[place]
+            if type(entry) is not dict:
+                continue
+            if not self._usual:
+                self._usual = set().union(*self._elsewhere()[:_COMPARED])
+            has_every_field = self._usual and self._usual <= entry.keys()
+            if not has_every_field:
+                entries[place] = None
 
     def _check_order(self, taken: Parsed, final: bool) -> None:
-        seen, boundaries, most = self._seen, self._boundaries, self._remember
+        """Refuse a shard in which a key comes back with other fields: its members are not sorted."""
+        seen = self._seen
+        boundaries = self._boundaries
+        most = self._remember
         if not most:
             return
+        # If no more keys need to be remembered, sets tell quickly that none comes back.
         if not boundaries and (final or len(seen) >= most):
             keys = [entry["__key__"] for entry in taken.entries if type(entry) is dict]
             if len(set(keys)) == len(keys) and seen.keys().isdisjoint(keys):
@@ -216,7 +255,8 @@ class SampleParser:
                 seen.clear()
             if type(entry) is not dict:
                 continue
-            key, fields = entry["__key__"], tuple(entry)
+            key = entry["__key__"]
+            fields = tuple(entry)
             if key in seen and set(seen[key]).intersection(fields).issubset(_BUILT_IN):
                 raise ShardError(
                     f"{self._shown} is not sorted by sample: key {printable(key)} comes back at byte "
@@ -224,7 +264,14 @@ class SampleParser:
                     "again with `streammix shard`, or with `tar --sort=name`."
                 )
             if len(seen) < most:
-                seen[key] = last = last if fields == last else fields
+                if fields != last:  # equal tuples are shared, to save memory
+                    last = fields
+                seen[key] = last
+
+
+def _key_of(name: bytes) -> str:
+    keys, _ = split_names(name + b"\0")
+    return keys[0]
 
 
 def _ends_in_zero(sample: Any) -> bool:
@@ -234,7 +281,7 @@ def _ends_in_zero(sample: Any) -> bool:
 
 def split_names(names: bytes) -> tuple[list[str], list[str]]:
     """The keys and the suffixes. Where each name has one dot, and that in a plain base name, a split is enough."""
-    marks = names.translate(None, _NOT_MARKS)
+    marks = names.translate(None, _NOT_MARKS)  # only the dots, slashes and NULs
     plain = marks.count(b".") == marks.count(b".\0") == marks.count(0)
     if plain and not any(odd in b"\0" + names for odd in (b"\0.", b"/.", b"\0__")):
         parts = decode_name(names).replace(".", "\0").split("\0")
@@ -252,13 +299,17 @@ def alike_fields(
     keys: list[str], suffixes: list[str], first: int, last: int, width: int, others: set[str]
 ) -> list[str] | None:
     """The fields, if these members are sound samples that all have the same, and keys of their own."""
-    heads, pattern = keys[first:last:width], suffixes[first : first + width]
-    fields, unique = [sys.intern(suffix.lower()) for suffix in pattern], set(heads)
+    heads = keys[first:last:width]
+    unique = set(heads)
+    pattern = suffixes[first : first + width]
+    fields = [sys.intern(suffix.lower()) for suffix in pattern]
     sound = (
-        len(unique) == len(heads)
+        len(unique) == len(heads)  # no key comes back
         and unique.isdisjoint({"", *others})
-        and len({*_BUILT_IN, *fields}) == width + len(_BUILT_IN)
+        and len({*_BUILT_IN, *fields}) == width + len(_BUILT_IN)  # no field occurs twice
         and suffixes[first:last] == pattern * len(heads)
         and all(keys[at:last:width] == heads for at in range(first + 1, first + width))
     )
-    return fields if sound else None
+    if sound:
+        return fields
+    return None

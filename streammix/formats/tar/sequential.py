@@ -7,14 +7,13 @@ from streammix.formats.expanding import Expanded
 from streammix.formats.protocol import Parsed
 from streammix.formats.tar.samples import SampleParser
 
-TarBytes = Expanded
 _LARGEST_STEP = 8 << 20
 
 
 def read_shard(
     source: Expanded, remember: int = sys.maxsize, watch: Callable[[bytes], None] = lambda _: None
 ) -> Iterator[Parsed]:
-    """A shard's entries, as each chunk finishes them."""
+    """A shard's entries, as each chunk finishes them. `watch` is shown every chunk."""
     parser = SampleParser(source.file.shown, source.limits, remember=remember)
     # A large member is fetched in large requests, however small the chunks.
     while data := source.read(max(source.chunk, min(parser.walker.wanted, _LARGEST_STEP))):

@@ -40,6 +40,8 @@ _UNREADABLE = {
 
 
 class Files(NamedTuple):
+    """Regular files that lie whole in `data`."""
+
     data: Buffer
     base: int  # the shard offset of data[0]
     start: int  # the shard offset of the first file's first header
@@ -47,6 +49,8 @@ class Files(NamedTuple):
 
 
 class Unreadable(NamedTuple):
+    """A member whose data the tar does not hold plainly, such as a link."""
+
     name: bytes
     start: int
     end: int
@@ -80,12 +84,12 @@ class Walker:
         self.upcoming: bytes | None = None  # the name of the member whose payload is awaited
         self._shown = shown
         self._limits = limits
-        self._base = offset
-        self._held: list[Buffer] = []
-        self._member_start = offset
-        self._extended: dict[bytes, bytes] = {}
+        self._base = offset  # in the shard, of the first held byte
+        self._held: list[Buffer] = []  # bytes that have arrived, and are not yet walked over
+        self._member_start = offset  # in the shard, of the next member's first header
+        self._extended: dict[bytes, bytes] = {}  # what extended headers have said of the next member
         self._zeros = 0  # records of them since the last member
-        self._lost = False
+        self._lost = False  # there was damage, and no sound header since
 
     def feed(self, chunk: Buffer, skip: int = 0) -> Iterator[Event]:
         """`skip` bytes of the first chunk lie before the walk's start."""
@@ -94,16 +98,30 @@ class Walker:
         self.wanted -= len(chunk) - skip
         if self.wanted > 0 and not skip:
             return
-        data, at = chunk if len(self._held) == 1 else b"".join(self._held), skip
-        self._held, self.upcoming, self.wanted = [], None, 0
-        ordinary, largest = None, self._limits.member_bytes
+        data = chunk
+        if len(self._held) > 1:
+            data = b"".join(self._held)
+        self._held = []
+        self.upcoming = None
+        self.wanted = 0
+
+        # Take a run of ordinary members at once, then one record of any kind, and so on.
+        at = skip
+        largest = self._limits.member_bytes
+        ordinary: OrdinaryHeaders | None = None  # made once the members have proved small
         while not self.wanted:
-            if not (self._extended or self._zeros or self._lost):
-                run = None if ordinary else hop(data, at, largest)
-                if run and is_dense(run):
-                    ordinary = OrdinaryHeaders(data, with_magic(data))
-                if run := (ordinary and ordinary.run_from(at, largest)) or run:
-                    self.landed = self.landed or self.landmark + RECORD - self._base in reversed(run.starts)
+            is_between_members = not (self._extended or self._zeros or self._lost)
+            if is_between_members:
+                run = None
+                if ordinary is None:
+                    run = hop(data, at, largest)
+                    if run and is_dense(run):
+                        ordinary = OrdinaryHeaders(data, with_magic(data))
+                if ordinary is not None:
+                    run = ordinary.run_from(at, largest) or run
+                if run:
+                    landmark_payload = self.landmark + RECORD - self._base
+                    self.landed = self.landed or landmark_payload in reversed(run.starts)
                     yield Files(data, self._base, self._member_start, run)
                     at = run.ends[-1]
                     self._member_start = self._base + at
@@ -111,7 +129,8 @@ class Walker:
             at = self._step(data, at, events)
             yield from events
         self._base += at
-        self._held = [data[at:]] if at < len(data) else []
+        if at < len(data):
+            self._held.append(data[at:])
 
     def finish(self) -> Damage | None:
         """What is wrong with the shard ending here, if anything."""
@@ -125,39 +144,66 @@ class Walker:
             return Damage(size, f"ends inside member {printable(decode_name(self.upcoming))} at byte {size:,}")
         if not self._base and not parse_header(rest):
             return _not_a_tar(rest)
-        where = "inside a header" if rest or self._member_start < size else "without tar's end marker"
-        return Damage(size, f"ends {where} at byte {size:,}")
+        if rest or self._member_start < size:
+            return Damage(size, f"ends inside a header at byte {size:,}")
+        return Damage(size, f"ends without tar's end marker at byte {size:,}")
 
     def _step(self, data: Buffer, at: int, events: list[Event]) -> int:
         """Take the record at `at` in any dialect. Returns the next position, or sets `wanted`."""
-        record, offset = bytes(data[at : at + RECORD]), self._base + at
+        record = bytes(data[at : at + RECORD])
+        offset = self._base + at
         if len(record) < RECORD:
             self.wanted = RECORD - len(record)
             return at
         if record == _ZEROS and self._member_start == offset - self._zeros * RECORD:
-            words = np.frombuffer(data, np.uint64, min(2048, (len(data) - at) // RECORD) * 64, at)
-            filled = words.nonzero()[0]
-            count = int(filled[0] if len(filled) else len(words)) // 64
-            self._zeros += count
-            is_beyond_any_padding = self._zeros >= max(_LARGE_BLOCKS) + 2
-            if is_beyond_any_padding and (zeroed := self._zeroed_range(offset + count * RECORD)):
-                return self._lose(zeroed, at + count * RECORD, events)
-            return at + count * RECORD
+            return self._pass_zeros(data, at, events)
+
         header = parse_header(record)
         if header is None:
-            damage = Damage(offset, f"has a damaged header at byte {offset:,}") if offset else _not_a_tar(record)
-            return self._lose(damage, at + RECORD, events)
-        if self._zeros == 1:
-            self._lose(Damage(offset - RECORD, f"has a zeroed header at byte {offset - RECORD:,}"), at, events)
-        elif zeroed := self._zeroed_range(offset):
-            self._lose(zeroed, at, events)
-        if self._lost and header.kind not in EXTENDED and (len(header.name) >= 100 or b"?" in header.name):
-            self._extended = {b"path": b""}  # a stand-in for a name that the damage took, so it belongs to no sample
+            if offset == 0:
+                return self._lose(_not_a_tar(record), at + RECORD, events)
+            return self._lose(Damage(offset, f"has a damaged header at byte {offset:,}"), at + RECORD, events)
         if self._zeros or self._lost:
-            events += [] if self._lost else [Boundary()]
-            self._zeros, self._lost, self._member_start = 0, False, offset
+            self._resume_at(header, at, events)
         self.landed = self.landed or offset == self.landmark
-        return (self._extend if header.kind in EXTENDED else self._member)(header, data, at, events)
+        if header.kind in EXTENDED:
+            return self._extend(header, data, at, events)
+        return self._member(header, data, at, events)
+
+    def _pass_zeros(self, data: Buffer, at: int, events: list[Event]) -> int:
+        """Pass the records of zeros from `at` on, up to a megabyte of them."""
+        words_in_record = RECORD // 8
+        records = min(2048, (len(data) - at) // RECORD)
+        nonzero = np.frombuffer(data, np.uint64, records * words_in_record, at).nonzero()[0]
+        if len(nonzero):
+            records = int(nonzero[0]) // words_in_record
+        self._zeros += records
+        end = at + records * RECORD
+
+        is_beyond_any_padding = self._zeros >= max(_LARGE_BLOCKS) + 2
+        if is_beyond_any_padding:
+            zeroed = self._zeroed_range(self._base + end)
+            if zeroed:
+                self._lose(zeroed, end, events)
+        return end
+
+    def _resume_at(self, header: Header, at: int, events: list[Event]) -> None:
+        """A sound header follows zeros or damage. The zeros were either an end marker, or damage too."""
+        offset = self._base + at
+        damage: Damage | None = self._zeroed_range(offset)
+        if self._zeros == 1:
+            damage = Damage(offset - RECORD, f"has a zeroed header at byte {offset - RECORD:,}")
+        if damage:
+            self._lose(damage, at, events)
+
+        may_lack_long_name = header.kind not in EXTENDED and (len(header.name) >= 100 or b"?" in header.name)
+        if not self._lost:
+            events.append(Boundary())
+        elif may_lack_long_name:
+            self._extended = {b"path": b""}  # a stand-in for a name that the damage took, so it belongs to no sample
+        self._zeros = 0
+        self._lost = False
+        self._member_start = offset
 
     def _zeroed_range(self, end: int) -> ZeroedRange | None:
         """If the zeros that end here are more than an archive's padding."""
@@ -170,13 +216,19 @@ class Walker:
         return ZeroedRange(start, f"has zeros from byte {start:,} on, where members should be")
 
     def _lose(self, damage: Damage, to: int, events: list[Event]) -> int:
+        """The chain is broken. Report that once, and look for a header from `to` on."""
         if not self._lost:
             events.append(damage)
-        self._lost, self._zeros, self._extended, self._member_start = True, 0, {}, self._base + to
+        self._lost = True
+        self._zeros = 0
+        self._extended = {}
+        self._member_start = self._base + to
         return to
 
     def _extend(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
-        offset, end = self._base + at, at + RECORD + padded(header.size)
+        """Take an extended header, which describes the member that follows."""
+        offset = self._base + at
+        end = at + RECORD + padded(header.size)
         self._refuse_over("header_bytes", header.size, "an extended header", offset)
         if end > len(data):
             self.wanted = end - len(data)
@@ -186,7 +238,7 @@ class Walker:
             self._extended[b"path"] = payload
         elif header.kind != b"K":
             records = parse_pax(payload)
-            if records is None or not (size := records.get(b"size", b"0")).isdigit() or len(size) > 30:
+            if records is None or not _is_size(records.get(b"size", b"0")):
                 return self._lose(Damage(offset, f"has a damaged pax header at byte {offset:,}"), end, events)
             self._extended.update({key: records[key] for key in (b"path", b"size") if key in records})
             if any(key.startswith(b"GNU.sparse.") for key in records):
@@ -196,29 +248,41 @@ class Walker:
     def _member(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
         extended = self._extended
         name = (extended.get(b"sparse") or extended.get(b"path", header.name)).partition(b"\0")[0]
-        kind = b"S" if b"sparse" in extended else header.kind
-        size = int(extended.get(b"size", header.size)) if kind in _REGULAR else header.size
+        kind = header.kind
+        if b"sparse" in extended:
+            kind = b"S"
+        size = header.size
+        if kind in _REGULAR:
+            size = int(extended.get(b"size", size))
         if size > self._limits.member_bytes:
             self._refuse_over("member_bytes", size, f"member {printable(decode_name(name))}", self._base + at)
         end = at + RECORD + padded(size)
         if end > len(data):
-            self.wanted, self.upcoming = end - len(data), name
-            events += [Upcoming(name)] if kind in _REGULAR else []
+            self.wanted = end - len(data)
+            self.upcoming = name
+            if kind in _REGULAR:
+                events.append(Upcoming(name))
             return at
         if kind in _REGULAR:
             run = Run(name + b"\0", [at + RECORD], [at + RECORD + size], [end])
             events.append(Files(data, self._base, self._member_start, run))
         elif kind in _UNREADABLE:
             events.append(Unreadable(name, self._member_start, self._base + end, _UNREADABLE[kind]))
-        self._extended, self._member_start = {}, self._base + end
+        self._extended = {}
+        self._member_start = self._base + end
         return end
 
     def _refuse_over(self, limit: str, size: int, what: str, offset: int) -> None:
-        if size > (most := getattr(self._limits, limit)):
+        most = getattr(self._limits, limit)
+        if size > most:
             raise ShardError(
                 f"{self._shown} has {what} of {size:,} bytes at byte {offset:,}, over the limit of {most:,}. "
                 f"If that is right, raise Limits({limit}=...)."
             )
+
+
+def _is_size(digits: bytes) -> bool:
+    return digits.isdigit() and len(digits) <= 30
 
 
 def _not_a_tar(head: bytes) -> Damage:
