@@ -7,8 +7,6 @@ from typing import Any, Self
 from streammix.errors import ConfigError
 from streammix.fields import Fields, checked_dict, field_in, first_of
 
-__all__ = ["Fields", "MapFields", "Rename", "checked_dict", "field_in"]
-
 
 @dataclass(frozen=True)
 class Rename:

@@ -102,7 +102,8 @@ class Intake:
             gaps.append(Item(WINDOW_START, chunk.window, 0))
         for url, problem in chunk.problems:
             skip_message = f"{problem}." if self._context.skips else ""
-            gaps.append(Item(Gap(refusal(problem), skip_message), chunk.window, 0, url))
+            gap = Gap(refusal(problem), skip_message, is_damage=True)
+            gaps.append(Item(gap, chunk.window, 0, url))
         return gaps
 
 

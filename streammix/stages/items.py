@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from streammix.errors import SampleError, StreamMixError
+from streammix.errors import StreamMixError
 from streammix.hashing import derive
 from streammix.order.work import Window
 from streammix.randomness import Snapshot
@@ -22,11 +22,7 @@ class Gap(NamedTuple):
 
     error: StreamMixError | None = None  # without one, a stage rejected the sample
     skip_message: str = ""  # if there is one, it is logged and the error is not raised
-
-    @property
-    def was_a_sample(self) -> bool:
-        """False for damage to a shard, which cannot be put down to one sample."""
-        return self.error is None or isinstance(self.error, SampleError)
+    is_damage: bool = False  # to a shard, which cannot be put down to one sample
 
 
 REJECTED = Gap()

@@ -72,7 +72,7 @@ class Ledger:
         """Count a gap as a rejection or a skip, or raise its error."""
         if gap.error and not gap.skip_message:
             raise gap.error
-        if gap.was_a_sample:
+        if not gap.is_damage:
             self.seen += 1
         if not gap.skip_message:
             self._rejected += 1

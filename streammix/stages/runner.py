@@ -134,13 +134,17 @@ class StageRunner:
         if kept and len(kept) == len(items):  # the usual case needs no second look at each item
             self._barren_watch.note_kept()
             return kept
+        last_was_kept = False
         for item in items:
-            if type(item.value) is not Gap:
-                self._barren_watch.note_kept()
+            is_kept = type(item.value) is not Gap
+            if is_kept:
+                if not last_was_kept:  # once is enough for a run of them
+                    self._barren_watch.note_kept()
             elif item.value is WINDOW_START:
                 self._enter(item.window)
             else:
                 self._note_gap(item)
+            last_was_kept = is_kept
         return kept
 
     def _enter(self, window: Window) -> None:
@@ -151,7 +155,7 @@ class StageRunner:
     def _note_gap(self, item: Item) -> None:
         gap: Gap = item.value
         self.ledger.note(gap, item.url, item.key)
-        if not gap.was_a_sample:  # what damage takes away was not counted to begin with
+        if gap.is_damage:  # what damage takes away was not counted to begin with
             return
         if not self.dropped and self._lane.state.assumes_no_drops:
             raise StateError(
