@@ -45,7 +45,7 @@ def serve(
     def announce(url: str) -> None:
         if token_file:
             print(f"Clients need the token in {token_file}. Your own RemoteMix finds it there.", file=sys.stderr)
-        text = f"Serving mix {server.mix_id}, with room for {server.room} stream(s), at"
+        text = f"Serving mix {server.mix_id}, with room for {server.capacity} stream(s), at"
         print(text, file=sys.stderr, flush=True)
         print(url, flush=True)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from streammix import randomness
 from streammix.batching.collator import CollateFn, Collator
+from streammix.batching.raw_batch import Names, RawBatch
 from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, placed
@@ -16,7 +17,7 @@ from streammix.order.work import Window, WorkRange
 from streammix.plan import MixPlan
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.batch_stream import BatchStream, Job
-from streammix.runtime.lane import Lane, Names, RawBatch
+from streammix.runtime.lane import Lane
 from streammix.runtime.ranks import Ranks
 from streammix.service.connection import Endpoint
 from streammix.service.protocol import Start
@@ -69,20 +70,36 @@ class RemoteMix(BatchStream):
     ) -> None:
         ranks = Ranks(rank, world_size)
         limits = Access.of(None, None, limits).limits
-        if not (urls := list(url) if isinstance(url, list | tuple) else [str(url)]):
-            raise ConfigError("url is an empty list. Give at least one server's address.")
-        endpoints = [Endpoint.of(one, token, limits) for one in urls]
+        replicas = [Endpoint.of(address, token, limits) for address in _addresses(url)]
         if limits != Limits(**{name: getattr(limits, name) for name in _LIMITS}):
             warnings.warn(f"Only {', '.join(_LIMITS)} apply here. Set other limits at the server.", stacklevel=2)
-        description = describe(endpoints)
+
+        description = describe(replicas)
         names = description.plan.weight_schedule.names
-        if not isinstance(transform, Mapping):
-            transform = {} if transform is None else dict.fromkeys(names, transform)
-        if unknown := [name for name in transform if name not in names]:
-            raise ConfigError(f"transform names {unknown[0]!r}, but the sources are {list(names)}.")
-        transforms = {name: Pipeline((Stage.of("transform", fn),)) for name, fn in transform.items()}
-        lane_factory = _RemoteLaneFactory(endpoints, description.id, description.plan, transforms)
+        transforms = _transforms_by_source(transform, names)
+        lane_factory = _RemoteLaneFactory(replicas, description.id, description.plan, transforms)
         super().__init__(Job(lane_factory, Collator(collate_fn, by_source, names), ranks))
+
+
+def _addresses(url: str | Sequence[str]) -> list[str]:
+    if not isinstance(url, list | tuple):
+        return [str(url)]
+    if not url:
+        raise ConfigError("url is an empty list. Give at least one server's address.")
+    return list(url)
+
+
+def _transforms_by_source(
+    transform: Transform | Mapping[str, Transform] | None, names: Sequence[str]
+) -> dict[str, Pipeline]:
+    if transform is None:
+        return {}
+    if not isinstance(transform, Mapping):
+        transform = dict.fromkeys(names, transform)
+    for name in transform:
+        if name not in names:
+            raise ConfigError(f"transform names {name!r}, but the sources are {list(names)}.")
+    return {name: Pipeline((Stage.of("transform", function),)) for name, function in transform.items()}
 
 
 @dataclass(frozen=True)
@@ -94,7 +111,9 @@ class _RemoteLaneFactory:
 
     def __repr__(self) -> str:
         urls = [replica.url for replica in self.replicas]
-        return repr(urls[0] if len(urls) == 1 else urls)
+        if len(urls) == 1:
+            return repr(urls[0])
+        return repr(urls)
 
     def plan_for(self, saved: State) -> MixPlan:
         return plan_as_saved(self.plan, saved)
@@ -107,32 +126,40 @@ class _RemoteLaneFactory:
         return self.mix_id
 
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
-        start = Start(self.mix_id, state.only([state.batch % state.lanes]))
+        lane = state.batch % state.lanes
+        start = Start(self.mix_id, state.only([lane]))
         return _RemoteLane(self.replicas, start, self.transforms)
 
 
 class _RemoteLane:
     def __init__(self, replicas: list[Endpoint], start: Start, transforms: dict[str, Pipeline]) -> None:
-        self._subscription, self._state, self._transforms = Subscription(replicas, start), start.state, transforms
+        self._subscription = Subscription(replicas, start)
+        self._state = start.state
+        self._transforms = transforms
         self._batch = start.state.batch
 
     def draw(self) -> RawBatch:
-        drawn = self._subscription.receive()
+        raw = self._subscription.receive()
         if self._transforms:
             with randomness.borrowed():
-                for name, samples in drawn.samples.items():
-                    if name in self._transforms:
-                        randomness.reseed(derive(derive(self._state.seed, name), "stages", self._batch))
-                        with placed(name):
-                            samples[:] = _transformed(self._transforms[name], samples, drawn.names[name])
+                self._transform(raw)
         self._batch += self._state.lanes
-        return drawn
+        return raw
+
+    def _transform(self, raw: RawBatch) -> None:
+        for name, samples in raw.samples.items():
+            if name not in self._transforms:
+                continue
+            source_seed = derive(self._state.seed, name)
+            randomness.reseed(derive(source_seed, "stages", self._batch))  # as a local mix does for `map`
+            with placed(name):
+                samples[:] = _transformed(self._transforms[name], samples, raw.names[name])
 
     def close(self) -> None:
         self._subscription.close()
 
 
 def _transformed(transform: Pipeline, samples: list[Any], names: Names) -> list[Any]:
-    window = Window(Place(), WorkRange(0, 0, 0), 0)
+    window = Window(Place(), WorkRange(0, 0, 0), 0)  # an item needs one, but only the server knows the real one
     items = [Item(sample, window, 0, url, key) for sample, url, key in zip(samples, *names, strict=True)]
     return each_through(transform, items, Context(remedy="Mend it, or leave such samples out at the server."), _NO_DROP)

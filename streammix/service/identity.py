@@ -19,13 +19,13 @@ def identity_of(lane_factory: LocalLaneFactory, tag: str = "") -> str:
 
 def _plan_of(plan: MixPlan) -> dict[str, object]:
     """What it leaves out follows from the data or from the stages."""
-    weight_schedule = plan.weight_schedule
+    schedule = plan.weight_schedule
     sources = [(name, info.kind, info.fingerprint, info.samples) for name, info in plan.sources.items()]
     return {
         "sources": sources,
-        "steps": weight_schedule.steps,
-        "shares": weight_schedule.shares,
-        "ramp": weight_schedule.ramp,
+        "steps": schedule.steps,
+        "shares": schedule.shares,
+        "ramp": schedule.ramp,
         "seed": plan.seed,
         "buffer": plan.buffer,
         "lanes": plan.lanes,

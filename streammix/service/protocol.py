@@ -50,9 +50,13 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     sample: tuple[str | None, Any, str | None] | None = None  # its url, key and source
 
     def exception(self) -> StreamMixError:
-        kind: type[StreamMixError] = getattr(errors, self.error) if self.error in errors.__all__ else StreamMixError
+        kind = StreamMixError
+        if self.error in errors.__all__:
+            kind = getattr(errors, self.error)
         error = kind(printable(self.message))
-        return about(error, *self.sample) if self.sample and isinstance(error, SampleError) else error
+        if self.sample and isinstance(error, SampleError):
+            return about(error, *self.sample)
+        return error
 
 
 class DamagedAnswerError(ConnectionError):
@@ -68,11 +72,15 @@ def check_size(size: int, most: int) -> None:
 
 
 class Position(msgspec.Struct, frozen=True):
+    """The last part of a cursor."""
+
     batch: Count  # the lane's next
     cursors: dict[str, Cursor]
 
 
 class _Plan(msgspec.Struct, frozen=True):
+    """The middle part of a cursor."""
+
     mix: str  # its id
     state: State  # without cursors
 
@@ -93,18 +101,19 @@ class Start(NamedTuple):
 
 
 class CursorWriter:
+    """Writes the cursors of one stream. `first` is that of its start."""
+
     def __init__(self, start: Start) -> None:
-        state, lane = start.state, start.lane
-        # The lane's own share of the leftovers and its cursor stand in for what tells those of all lanes.
+        assert start.mix_id is not None, "a server gives each stream that it admits its own id"
+        state = start.state
+        lane = start.lane
         sources = {
             name: replace(source, assignment=_for_one_lane(source.assignment), cursors={})
             for name, source in state.only([lane]).sources.items()
         }
-        assert start.mix_id is not None, "a server gives each stream that it admits its own id"
         plain = msgspec.json.encode(_Plan(start.mix_id, replace(state, batch=0, sources=sources)))
         self._plan = _pack(plain)
-        known = {name: source.cursors[lane] for name, source in state.sources.items() if lane in source.cursors}
-        self.first = self.at(Position(state.batch, known))
+        self.first = self.at(Position(state.batch, state.cursors_by_lane().get(lane, {})))
         if len(self.first) > LARGEST_CURSOR or len(plain) > _LARGEST_EXPANDED:
             raise StateError(
                 f"Lane {lane}'s plan has {len(plain):,} bytes, too many for a cursor of the service. Give a Schedule "
@@ -116,6 +125,7 @@ class CursorWriter:
 
 
 def _for_one_lane(assignment: Assignment) -> Assignment:
+    """Without what tells the backlogs and cursors of all lanes. The lane's own are sent instead."""
     return replace(assignment.without_history(), counts=replace(assignment.counts, drawn_before=b""))
 
 
@@ -129,13 +139,14 @@ def read_cursor(cursor: bytes) -> Start:
     version = int(parts[0])
     if not 1 <= version <= FORMAT:
         raise StateError(f"The cursor has format {version}; this release reads up to {FORMAT}. Upgrade streammix.")
-    position = _unpack(parts[2], Position)
+
+    _, packed_plan, packed_position = parts
+    position = _unpack(packed_position, Position)
     if version < FORMAT:
-        old = _unpack(parts[1], _OldPlan).state
-        return Start(
-            None, replace(old.migrated_lane(position.batch % old.lanes, position.cursors), batch=position.batch)
-        )
-    plan = _unpack(parts[1], _Plan)
+        old = _unpack(packed_plan, _OldPlan).state
+        state = old.migrated_lane(position.batch % old.lanes, position.cursors)
+        return Start(None, replace(state, batch=position.batch))
+    plan = _unpack(packed_plan, _Plan)
     lane = position.batch % plan.state.lanes
     state = plan.state.only([lane]).with_cursors({lane: position.cursors})
     return Start(plan.mix, replace(state, batch=position.batch))

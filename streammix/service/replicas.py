@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import msgspec
 
+from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError, SampleError, ShardError, StorageError, StreamMixError, placed
-from streammix.runtime.lane import RawBatch
 from streammix.service import compact
 from streammix.service.connection import Answer, BusyError, Endpoint, OverdueError
 from streammix.service.protocol import FORMAT, CursorWriter, DamagedAnswerError, Description, Position, Start
@@ -28,32 +28,40 @@ _DAMAGED_TRIES = 3  # for one batch at one replica
 log = logging.getLogger("streammix")
 
 
-class _Round:
-    """The faults of one try at each replica."""
+class _FaultLog:
+    """What went wrong at each replica, while one description or one batch was asked for."""
 
     def __init__(self, replicas: Sequence[Endpoint]) -> None:
-        self._several = len(replicas) > 1
-        self._faults: dict[str, Exception] = {}
-        self._damaged = Counter[str]()
         self.label = ", ".join(replica.url for replica in replicas)
+        self._has_several_replicas = len(replicas) > 1
+        self._faults: dict[str, Exception] = {}  # of the latest try at each
+        self._damaged_answers = Counter[str]()  # of all tries
 
     def note(self, replica: Endpoint, fault: Exception) -> None:
         url = printable(replica.url)
-        self._damaged[url] += isinstance(fault, DamagedAnswerError)
-        if isinstance(fault, DamagedAnswerError) and self._damaged[url] >= _DAMAGED_TRIES:
-            fault = StorageError(f"The answer of {url} is damaged each time: {fault}. Check the proxies on its way.")
+        if isinstance(fault, DamagedAnswerError):
+            self._damaged_answers[url] += 1
+            if self._damaged_answers[url] >= _DAMAGED_TRIES:
+                fault = StorageError(
+                    f"The answer of {url} is damaged each time: {fault}. Check the proxies on its way."
+                )
         self._faults[url] = fault
 
     def fail(self) -> NoReturn:
-        """With a `ConnectionError` if another round may go better."""
-        found, self._faults = self._faults, {}
-        url, fault = next(iter(found.items()))
-        if self._several and any(map(faults.is_transient, found.values())):
-            fault = ConnectionError("; ".join(f"{url}: {one}" for url, one in found.items()))
-        pauses = [one.pause if isinstance(one, BusyError) else 0 for one in found.values()]
-        time.sleep(min(max(pauses), _LONGEST_PAUSE))
-        with placed(None if url in str(fault) or isinstance(fault, SampleError | ShardError) else url):
-            raise fault
+        """Raise the first fault, or a `ConnectionError` if another try at each replica may go better."""
+        by_url = self._faults
+        self._faults = {}
+        pauses = [fault.pause for fault in by_url.values() if isinstance(fault, BusyError)]
+        time.sleep(min(max(pauses, default=0), _LONGEST_PAUSE))
+
+        url, error = next(iter(by_url.items()))
+        if self._has_several_replicas and any(map(faults.is_transient, by_url.values())):
+            error = ConnectionError("; ".join(f"{url}: {fault}" for url, fault in by_url.items()))
+        says_where = url in str(error) or isinstance(error, SampleError | ShardError)
+        if says_where:
+            raise error
+        with placed(url):
+            raise error
 
 
 class _Versioned(msgspec.Struct):
@@ -62,7 +70,7 @@ class _Versioned(msgspec.Struct):
 
 def describe(replicas: list[Endpoint]) -> Description:
     """The mix that they serve. One replica that answers is enough."""
-    tried = _Round(replicas)
+    fault_log = _FaultLog(replicas)
 
     def ask(replica: Endpoint) -> Description | Exception:
         try:
@@ -75,12 +83,12 @@ def describe(replicas: list[Endpoint]) -> Description:
             answers = list(pool.map(ask, replicas))
         for replica, answer in zip(replicas, answers, strict=True):
             if isinstance(answer, Exception):
-                tried.note(replica, answer)
+                fault_log.note(replica, answer)
         if not any(isinstance(answer, Description) for answer in answers):
-            tried.fail()
+            fault_log.fail()
         return answers
 
-    answers = Store(Access(limits=replicas[0].limits)).retrying(tried.label, ask_all)
+    answers = Store(Access(limits=replicas[0].limits)).retrying(fault_log.label, ask_all)
     described = {}
     for replica, answer in zip(replicas, answers, strict=True):
         if isinstance(answer, Exception):  # it may yet start, and it checks the id in every cursor
@@ -88,8 +96,8 @@ def describe(replicas: list[Endpoint]) -> Description:
         else:
             described[printable(replica.url)] = answer
     # No vote can settle this: ranks that reach other replicas would train on different mixes.
-    if len({one.id for one in described.values()}) > 1:
-        ids = ", ".join(f"{url} has {one.id[:16]!a}" for url, one in described.items())
+    if len({description.id for description in described.values()}) > 1:
+        ids = ", ".join(f"{url} has {description.id[:16]!a}" for url, description in described.items())
         raise ConfigError(
             f"Replicas must serve the same mix, but {ids}. Give every replica the same recipe, stages, shards and "
             "--tag, or list only those of the mix that you mean."
@@ -98,8 +106,9 @@ def describe(replicas: list[Endpoint]) -> Description:
 
 
 def _description_of(replica: Endpoint) -> Description:
+    shown = printable(replica.url)
     with closing(Answer(replica, "/v1/mix")) as answer:
-        text, shown = answer.read_description(), printable(replica.url)
+        text = answer.read_description()
     try:
         version = msgspec.json.decode(text, type=_Versioned).format
         if version != FORMAT:
@@ -116,64 +125,82 @@ class Subscription:
     """One lane's batches. After any fault it asks again from its last whole batch, at the next replica first."""
 
     def __init__(self, replicas: list[Endpoint], start: Start) -> None:
-        turn, home = divmod(start.lane, len(replicas))
-        others = deque(replicas[home + 1 :] + replicas[:home])
-        others.rotate(-turn)  # so that the lanes of a dead replica do not all move to the same one
-        self._replicas, self._limits = deque([replicas[home], *others]), replicas[0].limits
+        self._replicas = _in_order_for(start.lane, replicas)  # the one in use comes first
+        self._limits = replicas[0].limits
         self._store = Store(Access(limits=self._limits))  # for its retries
-        self._start, self._batch = start, start.state.batch
-        self._position: Position | None = None
+        self._start = start
+        self._batch = start.state.batch
+        self._position: Position | None = None  # after the last whole batch
         self._answer: Answer | None = None
-        self._patience = self._limits.stall_seconds
-        self._earlier = self._tallies = dict.fromkeys(start.state.sources, Tally())
+        self._seconds_for_batch = self._limits.stall_seconds  # after which another replica is tried
+        self._tallies = dict.fromkeys(start.state.sources, Tally())
+        self._earlier_tallies = self._tallies  # of the connections before this one
 
     def receive(self) -> RawBatch:
-        tried = _Round(self._replicas)
-        drawn = self._store.retrying(tried.label, lambda: self._try_each(tried))
+        fault_log = _FaultLog(self._replicas)
+        raw = self._store.retrying(fault_log.label, lambda: self._try_each_replica(fault_log))
         self._batch += self._start.state.lanes
-        self._position = Position(self._batch, drawn.cursors)
-        self._tallies = {name: tally.plus(self._earlier[name]) for name, tally in drawn.tallies.items()}
-        return drawn._replace(tallies=self._tallies)
+        self._position = Position(self._batch, raw.cursors)
+        self._tallies = {name: tally.plus(self._earlier_tallies[name]) for name, tally in raw.tallies.items()}
+        return raw._replace(tallies=self._tallies)
 
-    def _try_each(self, tried: _Round) -> RawBatch:
-        hopeful = deque(self._replicas)
-        while hopeful:
-            replica = hopeful.popleft()
+    def _try_each_replica(self, fault_log: _FaultLog) -> RawBatch:
+        untried = deque(self._replicas)
+        while untried:
+            replica = untried.popleft()
+            is_last = not untried
             try:
-                return self._read(replica, self._patience if hopeful else math.inf)
+                return self._read(replica, math.inf if is_last else self._seconds_for_batch)
             except (SampleError, ShardError):  # every replica would find the same
                 raise
             except (ConnectionError, StreamMixError) as fault:
-                if isinstance(fault, OverdueError) and hopeful:  # the batch may be as slow anywhere
-                    self._patience *= 2
-                    hopeful.append(replica)
+                if isinstance(fault, OverdueError) and not is_last:  # the batch may be as slow anywhere
+                    self._seconds_for_batch *= 2
+                    untried.append(replica)
                 else:
-                    tried.note(replica, fault)
-                if hopeful:
-                    shown = printable(replica.url), printable(str(fault))
-                    log.warning("Lane %d leaves the replica %s: %s", self._start.lane, *shown)
-        tried.fail()
+                    fault_log.note(replica, fault)
+                if not is_last:
+                    url = printable(replica.url)
+                    log.warning("Lane %d leaves the replica %s: %s", self._start.lane, url, printable(str(fault)))
+        fault_log.fail()
 
     def _read(self, replica: Endpoint, seconds: float) -> RawBatch:
         self._replicas.rotate(-self._replicas.index(replica))
         try:
-            self._answer = answer = self._answer or self._connect(replica)
-            answer.allow(seconds)
-            drawn = compact.read_batch(answer, self._batch, self._limits.member_bytes)
-            if not drawn.samples.keys() <= drawn.cursors.keys() == drawn.tallies.keys() == self._tallies.keys():
+            if self._answer is None:
+                self._answer = self._connect(replica)
+            self._answer.set_deadline(seconds)
+            raw = compact.read_batch(self._answer, self._batch, self._limits.member_bytes)
+            names = self._tallies.keys()
+            has_our_sources = raw.samples.keys() <= names and raw.cursors.keys() == raw.tallies.keys() == names
+            if not has_our_sources:
                 raise DamagedAnswerError(f"batch {self._batch} has other sources than the mix")
-            return drawn
+            return raw
         except BaseException:
             self.close()
             raise
 
     def _connect(self, replica: Endpoint) -> Answer:
-        self._earlier = self._tallies  # a server counts from 0 on each connection
-        cursors = CursorWriter(self._start)
-        cursor = cursors.at(self._position) if self._position else cursors.first
+        self._earlier_tallies = self._tallies  # a server counts from 0 on each connection
+        writer = CursorWriter(self._start)
+        cursor = writer.first
+        if self._position:
+            cursor = writer.at(self._position)
         return Answer(replica, "/v1/batches", cursor)
 
     def close(self) -> None:
         if self._answer:
             self._answer.close()
         self._answer = None
+
+
+def _in_order_for(lane: int, replicas: list[Endpoint]) -> deque[Endpoint]:
+    """The order in which a lane tries the replicas.
+
+    With replicas A, B and C, lane 0 has A, B, C and lane 3 has A, C, B. So the lanes of a dead replica do not all move
+    to the same one.
+    """
+    turn, first = divmod(lane, len(replicas))
+    others = deque(replicas[first + 1 :] + replicas[:first])
+    others.rotate(-turn)
+    return deque([replicas[first], *others])

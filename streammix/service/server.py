@@ -20,33 +20,41 @@ from xxhash import xxh3_64_hexdigest
 
 from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.mixing.quota import ONE
-from streammix.plan import Topology
+from streammix.plan import MixPlan, Topology
 from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.service import compact, tar
 from streammix.service.access import is_authorized
 from streammix.service.admission import Admission, Admitted, OtherMixError
 from streammix.service.identity import identity_of
-from streammix.service.metrics import Counts, Metrics
+from streammix.service.metrics import Metrics, SentCounters
 from streammix.service.protocol import CHECKSUM_HEADER, FORMAT, LARGEST_CURSOR, Description, Failure
-from streammix.service.sending import HEARTBEAT_SECONDS, Order, work
-from streammix.service.workers import Link, Workers
+from streammix.service.worker import HEARTBEAT_SECONDS, StreamRequest, serve_streams
+from streammix.service.worker_pool import Link, WorkerPool
 from streammix.storage.arena import keep_freed_batches
 
 _LONGEST_URL = 32 << 10
 _BODY_SECONDS = 30
-_RETRY_AFTER = "1"
+_REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 log = logging.getLogger("streammix")
-# A malformed request gets its 400. aiohttp would also log its bytes, which may hold the token.
 _http_log = log.getChild("http")
-_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+
+
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
+    """A malformed request gets its 400. aiohttp would also log its bytes, which may hold the token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_http_log.addFilter(_is_safe_to_log)
 
 
 class Caps(NamedTuple):
-    lanes: int
-    streams: int
-    memory: int
-    idle_seconds: float = 600  # a client that reads nothing for so long gives up its place
+    """The most that a server takes on."""
+
+    lanes: int  # of one run
+    streams: int  # open at once
+    memory: int  # bytes, for all open streams
+    idle_seconds: float = 600  # a client that reads nothing for so long gives up its slot
 
 
 class _Refusal(Exception):
@@ -57,26 +65,20 @@ class _Refusal(Exception):
 
 class Server:
     def __init__(self, lane_factory: LocalLaneFactory, caps: Caps, token: str, workers: int = 1, tag: str = "") -> None:
-        plan, weight_schedule = lane_factory.plan, lane_factory.plan.weight_schedule
-        self._caps, self._token = caps, token
+        plan = lane_factory.plan
+        self._caps = caps
+        self._token = token
         self.mix_id = identity_of(lane_factory, tag)
         self._admission = Admission(plan, self.mix_id, caps.lanes)
-        counts = {
-            step: {
-                name: share / ONE if share % ONE else share // ONE
-                for name, share in zip(weight_schedule.names, shares, strict=True)
-            }
-            for step, shares in zip(weight_schedule.steps, weight_schedule.shares, strict=True)
-        }
-        length = plan.epoch_length(Topology())
-        self._description = msgspec.json.encode(Description(FORMAT, self.mix_id, counts, length, caps.lanes, plan))
+        self._description = msgspec.json.encode(_description_of(plan, self.mix_id, caps.lanes))
         self._trial = self._admit({}, None)
-        self.room = min(caps.streams, caps.memory // self._trial.memory)  # in streams
-        self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by place
-        self._reserved = 0
-        sent = Counts(weight_schedule.names, caps.streams)
+        self.capacity = min(caps.streams, caps.memory // self._trial.memory)  # in streams
+        self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by slot
+        self._reserved = 0  # bytes
+
+        sent = SentCounters(plan.weight_schedule.names, caps.streams)
         self._metrics = Metrics(sent)
-        self._workers = Workers(partial(work, lane_factory=lane_factory, counts=sent), workers)
+        self._workers = WorkerPool(partial(serve_streams, lane_factory=lane_factory, counters=sent), workers)
         self._checking = ThreadPoolExecutor(1, "streammix-check")  # so only one cursor is being expanded at a time
 
     def run(self, host: str, port: int, announce: Callable[[str], None]) -> None:
@@ -99,15 +101,29 @@ class Server:
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         """Yields the server's URL. A mix that cannot be served is refused, at the cost of one trial batch."""
+        runner = self._make_runner()
+        await runner.setup()
+        try:
+            async with self._workers.running():
+                await self._try_a_batch()
+                url = await _listen(runner, host, port)
+                try:
+                    yield url
+                finally:
+                    await runner.cleanup()
+        finally:
+            self._checking.shutdown(wait=False, cancel_futures=True)
+
+    def _make_runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._guard], client_max_size=LARGEST_CURSOR)
         app.router.add_get("/healthz", self._health)
-        app.router.add_get("/metrics", self._report)
+        app.router.add_get("/metrics", self._render_metrics)
         app.router.add_get("/v1/mix", self._describe)
         app.router.add_get("/v1/stream", self._stream, allow_head=False)
         app.router.add_post("/v1/stream", self._stream)
         app.router.add_post("/v1/batches", self._stream)
         app.on_shutdown.append(self._end_streams)
-        runner = web.AppRunner(
+        return web.AppRunner(
             app,
             access_log=None,
             logger=_http_log,
@@ -116,28 +132,13 @@ class Server:
             max_line_size=_LONGEST_URL,
             shutdown_timeout=2,
         )
-        await runner.setup()
-        try:
-            async with self._workers.running():
-                await self._try_a_batch()
-                try:
-                    await web.TCPSite(runner, host, port).start()
-                except OSError as error:
-                    raise ConfigError(
-                        f"Cannot listen on {host!r}, port {port} ({error.strerror}). Choose another --host or --port."
-                    ) from None
-                try:
-                    yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
-                finally:
-                    await runner.cleanup()
-        finally:
-            self._checking.shutdown(wait=False, cancel_futures=True)
 
     async def _try_a_batch(self) -> None:
         """In a worker, so that what a dataset opens on first use is never shared by a fork."""
-        nobody, other = socket.socketpair()
-        with nobody, other:
-            async with self._workers.stream(nobody.fileno(), Order(self._trial.start, 1, True, is_trial=True)) as link:
+        trial = StreamRequest(self._trial.start, batches=1, is_compact=True, is_trial=True)
+        client, unread_end = socket.socketpair()
+        with client, unread_end:
+            async with self._workers.stream(client.fileno(), trial) as link:
                 report = await link.report()
                 await link.end()
         if report is None:
@@ -153,18 +154,21 @@ class Server:
     async def _guard(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
+        """Check the token, and turn each refusal into its status."""
         try:
             if request.path != "/healthz":
                 self._authorize(request)
             return await handler(request)
         except _Refusal as refusal:
-            status, failure = refusal.status, Failure("StorageError", str(refusal))
+            return self._refuse(refusal.status, Failure("StorageError", str(refusal)))
         except OtherMixError as error:
-            status, failure = 409, Failure("StateError", str(error))
+            return self._refuse(409, Failure("StateError", str(error)))
         except (ConfigError, StateError) as error:
-            status, failure = 400, Failure(type(error).__name__, str(error))
+            return self._refuse(400, Failure(type(error).__name__, str(error)))
+
+    def _refuse(self, status: int, failure: Failure) -> web.Response:
         self._metrics.refused.labels(status).inc()
-        return _answer(status, failure)
+        return _error_response(status, failure)
 
     def _authorize(self, request: web.Request) -> None:
         if not is_authorized(request.headers.get("Authorization", ""), self._token):
@@ -177,7 +181,7 @@ class Server:
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def _report(self, _: web.Request) -> web.Response:
+    async def _render_metrics(self, _: web.Request) -> web.Response:
         body = self._metrics.render(len(self._streams), self._reserved, self._workers.pids)
         return web.Response(body=body, content_type="text/plain; version=0.0.4", charset="utf-8")
 
@@ -186,13 +190,13 @@ class Server:
         return web.Response(body=self._description, headers=headers, content_type="application/json")
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        with self._place() as place:
+        with self._slot() as slot:
             cursor = await _cursor_of(request)
             admitted = await asyncio.wrap_future(self._checking.submit(self._admit, dict(request.query), cursor))
             if request.path == "/v1/batches" and admitted.has_earlier_format:
                 raise StateError("This RemoteMix is of an earlier release than its server. Upgrade streammix there.")
             with self._reservation(admitted.memory):
-                return await self._send(request, admitted, place)
+                return await self._send(request, admitted, slot)
 
     def _admit(self, query: dict[str, str], cursor: bytes | None) -> Admitted:
         admitted = self._admission.admit(query, cursor)
@@ -204,15 +208,15 @@ class Server:
         return admitted
 
     @contextmanager
-    def _place(self) -> Iterator[int]:
+    def _slot(self) -> Iterator[int]:
         if len(self._streams) >= self._caps.streams:
             raise _Refusal(503, f"All {self._caps.streams} streams are taken. Add a replica, or raise --max-streams.")
-        place = next(place for place in count() if place not in self._streams)
-        self._streams[place] = asyncio.current_task()
+        slot = next(slot for slot in count() if slot not in self._streams)
+        self._streams[slot] = asyncio.current_task()
         try:
-            yield place
+            yield slot
         finally:
-            del self._streams[place]
+            del self._streams[slot]
 
     @contextmanager
     def _reservation(self, memory: int) -> Iterator[None]:
@@ -226,40 +230,43 @@ class Server:
         finally:
             self._reserved -= memory
 
-    async def _send(self, request: web.Request, admitted: Admitted, place: int) -> web.StreamResponse:
-        is_compact, is_chunked = request.path == "/v1/batches", request.version >= HttpVersion11
-        order = Order(admitted.start, admitted.batches, is_compact, is_chunked, place, self._caps.idle_seconds)
-        # The last header keeps nginx from spooling an endless answer to its disk.
-        kind = (compact if is_compact else tar).CONTENT_TYPE
-        response = web.StreamResponse(
-            headers={"Content-Type": kind, "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    async def _send(self, request: web.Request, admitted: Admitted, slot: int) -> web.StreamResponse:
+        """Hand the client's socket to a worker, which writes the body, and wait until it is done."""
+        for_worker = StreamRequest(
+            admitted.start,
+            admitted.batches,
+            is_compact=request.path == "/v1/batches",
+            is_chunked=request.version >= HttpVersion11,
+            slot=slot,
+            idle_seconds=self._caps.idle_seconds,
         )
-        if (transport := request.transport) is None:
+        response = _stream_response(for_worker.is_compact)
+        transport = request.transport
+        if transport is None:  # the client has left
             return response
+
         with suppress(OSError), transport.get_extra_info("socket").dup() as client:
-            async with self._workers.stream(client.fileno(), order) as link:
-                answer = None
+            async with self._workers.stream(client.fileno(), for_worker) as link:
+                finished = None
                 try:
-                    answer = await self._follow(request, response, link, order.start.lane)
+                    finished = await self._follow(request, response, link, admitted.start.lane)
                 finally:
                     # Without HTTP's last chunk, no reader takes a stream that was cut short for a whole one.
-                    if answer is None:
+                    if finished is None:
                         with suppress(OSError):
                             client.shutdown(socket.SHUT_RDWR)
                         transport.abort()
-                    # Its place and memory stay taken until its threads have let go, though the client leave meanwhile.
-                    ending = asyncio.ensure_future(link.end())
-                    while not ending.done():
-                        with suppress(asyncio.CancelledError):
-                            await asyncio.shield(ending)
-                return response if answer is None else answer
+                    await _end_despite_cancellation(link)
+                if finished is None:
+                    return response
+                return finished
         transport.abort()
         return response
 
     async def _follow(
         self, request: web.Request, response: web.StreamResponse, link: Link, lane: int
     ) -> web.StreamResponse | None:
-        """None if the stream was cut short."""
+        """Send the headers, and read the worker's reports. Returns None if the stream was cut short."""
         # The status waits for the first batch if that is quick, so that an early failure can be a 500.
         with suppress(TimeoutError):
             async with asyncio.timeout(HEARTBEAT_SECONDS):
@@ -267,7 +274,9 @@ class Server:
             if report is None:
                 return None
             if report.failure:
-                return _answer(500, self._noted(report.failure, lane))
+                self._log_failure(report.failure, lane)
+                return _error_response(500, report.failure)
+
         if request.transport:
             request.transport.set_write_buffer_limits(0)  # so that draining leaves no byte of the headers behind
         await response.prepare(request)
@@ -275,20 +284,58 @@ class Server:
         link.let_begin()
         while report := await link.report():
             if report.failure:
-                self._noted(report.failure, lane)
+                self._log_failure(report.failure, lane)
             if report.is_whole:
                 return response
         return None
 
-    def _noted(self, failure: Failure, lane: int) -> Failure:
+    def _log_failure(self, failure: Failure, lane: int) -> None:
         self._metrics.failed.inc()
         log.error("Lane %d failed: %s", lane, failure.message)
-        return failure
+
+
+def _description_of(plan: MixPlan, mix_id: str, max_lanes: int) -> Description:
+    schedule = plan.weight_schedule
+    counts = {}
+    for step, shares in zip(schedule.steps, schedule.shares, strict=True):
+        counts[step] = dict(zip(schedule.names, map(_as_count, shares), strict=True))
+    return Description(FORMAT, mix_id, counts, plan.epoch_length(Topology()), max_lanes, plan)
+
+
+def _as_count(share: int) -> float:
+    """A whole count stays an integer, so that JSON shows no fraction."""
+    if share % ONE:
+        return share / ONE
+    return share // ONE
+
+
+async def _listen(runner: web.AppRunner, host: str, port: int) -> str:
+    """Returns the URL, with the port that was taken."""
+    try:
+        await web.TCPSite(runner, host, port).start()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host!r}, port {port} ({error.strerror}). Choose another --host or --port."
+        ) from None
+    is_ipv6 = ":" in host
+    if is_ipv6:
+        host = f"[{host}]"
+    return f"http://{host}:{runner.addresses[0][1]}"
+
+
+async def _end_despite_cancellation(link: Link) -> None:
+    """A stream's slot and memory stay taken until its threads have let go, even if the client leaves meanwhile."""
+    ending = asyncio.ensure_future(link.end())
+    while not ending.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(ending)
 
 
 async def _cursor_of(request: web.Request) -> bytes | None:
     if request.method == "GET":
-        return request.query["cursor"].encode(errors="replace") if "cursor" in request.query else None
+        if "cursor" not in request.query:
+            return None
+        return request.query["cursor"].encode(errors="replace")
     if "cursor" in request.query:
         raise ConfigError("A POST carries its cursor as its body. Leave cursor= out.")
     try:
@@ -299,8 +346,15 @@ async def _cursor_of(request: web.Request) -> bytes | None:
         raise _Refusal(408, f"The cursor did not arrive within {_BODY_SECONDS} s.") from None
 
 
-def _answer(status: int, failure: Failure) -> web.Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": _RETRY_AFTER}}.get(status)
-    return web.Response(
-        status=status, headers=headers, body=msgspec.json.encode(failure), content_type="application/json"
-    )
+def _stream_response(is_compact: bool) -> web.StreamResponse:
+    headers = {
+        "Content-Type": compact.CONTENT_TYPE if is_compact else tar.CONTENT_TYPE,
+        "Cache-Control": "no-store",
+        "X-Accel-Buffering": "no",  # or nginx would spool an endless answer to its disk
+    }
+    return web.StreamResponse(headers=headers)
+
+
+def _error_response(status: int, failure: Failure) -> web.Response:
+    body = msgspec.json.encode(failure)
+    return web.Response(status=status, headers=_REFUSAL_HEADERS.get(status), body=body, content_type="application/json")

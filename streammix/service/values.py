@@ -16,11 +16,12 @@ import torch
 from streammix.errors import SampleError, about
 from streammix.storage.files import printable
 
-Pieces = list[bytes | memoryview]  # sent as they lie, and never joined
+Segments = list[bytes | memoryview]  # of an answer. They are sent from where they lie, and never joined
 # What unpacking raises for bytes that no packing made. NumPy reads an array's header as Python's source.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, EOFError, SyntaxError, TokenError)
 
 _JSON_ATOMS = (str, int, float, bool, type(None))
+_CODEC_BY_TYPE = {bytes: "bytes", str: "text", np.ndarray: "array", torch.Tensor: "tensor"}
 
 
 class Codec(NamedTuple):
@@ -30,10 +31,13 @@ class Codec(NamedTuple):
 
 def _check_json(value: Any) -> None:
     kind = type(value)
-    if kind is dict and not all(type(key) is str for key in value):
-        raise TypeError("a dict whose keys are not all text")
-    if kind is dict or kind is list:
-        for item in value.values() if kind is dict else value:
+    if kind is dict:
+        if not all(type(key) is str for key in value):
+            raise TypeError("a dict whose keys are not all text")
+        for item in value.values():
+            _check_json(item)
+    elif kind is list:
+        for item in value:
             _check_json(item)
     elif kind not in _JSON_ATOMS:
         raise TypeError(f"a value of type {kind.__name__}")
@@ -45,7 +49,8 @@ def _pack_json(value: Any) -> bytes:
 
 
 def _pack_array(value: Any) -> bytes:
-    np.save(packed := io.BytesIO(), value, allow_pickle=False)
+    packed = io.BytesIO()
+    np.save(packed, value, allow_pickle=False)
     return packed.getvalue()
 
 
@@ -89,16 +94,21 @@ CODECS = {
 
 
 def codec_for(kind: type) -> str:
+    """The key in `CODECS` for values of this type."""
     if issubclass(kind, np.generic):
         return "scalar"
-    if (name := f"{kind.__module__.partition('.')[0]}.{kind.__name__}") in CODECS:
+    package = kind.__module__.partition(".")[0]
+    name = f"{package}.{kind.__name__}"
+    if name in CODECS:
         return name
-    return {bytes: "bytes", str: "text", np.ndarray: "array", torch.Tensor: "tensor"}.get(kind, "json")
+    return _CODEC_BY_TYPE.get(kind, "json")
 
 
 def unsendable(source: str, key: Any, cause: Exception, carried: str) -> SampleError:
+    """The error for a sample that cannot be packed. `carried` is a sentence that says what can."""
+    shown_key = "(no key)" if key is None else key
     text = (
-        f"{source}: sample {'(no key)' if key is None else key} cannot be sent ({cause}). {carried}, and nothing is "
+        f"{source}: sample {shown_key} cannot be sent ({cause}). {carried}, and nothing is "
         'pickled. Make images arrays, with decode_image or decode("rgb8"), or decode them in RemoteMix(transform=...).'
     )
     return about(SampleError(printable(text)), None, key, source)

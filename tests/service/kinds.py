@@ -10,7 +10,7 @@ def length(sample):
     return len(sample["txt"])
 
 
-def pieces(sample):
+def fragments(sample):
     text = sample["txt"]
     return [{"__key__": f"{sample['__key__']}+{at}", "txt": text[at : at + 300]} for at in range(0, len(text), 300)]
 
@@ -29,7 +29,7 @@ def by_length(source):
 
 WEIGHTS = {"counts": None, "weights": [3, 1]}
 KINDS = {
-    "shuffle": {"stage": lambda source: source.flat_map(pieces).shuffle(20)},
+    "shuffle": {"stage": lambda source: source.flat_map(fragments).shuffle(20)},
     "sort_by": {"stage": by_length},
     "group_by": {"stage": lambda source: source.group_by(lambda one: (length(one) % 3, "x"), pool=30).decode()},
     "whole": {

@@ -60,7 +60,7 @@ def serve_command(*words, port=0, **popen):
 
 @contextmanager
 def relay(url, answer=lambda data, sent: data, request=lambda data: data):
-    """Yields a URL that leads to `url`. `answer` gets each piece that comes back, and how many bytes came before it."""
+    """Yields a URL that leads to `url`. `answer` gets each chunk that comes back, and how many bytes came before it."""
 
     def forward(source, target, change):
         sent = 0

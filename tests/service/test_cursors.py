@@ -3,6 +3,7 @@ import copy
 import json
 import random
 import zlib
+from contextlib import closing
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -22,7 +23,7 @@ from streammix.mix import lane_factory_of
 from streammix.mixing.quota import ONE
 from streammix.plan import Topology
 from streammix.service.admission import Admission
-from streammix.service.outlet import outlet
+from streammix.service.lane_output import open_lane
 from streammix.service.protocol import CursorWriter, Start
 from tests.service import stored_mixes
 from tests.service.kinds import KINDS, mix_of
@@ -141,7 +142,7 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind
             continue
         finally:
             holder[key] = original
-        _, batches = outlet(lane_factory_of(mix), admitted.start, True)
+        _, batches = open_lane(lane_factory_of(mix), admitted.start, True)
         counts = next(batches)[1]
         assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
         assert admitted.memory <= 2 * usual
@@ -158,8 +159,8 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
     plain = reassigned(make)
     state, at = plain["plan"]["state"], plain["position"]["cursors"]["a"]
     source, pooled, live_weights = state["sources"]["a"], at[-1], state["live_weights"]
-    stretches, slicing = source["lane_backlogs"]["0"][1], source["layout"]["slicing"]
-    pieces, backlog = stretches[0][0], source["assignment"]["backlog"]
+    remainders, slicing = source["lane_backlogs"]["0"][1], source["layout"]["slicing"]
+    ranges, backlog = remainders[0][0], source["assignment"]["backlog"]
     with serving(make()) as url:
         plain["plan"]["mix"] = json.loads(ask(url, "/v1/mix")[1])["id"]
         assert ask(url, "/v1/batches?batches=1", cursor_of(plain))[0] == 200
@@ -168,11 +169,11 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
             (at, -1, [0, *bits(20_000, 20_000)], "cannot have given"),
             (at, -1, [0, 9, bits(2**23, 1)[1]], "contradicts itself"),
             (at, -1, [*pooled[:3], at.copy()], "cannot have given"),
-            (stretches, 0, [pieces, 9, "AAAA"], "contradicts itself"),
-            (stretches, 0, [pieces, *bits(400, 0)], "cannot have given"),
-            (stretches, 0, [[], *bits(9, 9)], "cannot have given"),
-            (source["lane_backlogs"]["0"], 1, [stretches[0]] * 100, "cannot have given"),
-            (source["lane_backlogs"]["0"], 1, [[pieces, *bits(400, 400)]] * 3000, "Resume on more ranks"),
+            (remainders, 0, [ranges, 9, "AAAA"], "contradicts itself"),
+            (remainders, 0, [ranges, *bits(400, 0)], "cannot have given"),
+            (remainders, 0, [[], *bits(9, 9)], "cannot have given"),
+            (source["lane_backlogs"]["0"], 1, [remainders[0]] * 100, "cannot have given"),
+            (source["lane_backlogs"]["0"], 1, [[ranges, *bits(400, 400)]] * 3000, "Resume on more ranks"),
             (source["assignment"]["memory"], "pool_bytes", 2**40, "larger buffer"),
             (source["layout"], "slicing", [1, *slicing[1:]], "cannot have given"),
             (source, "layout", source["layout"] | {"group": 3}, "larger buffer"),
@@ -222,7 +223,31 @@ def test_numbers_that_agree_with_each_other_are_still_bounded(folder):
         (plain(make_mix(folder, {"a": 5000, "b": 3000})), "other counts"),
         (tiny_blocks, "cannot have given"),
         (long_past, "cannot have given"),
-        (lost, "replays at most"),
+        (lost, "replays at most.*saved with a process group"),
     ]:
         with pytest.raises(StateError, match=message):
             admit(mix, state)
+
+
+@pytest.mark.parametrize("kind", ["plain", "shuffle"])
+def test_a_window_may_have_any_size_that_fits_its_memory(folder, kind, monkeypatch):
+    mix = make_mix(folder, **KINDS.get(kind, {}))
+    lane_factory = lane_factory_of(mix)
+    plain = plain_of(first_state(lane_factory.plan, Topology()))
+    memories = [source["assignment"]["memory"] for source in plain["plan"]["state"]["sources"].values()]
+    assert all(memory["window_units"] > 1 for memory in memories)
+    usual_memory = admit(mix, plain).memory
+
+    with monkeypatch.context() as later_release:
+        later_release.setattr("streammix.service.cursor_bounds.window_for", lambda *_: 1)
+        assert admit(mix, plain).memory == usual_memory
+
+    for memory in memories:
+        memory["window_units"] //= 2
+    _, batches = open_lane(lane_factory, admit(mix, plain).start, True)
+    with closing(batches):
+        assert [next(batches).counts for _ in range(30)] == [COUNTS] * 30
+
+    memories[0]["window_units"] *= 4
+    with pytest.raises(StateError, match="cannot have given"):
+        admit(mix, plain)

@@ -7,7 +7,7 @@ import pytest
 
 from streammix import Loader, Mix, Schedule, Shards
 from streammix.errors import ConfigError, StateError
-from tests.service.kinds import KINDS, mix_of, pieces
+from tests.service.kinds import KINDS, fragments, mix_of
 from tests.service.serving import ask, batches_of, cursors_in, make_mix, members, remote, serving
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_source
@@ -57,7 +57,7 @@ def test_each_sources_length_arrives(folder):
 @pytest.mark.parametrize("index", [True, False])
 def test_few_long_documents_are_shared_among_more_lanes(tmp_path, index):
     write_source(tmp_path / "books", [2], payload=(50_000, 90_000))
-    books = Shards(tmp_path / "books", index=index).flat_map(pieces)
+    books = Shards(tmp_path / "books", index=index).flat_map(fragments)
     legs, _ = assert_served_as_locally(partial(Mix, [books], [4], steps_per_epoch=9, collate_fn=list), (6, 4, 5), 2)
     keys = [one["__key__"] for batches in legs for batch in batches for one in batch]
     assert len(set(keys)) == len(keys) == 4 * 2 * (6 + 4 + 5)

@@ -89,7 +89,7 @@ def test_one_clients_stalled_storage_holds_up_no_other(folder, monkeypatch):
         assert not gate.is_set()
 
 
-RECIPE = """
+PROGRAM = """
 import os, random
 from streammix import Mix, Shards
 
@@ -102,8 +102,8 @@ mix = Mix([Shards({folder!r}).map(stamp)], [4], steps_per_epoch=1000, buffer="40
 
 @pytest.mark.slow
 def test_workers_share_the_lanes_and_the_limits_and_are_replaced(folder, tmp_path):
-    (tmp_path / "recipe.py").write_text(weight_schedule := RECIPE.format(folder=str(folder / "a")))
-    exec(weight_schedule, local := {})
+    (tmp_path / "recipe.py").write_text(program := PROGRAM.format(folder=str(folder / "a")))
+    exec(program, local := {})
 
     def step_all_lanes():
         """Each lane's worker."""

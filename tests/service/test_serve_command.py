@@ -11,7 +11,7 @@ from streammix.service.access import user_token, user_token_file
 from tests.service.serving import metric, opened, port_of, serve_command
 from tests.support.runs import take
 
-RECIPE = """
+PROGRAM = """
 from streammix import Mix, Shards
 
 LABELS = {{b"0", b"1", b"none"}}
@@ -23,8 +23,8 @@ mix = Mix({{"a": a, "b": b}}, {{"a": 84, "b": 42}}, steps_per_epoch=1000, buffer
 
 @pytest.mark.slow
 def test_sigkill_and_a_restart_within_an_epoch_change_no_batch(folder, tmp_path):
-    (tmp_path / "recipe.py").write_text(weight_schedule := RECIPE.format(folder=str(folder)))
-    exec(weight_schedule, local := {})
+    (tmp_path / "recipe.py").write_text(program := PROGRAM.format(folder=str(folder)))
+    exec(program, local := {})
     with serve_command("recipe:mix", cwd=tmp_path) as (first, url):
         loader = Loader(RemoteMix(url, collate_fn=list), num_workers=2)
         batches = iter(loader)
