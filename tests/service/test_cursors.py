@@ -32,21 +32,21 @@ from tests.support.runs import run_ranks
 
 MIX_ID = "id"
 STORED = {
-    name: case
-    for version in (1, 2)
+    (version, name): case
+    for version in (1, 2, 3)
     for name, case in json.loads(Path(__file__).with_name(f"cursor-{version}.json").read_text()).items()
 }
 
 
-@pytest.mark.parametrize("name", STORED)
-def test_a_stored_cursor_goes_on_when_it_is_sent_unchanged(name):
+@pytest.mark.parametrize(("version", "name"), STORED)
+def test_a_stored_cursor_goes_on_when_it_is_sent_unchanged(version, name):
     with serving(getattr(stored_mixes, name)()) as url:
-        tar = ask(url, "/v1/stream?batches=1", STORED[name]["cursor"].encode())[1]
-    assert [member for member, _ in members(tar)] == STORED[name]["next_members"]
+        tar = ask(url, "/v1/stream?batches=1", STORED[version, name]["cursor"].encode())[1]
+    assert [member for member, _ in members(tar)] == STORED[version, name]["next_members"]
 
 
-def test_a_stored_cursor_of_other_data_or_another_recipe_is_refused():
-    cursor = STORED["digits"]["cursor"].encode()
+def test_a_stored_cursor_of_other_data_or_other_counts_is_refused():
+    cursor = STORED[1, "digits"]["cursor"].encode()
     written, printed = Shards(stored_mixes.DIGITS / "handwritten", index=False), Shards(stored_mixes.DIGITS / "printed")
     for other, counts, seed, message in [
         (Shards(stored_mixes.DIGITS / "held-out"), [4, 2], 0, "not the data"),
@@ -59,7 +59,7 @@ def test_a_stored_cursor_of_other_data_or_another_recipe_is_refused():
 
 
 def test_a_stream_from_a_stored_cursor_gives_cursors_with_the_present_id():
-    stored = STORED["digits"]["cursor"].encode()
+    stored = STORED[1, "digits"]["cursor"].encode()
     with serving(stored_mixes.digits(), tag="a") as url, serving(stored_mixes.digits(), tag="b") as other:
         [cursor] = cursors_in(ask(url, "/v1/stream?batches=1", stored)[1])
         assert [ask(one, "/v1/stream?batches=1", cursor)[0] for one in (url, other)] == [200, 409]
