@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from streammix.errors import ConfigError
-from streammix.mapstyle.entries import listed
+from streammix.mapstyle.entries import checked_list
 from streammix.readers.dataset import read_items
 
 
@@ -21,7 +21,7 @@ class TupleIndexDataset(Dataset[Any]):
     """
 
     def __init__(self, datasets: Sequence[Any]) -> None:
-        self._datasets = listed("datasets", datasets)
+        self._datasets = checked_list("datasets", datasets)
         for which, dataset in enumerate(self._datasets):
             if isinstance(dataset, IterableDataset | str) or not hasattr(dataset, "__getitem__"):
                 raise ConfigError(
@@ -46,22 +46,25 @@ class TupleIndexDataset(Dataset[Any]):
         return [next(items[which]) for which, _ in checked]
 
     def _checked(self, pair: Any) -> tuple[int, Any]:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "__index__")):
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair and hasattr(pair[0], "__index__")):
             raise TypeError(
                 f"A TupleIndexDataset takes (which, index), but got {pair!r:.80}. Give its DataLoader "
                 "batch_sampler=FixedCountSampler(...)."
             )
-        which, index = operator.index(pair[0]), pair[1]
+        which = operator.index(pair[0])
         if not 0 <= which < len(self._datasets):
             raise IndexError(f"There is no dataset {which}: they are numbered 0 to {len(self._datasets) - 1}.")
+        if not hasattr(pair[1], "__index__"):
+            return which, pair[1]  # a key, for the dataset to judge
+
+        index = operator.index(pair[1])
         dataset = self._datasets[which]
-        if hasattr(index, "__index__"):  # anything else is a key, for the dataset to judge
-            index = operator.index(index)
-            if isinstance(dataset, Sized) and not isinstance(dataset, Mapping):
-                size = len(dataset)
-                if not -size <= index < size:
-                    raise IndexError(
-                        f"Dataset {which} has {size:,} samples, so it has no index {index}. List the samplers in "
-                        "the order of their datasets."
-                    )
+        if isinstance(dataset, Sized) and not isinstance(dataset, Mapping):
+            size = len(dataset)
+            if not -size <= index < size:
+                raise IndexError(
+                    f"Dataset {which} has {size:,} samples, so it has no index {index}. List the samplers in "
+                    "the order of their datasets."
+                )
         return which, index

@@ -15,47 +15,57 @@ LONGEST = 2**60
 
 
 class Entries:
-    """`batchers` is the class that yields batches, beside torch's `BatchSampler`, and so cannot be an entry."""
+    """Each source as a length, which we shuffle, or as a torch sampler.
 
-    def __init__(self, given: Sequence[Any], batchers: type) -> None:
-        entries = listed("samplers", given)
-        self.sources = [_source(which, entry, entries[:which], batchers) for which, entry in enumerate(entries)]
-        self.samplers = {which: one.sampler for which, one in enumerate(self.sources) if not isinstance(one, int)}
+    Args:
+        own_class: `FixedCountSampler`. Like torch's `BatchSampler` it yields batches, and so cannot be an entry.
+    """
+
+    def __init__(self, given: Sequence[Any], own_class: type) -> None:
+        entries = checked_list("samplers", given)
+        self.sources = [_source(which, entry, entries[:which], own_class) for which, entry in enumerate(entries)]
+        self.samplers = {
+            which: source.sampler for which, source in enumerate(self.sources) if isinstance(source, SamplerPasses)
+        }
 
     def described(self) -> list[str]:
-        return [
-            f"{type(self.samplers[which]).__name__} of {size}" if which in self.samplers else f"length {size}"
-            for which, size in enumerate(self._sizes())
-        ]
-
-    def _sizes(self) -> list[int | None]:
-        return [
-            one if isinstance(one, int) else len(one.sampler) if isinstance(one.sampler, Sized) else None
-            for one in self.sources
-        ]
-
-    def epoch_length(self, weight_schedule: WeightSchedule, until: str, world_size: int) -> int:
-        samples, known = {}, False
-        for which, (name, size) in enumerate(zip(weight_schedule.names, self._sizes(), strict=True)):
-            if size == 0 and weight_schedule.largest_share(name):
-                raise ConfigError(f"Source {which} is empty, so its count cannot be filled. Give it the count 0.")
-            if size is None:
-                samples[name] = 0 if until == "longest" else LONGEST
+        """States hold these texts, so they must stay as they are."""
+        texts = []
+        for which, source in enumerate(self.sources):
+            if which in self.samplers:
+                texts.append(f"{type(self.samplers[which]).__name__} of {_size_of(source)}")
             else:
-                samples[name] = size * (world_size if which in self.samplers else 1)
-                known = known or bool(weight_schedule.shares[0][which])
-        if not known:
+                texts.append(f"length {source}")
+        return texts
+
+    def epoch_length(self, weights: WeightSchedule, until: str, world_size: int) -> int:
+        samples = {}
+        has_sized_source = False
+        for which, name in enumerate(weights.names):
+            size = _size_of(self.sources[which])
+            if size is None:
+                samples[name] = 0 if until == "longest" else LONGEST  # so that it never decides the length
+                continue
+            if size == 0 and weights.largest_share(name):
+                raise ConfigError(f"Source {which} is empty, so its count cannot be filled. Give it the count 0.")
+            if which in self.samplers:
+                size *= world_size  # a torch sampler's len() is one rank's share
+            samples[name] = size
+            if weights.shares[0][which]:
+                has_sized_source = True
+        if not has_sized_source:
             raise ConfigError("An epoch's length needs a source with a len() and a count above 0, but there is none.")
-        return weight_schedule.epoch_length(samples, world_size, until)
+        return weights.epoch_length(samples, world_size, until)
 
     @property
     def split_themselves(self) -> bool:
-        """Whether all were told their ranks, as a `DistributedSampler` is."""
-        told = [sampler for sampler in self.samplers.values() if _replicas_of(sampler) not in (None, 1)]
-        return len(told) == len(self.sources)
+        """Whether all sources were told their ranks, as a `DistributedSampler` is."""
+        splitting = [sampler for sampler in self.samplers.values() if _replicas_of(sampler) not in (None, 1)]
+        return len(splitting) == len(self.sources)
 
     def check_split(self, world_size: int) -> None:
         """Refuses the torch samplers that would give several ranks the same samples."""
+        has_datasets = len(self.samplers) < len(self.sources)
         for which, sampler in self.samplers.items():
             replicas = _replicas_of(sampler)
             if replicas in (None, 1) and world_size > 1:
@@ -64,7 +74,7 @@ class Entries:
                     "so they would serve the same samples. Pass its dataset instead, or world_size=1 if each rank's "
                     "sampler differs already."
                 )
-            if replicas not in (None, 1, world_size) and len(self.samplers) < len(self.sources):
+            if replicas not in (None, 1, world_size) and has_datasets:
                 raise ConfigError(
                     f"Sampler {which} splits itself among {replicas} ranks, but the datasets would be split among "
                     f"{world_size}. Pass its rank= and world_size= to the FixedCountSampler too."
@@ -75,19 +85,29 @@ def _replicas_of(sampler: object) -> int | None:
     return getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
 
 
-def listed(what: str, entries: object) -> list[Any]:
+def _size_of(source: int | SamplerPasses) -> int | None:
+    if isinstance(source, int):
+        return source
+    if isinstance(source.sampler, Sized):
+        return len(source.sampler)
+    return None
+
+
+def checked_list(what: str, entries: object) -> list[Any]:
     if not isinstance(entries, list | tuple) or not entries:
         raise ConfigError(f"{what} must be a list with an entry for each source, but is {entries!r:.80}.")
     return list(entries)
 
 
-def _source(which: int, entry: Any, earlier: list[Any], batchers: type) -> int | SamplerPasses:
+def _source(which: int, entry: Any, earlier: list[Any], own_class: type) -> int | SamplerPasses:
     if isinstance(entry, Number):
-        if (size := whole_number(f"The length of source {which}", entry, 0)) > LONGEST:
+        size = whole_number(f"The length of source {which}", entry, 0)
+        if size > LONGEST:
             raise ConfigError(f"A source has at most 2**60 samples, but source {which} has {size:,}.")
         return size
-    if not isinstance(entry, (BatchSampler, batchers, IterableDataset, Mapping, str)):
-        if isinstance(entry, Sized) and hasattr(entry, "__getitem__") and not isinstance(entry, Sampler):
+    if not isinstance(entry, (BatchSampler, own_class, IterableDataset, Mapping, str)):
+        is_indexed = hasattr(entry, "__getitem__") and not isinstance(entry, Sampler)
+        if is_indexed and isinstance(entry, Sized):
             return len(entry)
         if isinstance(entry, Iterable):
             return SamplerPasses(entry, which, earlier)

@@ -1,4 +1,11 @@
-"""A `FixedCountSampler`'s place as plain data, and how it moves to another number of ranks."""
+"""A `FixedCountSampler`'s position as plain data, and how it moves to another number of ranks.
+
+An epoch of 48 samples at 2 a batch has 12 steps on 2 ranks. After 3 of them, 12 samples are drawn and 18 batches are
+left. On 3 ranks the epoch has 8 steps, and those 18 batches are the last 6. So the run goes on at step 2, from
+`Base(epoch=0, step=2, steps=3, drawn=(12,))`.
+
+States hold these structs, so their fields' names must stay as they are.
+"""
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +22,9 @@ class Base(msgspec.Struct, frozen=True):
     drawn: tuple[Count, ...] = ()  # from each source, by all ranks
 
     def drawn_from(self, which: int) -> int:
-        return self.drawn[which] if self.drawn else 0
+        if not self.drawn:
+            return 0
+        return self.drawn[which]
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -26,14 +35,16 @@ class Position(msgspec.Struct, frozen=True):
     base: Base | None = None
 
     def since_base(self, length: int) -> tuple[Base, int]:
-        """With the steps since then."""
+        """The base, and the steps since then. `length` is that of an epoch."""
         base = self.base or Base()
         return base, (self.epoch - base.epoch) * length + self.step - base.step
 
     def start_of(self, epoch: int) -> "Position":
         """An epoch that began on other ranks is served as if the run had always had these."""
-        kept = self.base and (epoch, 0) >= (self.base.epoch, self.base.step)
-        return Position(epoch, 0, self.entropy, None, self.base if kept else None)
+        base = self.base
+        if base and (epoch, 0) < (base.epoch, base.step):
+            base = None
+        return Position(epoch, entropy=self.entropy, base=base)
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -53,9 +64,12 @@ class SamplerState(msgspec.Struct, frozen=True):
 
     def moved_to(self, world_size: int, length: int) -> Position:
         """What is left of the epoch keeps its number of samples, as far as whole steps allow."""
-        position, old = self.position, self.setup
+        position = self.position
+        old = self.setup
         base, steps = position.since_base(old.epoch_length)
-        left = (old.epoch_length - position.step) * old.world_size // world_size
-        step = max(0, length - left) if position.step else 0
+        step = 0
+        if position.step:
+            steps_left = (old.epoch_length - position.step) * old.world_size // world_size
+            step = max(0, length - steps_left)
         drawn = tuple(base.drawn_from(which) + own * old.world_size for which, own in enumerate(self.drawn))
         return replace(position, step=step, base=Base(position.epoch, step, base.steps + steps, drawn))
