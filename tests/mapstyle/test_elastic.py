@@ -16,7 +16,7 @@ from streammix import FixedCountSampler, Schedule, TupleIndexDataset
 from streammix.errors import ConfigError, StateError
 from tests.support.runs import stored, take
 
-STORED = Path(__file__).parents[1] / "stored" / "sampler-state-2.json"
+STORED = Path(__file__).parents[1] / "stored"
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
@@ -87,10 +87,12 @@ def test_other_ranks_excuse_no_other_change():
             other.load_state_dict(before.state_dict(4))
 
 
-def test_a_stored_state_of_format_2_still_resumes():
-    example = json.loads(STORED.read_text())
-    (sampler := sampler_of(3, 1)).load_state_dict(example["state"])
-    assert example["state"]["format"] == 2
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_state_that_was_stored_after_a_change_of_ranks_still_resumes(version):
+    example = json.loads((STORED / f"sampler-state-{version}.json").read_text())
+    sampler = sampler_of(3, 1)
+    sampler.load_state_dict(example["state"])
+    assert example["state"]["format"] == version
     assert stored(take(sampler, 9)) == example["next"]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -128,7 +129,7 @@ def test_a_state_that_does_not_fit_is_refused():
     with pytest.raises(StateError, match="world_size 1, but this sampler has 2, and a torch sampler"):
         split.load_state_dict(state)
     with pytest.raises(StateError, match="damaged"):
-        make().load_state_dict(state | {"drawn": [0, 0]})
+        make().load_state_dict(state | {"step": 0})
     with pytest.raises(ConfigError, match="batches_done is 6, but this iteration has yielded only 5"):
         sampler.state_dict(6)
 
@@ -147,6 +148,21 @@ def test_a_stored_state_of_format_1_still_resumes():
     sampler.load_state_dict(example["state"])
 
     assert stored(next(iter(sampler))) == example["next"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_state_goes_through_torch_distributed_checkpoint(tmp_path):
+    sampler = every_kind()
+    list(sampler)
+    epoch = list(sampler)
+    dcp.save({"sampler": sampler.state_dict(2)}, checkpoint_id=tmp_path)
+
+    resumed = every_kind()
+    checkpoint = {"sampler": resumed.state_dict(0)}
+    dcp.load(checkpoint, checkpoint_id=tmp_path)
+    resumed.load_state_dict(checkpoint["sampler"])
+
+    assert list(resumed) == epoch[2:]
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda sampler: pickle.loads(pickle.dumps(sampler))])
