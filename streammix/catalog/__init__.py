@@ -1,1 +1,1 @@
-"""A source's shards, their index and the facts that planning needs, without torch."""
+"""A source's shards, their index and what planning needs to know of them, without torch."""

@@ -89,10 +89,7 @@ class ShardSet:
 
     @classmethod
     def of(cls, source: Mapping[str, Any]) -> Self:
-        """From the arguments of Shards, in which a set that is `listed` already may stand for all but `index`."""
-        if "listed" in source:
-            listed: Self = source["listed"]
-            return listed.with_index(source["index"])
+        """From the arguments of `Shards`."""
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
         return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
 

@@ -61,7 +61,7 @@ class ShardSource:
         return cls(source.data.shards, source.pipeline.skips, required, joins)
 
     def with_index(self, index: IndexOption) -> Self:
-        return replace(self, shards=ShardSet.of({"listed": self.shards, "index": index}))
+        return replace(self, shards=self.shards.with_index(index))
 
 
 def shard_sources_among(sources: Mapping[str, "Source"]) -> dict[str, ShardSource]:

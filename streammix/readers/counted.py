@@ -126,7 +126,8 @@ class CountedReader(WindowReader):
         is_whole_section = stop - start == end - first
         if self._index.format.has_table or not self._shuffle or is_whole_section:
             return range(start, stop)
-        return first + np.sort(permuted(np.arange(start, stop) - first, end - first, derive(seed, section)))
+        rows = permuted(np.arange(start, stop) - first, end - first, derive(seed, section))
+        return np.sort(rows) + int(first)
 
     def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
         """Fetch the samples at the places in `order`."""

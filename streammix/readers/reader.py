@@ -25,8 +25,9 @@ class LaneContext(NamedTuple):
     thread_pools: ThreadPools
 
 
-Part = tuple[Fraction, Fraction]  # from and to which share of a sample's outputs
-PART = "__part__"  # the field in which a reader gives it, for a sample that several lanes share
+# The fraction of a long sample's outputs that one lane serves: (1/4, 1/2) is the second quarter. See `sliced`.
+Part = tuple[Fraction, Fraction]
+PART = "__part__"  # the field in which a reader gives it
 
 
 class Chunk(NamedTuple):
