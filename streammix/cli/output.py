@@ -33,8 +33,10 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) 
     lines = [[printable(str(cell)) for cell in row] for row in (head, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = [cell + gaps[place] if place < left else gaps[place] + cell for place, cell in enumerate(line)]
+        cells = []
+        for column, cell in enumerate(line):
+            gap = " " * (widths[column] - cell_len(cell))
+            cells.append(cell + gap if column < left else gap + cell)
         print("  " + "  ".join(cells).rstrip())
 
 
@@ -47,16 +49,29 @@ def size(amount: float) -> str:
 
 
 def figure(amount: float) -> str:
-    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+    """A whole number from 100 up, and three significant digits below."""
+    if amount >= 100:
+        return f"{amount:,.0f}"
+    return f"{amount:.3g}"
 
 
 def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def listing(counts: Mapping[str, int], most: int = 12) -> str:
-    shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:most]]
-    return ", ".join(shown) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
+    text = ", ".join(f"{name} ({count:,})" for name, count in list(counts.items())[:most])
+    if len(counts) > most:
+        text += f" and {len(counts) - most:,} more"
+    return text
+
+
+def first_few(items: Sequence[str], most: int, rest: str = "...") -> str:
+    if len(items) > most:
+        items = [*items[:most], rest]
+    return ", ".join(items)
 
 
 @contextmanager

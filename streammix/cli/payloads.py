@@ -1,4 +1,7 @@
-"""Look into a field's bytes by its extension, without torch and without unpickling."""
+"""Look into a sample's fields by their extensions, without torch and without unpickling.
+
+A field's payload is its bytes. A row's values get payloads too, so that the commands can treat rows as they treat tars.
+"""
 
 from collections.abc import Callable, Mapping
 from datetime import date
@@ -17,14 +20,14 @@ from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file, i
 from streammix.settings import Limits
 
 DEFAULT_LIMITS = Limits()
-_TEXTS: dict[str, Callable[[bytes], object]] = {
+_TEXT_DECODERS: dict[str, Callable[[bytes], object]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
     **dict.fromkeys(("json", "jsn"), read_json),
 }
 
 
-class Value(bytes):
+class _RowValue(bytes):
     """A row's value as bytes, which knows the extension that a tar's member would have."""
 
     @cached_property
@@ -32,7 +35,9 @@ class Value(bytes):
         return "txt"
 
 
-class _HubFile(Value):
+class _HubFile(_RowValue):
+    """A file as Hugging Face's datasets keep it in a column."""
+
     file: dict[str, Any]
 
     @cached_property
@@ -40,7 +45,7 @@ class _HubFile(Value):
         return hub_extension(self.file)
 
 
-class _HubFiles(Value):
+class _HubFiles(_RowValue):
     """A list of files, end to end."""
 
     files: list[bytes]
@@ -67,20 +72,26 @@ def _payload(value: Any) -> bytes | None:
         joined = _HubFiles(b"".join(files))
         joined.files = files
         return joined
-    if isinstance(value, np.ndarray) and value.ndim != 1:
-        return None
-    plain = value.tolist() if isinstance(value, np.ndarray) else value
-    shown = isinstance(plain, str | Number | list | dict | date | None)
-    return Value(str(plain).encode(errors="backslashreplace")) if shown else None
+    if isinstance(value, np.ndarray):
+        if value.ndim != 1:
+            return None
+        value = value.tolist()
+    if isinstance(value, str | Number | list | dict | date | None):
+        return _RowValue(str(value).encode(errors="backslashreplace"))
+    return None
 
 
 def files_in(data: bytes) -> list[bytes]:
     """Of a payload, which is one file unless it is a Hub column that lists several."""
-    return data.files if isinstance(data, _HubFiles) else [data]
+    if isinstance(data, _HubFiles):
+        return data.files
+    return [data]
 
 
 def extension(field: str, data: object = None) -> str:
-    return data.extension if isinstance(data, Value) else field.rpartition(".")[2]
+    if isinstance(data, _RowValue):
+        return data.extension
+    return field.rpartition(".")[2]
 
 
 def is_image(field: str, data: object = None) -> bool:
@@ -101,12 +112,13 @@ def why_undecodable(field: str, data: bytes, limits: Limits = DEFAULT_LIMITS) ->
 
 def _decode(field: str, data: bytes, limits: Limits) -> None:
     if extension(field, data) == "gz" and data.startswith(b"\x1f\x8b"):
-        field, data = field.removesuffix(".gz"), gunzip(data, limits.expanded_bytes)
+        field = field.removesuffix(".gz")
+        data = gunzip(data, limits.expanded_bytes)
     kind = extension(field, data)
     if kind in image_extensions():
         open_picture(data, limits.image_pixels, kind).whole()
-    elif kind in _TEXTS:
-        _TEXTS[kind](data)
+    elif kind in _TEXT_DECODERS:
+        _TEXT_DECODERS[kind](data)
     elif kind == "npy":
         read_npy(data)
     elif kind == "npz":
@@ -115,15 +127,18 @@ def _decode(field: str, data: bytes, limits: Limits) -> None:
         read_audio(data, limits.expanded_bytes)
 
 
-def preview(field: str, value: Any, longest: int) -> str:
-    data = value if isinstance(value, bytes) else _payload(value) or b""
-    if why := why_undecodable(field, data):
+def preview(field: str, data: bytes, longest: int) -> str:
+    """One line on what the payload holds. A text is cut to `longest` characters."""
+    why = why_undecodable(field, data)
+    if why:
         return f"undecodable: {why}"
     if isinstance(data, _HubFiles):
         return f"{len(data.files):,} file(s), first {preview(field, data.files[0], longest)}"
     if is_image(field, data):
         return describe_image(data, extension(field, data))
-    if extension(field, data) not in _TEXTS:
+    if extension(field, data) not in _TEXT_DECODERS:
         return f"{len(data):,} bytes"
     text = " ".join(data[: 8 * longest].decode(errors="ignore").split())
-    return text if len(text) <= longest else text[: longest - 3] + "..."
+    if len(text) > longest:
+        return text[: longest - 3] + "..."
+    return text

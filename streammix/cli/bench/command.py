@@ -46,25 +46,31 @@ def bench(
     """
     options = storage_options_of(storage_option)
     mix = python_mix(words, options)
-    mix_file = read_mix(words, options) if mix is None else None
-    if (mix_file is None or mix_file.stages) and (decode or resize):
+    mix_file = None
+    if mix is None:
+        mix_file = read_mix(words, options)
+    has_own_stages = mix_file is None or bool(mix_file.stages)
+    if has_own_stages and (decode or resize):
         raise ConfigError("This mix runs its own stages. Leave --decode and --resize out.")
+    if decode and resize:
+        print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
+    if has_own_stages:
+        decode = None
+    elif resize or not decode:
+        decode = "rgb8"
 
-    from streammix.cli.bench.runs import measure, trials_of, trials_of_file
+    from streammix.cli.bench.runs import measure, runs_of_file, runs_of_mix
 
     if mix_file is not None:
-        if decode and resize:
-            print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
-        decode = None if mix_file.stages else "rgb8" if resize else decode or "rgb8"
-        trials = trials_of_file(mix_file, decode, resize)
+        runs = runs_of_file(mix_file, decode, resize)
     elif mix is not None:
-        trials = trials_of(mix)
+        runs = runs_of_mix(mix)
 
     parts = {}
-    for name, trial in trials:
+    for name, run in runs:
         print(f"Measuring {name} for {seconds:g} s ...", file=sys.stderr)
         try:
-            parts[name] = measure(trial, workers, seconds, weighs=name == "storage")
+            parts[name] = measure(run, workers, seconds, batches_are_sizes=name == "storage")
         except RuntimeError as error:  # how torch tells that a worker died, or that shared memory ran out
             cause = str(error).strip().rpartition("\n")[2]
             raise StreamMixError(f"The {name} run failed ({cause}). Try fewer --workers, or --resize.") from None
@@ -72,21 +78,40 @@ def bench(
 
 
 def _verdict(parts: dict[str, Report]) -> Report:
-    # Payload is weighed only where the fields are still bytes. A mix with stages of its own has no such run.
-    sample_bytes = parts["storage"]["bytes"] / parts["storage"]["samples"] if "storage" in parts else None
-    for part in parts.values():
-        part["bytes"] = sample_bytes and round(part["samples"] * sample_bytes)
-        part["mb_per_second"] = sample_bytes and part["samples_per_second"] * sample_bytes / 1e6
-    costs = [0, *(1 / part["samples_per_second"] for part in parts.values())]
-    added = [max(0, after - before) for before, after in pairwise(costs)]
-    for part, cost in zip(parts.values(), added, strict=True):
-        part["share_of_time"] = cost / sum(added)
-    limit, last = max(parts, key=lambda name: parts[name]["share_of_time"]), parts["hand-over"]
-    spent = [(stage, amount) for stages in last["stage_seconds"].values() for stage, amount in stages.items()]
-    if limit == "stages" and sum(amount if stage == "read" else -amount for stage, amount in spent) > 0:
+    _add_payload_rates(parts)
+    _add_shares_of_time(parts)
+    whole = parts["hand-over"]
+    limit = max(parts, key=lambda name: parts[name]["share_of_time"])
+    if limit == "stages" and _mostly_reads(whole["stage_seconds"]):
         limit = "storage"
-    figures = {figure: last[figure] for figure in ("samples_per_second", "mb_per_second", "stage_seconds")}
+    figures = {key: whole[key] for key in ("samples_per_second", "mb_per_second", "stage_seconds")}
     return figures | {"limit": limit, "parts": parts}
+
+
+def _add_payload_rates(parts: dict[str, Report]) -> None:
+    """The payload is measured only where the fields are still bytes. A mix with stages of its own has no such run."""
+    if "storage" not in parts:
+        for part in parts.values():
+            part.update(bytes=None, mb_per_second=None)
+        return
+    sample_bytes = parts["storage"]["bytes"] / parts["storage"]["samples"]
+    for part in parts.values():
+        part["bytes"] = round(part["samples"] * sample_bytes)
+        part["mb_per_second"] = part["samples_per_second"] * sample_bytes / 1e6
+
+
+def _add_shares_of_time(parts: dict[str, Report]) -> None:
+    """If a sample takes 1 ms in the first run, 4 in the second and 5 in the third, their shares are 20, 60 and 20%."""
+    seconds_for_a_sample = [0, *(1 / part["samples_per_second"] for part in parts.values())]
+    added = [max(0, after - before) for before, after in pairwise(seconds_for_a_sample)]
+    for part, seconds in zip(parts.values(), added, strict=True):
+        part["share_of_time"] = seconds / sum(added)
+
+
+def _mostly_reads(stage_seconds: dict[str, dict[str, float]]) -> bool:
+    reading = sum(stages.get("read", 0) for stages in stage_seconds.values())
+    total = sum(sum(stages.values()) for stages in stage_seconds.values())
+    return reading > total / 2
 
 
 def _show(report: Report) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -25,12 +25,12 @@ from streammix.runtime.batch_stream import BatchStream, job_of
 from streammix.runtime.ranks import Ranks
 from streammix.spec.mixfile import MixFile
 
-Trials = Iterator[tuple[str, BatchStream]]
+Runs = Iterator[tuple[str, BatchStream]]  # each with its name
 
 _ENDLESS: dict[str, Any] = {"until": "longest", "pad": True, "steps_per_epoch": 10**12, "lanes": None}
 
 
-def trials_of_file(mix_file: MixFile, decode: str | None, resize: int | None) -> Trials:
+def runs_of_file(mix_file: MixFile, decode: str | None, resize: int | None) -> Runs:
     """`decode` is None for a file that has stages of its own."""
     endless = partial(open_mix, mix_file, **ALONE, **_ENDLESS)
     if decode is None:
@@ -42,50 +42,63 @@ def trials_of_file(mix_file: MixFile, decode: str | None, resize: int | None) ->
     except ConfigError as error:
         raise ConfigError(f"--decode takes none or a spec: {error}") from None
     handler = partial(_resized, resize) if resize else decode
-    stages = None if handler == "none" else dict.fromkeys(mix_file.sources, lambda source: source.decode(handler))
+    stages = None
+    if handler != "none":
+        stages = dict.fromkeys(mix_file.sources, lambda source: source.decode(handler))
     endless = partial(endless, by_source=False)
-    yield "storage", endless(collate_fn=_weigh)
+    yield "storage", endless(collate_fn=_payload_bytes)
     if stages:
         yield "decoding", endless(stages=stages, collate_fn=len)
     yield "hand-over", endless(stages=stages, collate_fn=_collate)
 
 
-def trials_of(mix: Mix) -> Trials:
-    lane_factory = dataclasses.replace(lane_factory_of(mix), plan=replace(lane_factory_of(mix).plan, **_ENDLESS))
+def runs_of_mix(mix: Mix) -> Runs:
+    endless_plan = replace(lane_factory_of(mix).plan, **_ENDLESS)
+    lane_factory = dataclasses.replace(lane_factory_of(mix), plan=endless_plan)
     job = dataclasses.replace(job_of(mix), lane_factory=lane_factory, ranks=Ranks(0, 1))
     yield "stages", BatchStream(dataclasses.replace(job, collator=Collator(len, True, lane_factory.sources)))
     yield "hand-over", BatchStream(job)
 
 
-def measure(mix: BatchStream, workers: int, seconds: float, weighs: bool) -> Report:
-    """`weighs` says that each batch is the number of its bytes."""
+def measure(mix: BatchStream, workers: int, seconds: float, batches_are_sizes: bool) -> Report:
+    """`batches_are_sizes` says that each batch has been collated into the number of its bytes."""
+    turn = max(1, workers)  # one batch from each worker
     with Loader(mix, num_workers=workers) as loader:
-        batches, started, turn = iter(loader), time.perf_counter(), max(1, workers)
+        batches = iter(loader)
+        started = time.perf_counter()
         for _ in range(turn):
             next(batches)
-        began, before, steps, payload = time.perf_counter(), loader.stats(), 0, 0
+        warmed_up = time.perf_counter()
+        before = loader.stats()
+        steps = 0
+        payload_bytes = 0
         # Both ends of the measurement follow a whole turn of the workers, so full buffers do not flatter it.
-        while not steps or steps % turn or time.perf_counter() < began + seconds:
+        while not steps or steps % turn or time.perf_counter() < warmed_up + seconds:
             batch = next(batches)
-            steps, payload = steps + 1, payload + (batch if weighs else 0)
+            steps += 1
+            if batches_are_sizes:
+                payload_bytes += batch
             del batch
-        elapsed, after = time.perf_counter() - began, loader.stats()
-    totals: Counter[str] = Counter()
-    spent: dict[str, dict[str, float]] = {name: {} for name in job_of(mix).lane_factory.plan.sources}
+        elapsed = time.perf_counter() - warmed_up
+        after = loader.stats()
+
+    totals: dict[str, float] = defaultdict(int)  # over all sources
+    stage_seconds: dict[str, dict[str, float]] = {name: {} for name in job_of(mix).lane_factory.plan.sources}
     for key, value in after.items():
+        growth = value - before.get(key, 0)
         name, _, stage = key.rpartition("/seconds/")
-        if name in spent:
-            spent[name][stage] = value - before.get(key, 0)
+        if name in stage_seconds:
+            stage_seconds[name][stage] = growth
         else:
-            totals.update({key.rpartition("/")[2]: value - before.get(key, 0)})
+            totals[key.rpartition("/")[2]] += growth
     return {
         "samples": totals["samples"],
-        "bytes": payload,
+        "bytes": payload_bytes,
         "seconds": elapsed,
         "samples_per_second": totals["samples"] / elapsed,
         "fetched_mb_per_second": totals["bytes"] / elapsed / 1e6,
-        "start_seconds": began - started,
-        "stage_seconds": spent,
+        "start_seconds": warmed_up - started,
+        "stage_seconds": stage_seconds,
     }
 
 
@@ -96,18 +109,21 @@ def _resized(side: int, field: str, data: bytes) -> Any:
     return np.array(ImageOps.fit(image, (side, side)))
 
 
-def _weigh(samples: list[Any]) -> int:
-    return sum(
-        len(value) if type(value) is bytes else _weigh_other(field, value)
-        for one in samples
-        for field, value in one.items()
-    )
+def _payload_bytes(samples: list[Any]) -> int:
+    total = 0
+    for sample in samples:
+        for field, value in sample.items():
+            if type(value) is bytes:
+                total += len(value)
+            elif field[:2] != "__":
+                total += _bytes_of_a_column(field, value)
+    return total
 
 
-def _weigh_other(field: str, value: Any) -> int:
-    if field[:2] == "__":
-        return 0
-    return value.nbytes if isinstance(value, np.ndarray) else len(payloads({field: value}).get(field, b""))
+def _bytes_of_a_column(field: str, value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return len(payloads({field: value}).get(field, b""))
 
 
 def _collate(samples: list[Any]) -> list[Any]:

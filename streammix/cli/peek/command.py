@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from streammix.cli.arguments import AsJson, MixWords, StorageOptions, storage_options_of
-from streammix.cli.output import Report, figure, finish, listing, many, say, size, table
+from streammix.cli.output import Report, figure, finish, first_few, listing, many, say, size, table
 
 if TYPE_CHECKING:
     from streammix.runtime.stats import Origin
@@ -35,15 +35,15 @@ def peek(
 ) -> None:
     """Show a run's batches: their composition, keys and fields."""
     from streammix.cli.peek import contact_sheet
-    from streammix.cli.peek.replay import Viewpoint, batches_from, mix_to_replay, read_states
+    from streammix.cli.peek.replay import RunOptions, batches_from, mix_to_replay, read_states
     from streammix.cli.peek.values import as_stored
 
     if image:
         contact_sheet.check_path(image)
-    viewpoint = Viewpoint(step, ranks, rank, workers, read_states(state or []))
+    run = RunOptions(step, ranks, rank, workers, read_states(state or []))
     mix = mix_to_replay(words, storage_options_of(storage_option))
     report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
-    with closing(batches_from(mix, viewpoint)) as served:
+    with closing(batches_from(mix, run)) as served:
         for number, batch, origins, lengths in islice(served, batches):
             by_source = {name: [origin for origin in origins if origin.source == name] for name in batch}
             if image and not report["batches"]:
@@ -61,18 +61,20 @@ def _describe(samples: list[Any], origins: "list[Origin]", length: float) -> Rep
     part: Report = {"count": len(origins), "shards": len(shards), "keys": [str(origin.key) for origin in origins]}
     if samples and isinstance(samples[0], dict) and "__group__" in samples[0]:
         part["group"] = repr(samples[0]["__group__"])
-    return part | ({"length": length} if length else {})
+    if length:
+        part["length"] = length
+    return part
 
 
 def _count_fields(fields: dict[str, Report], samples: list[Any]) -> None:
-    from streammix.cli.peek.values import described, fields_of, weight
+    from streammix.cli.peek.values import described, fields_of, size_in_bytes
 
     for sample in samples:
         for field, value in fields_of(sample).items():
             if field not in fields:
                 fields[field] = {"samples": 0, "bytes": 0, "example": described(field, value, _LONGEST_PREVIEW)}
             fields[field]["samples"] += 1
-            fields[field]["bytes"] += weight(value)
+            fields[field]["bytes"] += size_in_bytes(value)
 
 
 def _show(report: Report) -> None:
@@ -81,14 +83,7 @@ def _show(report: Report) -> None:
         counts = {name: source["count"] for name, source in batch["sources"].items()}
         served.update(counts)
         say(f"Step {batch['step']:,}: {sum(counts.values()):,} samples")
-        rows = [
-            (
-                name,
-                _summary(source),
-                _first(source["keys"]),
-            )
-            for name, source in batch["sources"].items()
-        ]
+        rows = [(name, _summary(part), first_few(part["keys"], _KEYS_SHOWN)) for name, part in batch["sources"].items()]
         table(("source", "samples", "keys"), rows, left=3)
         say()
     say(f"Fields, over {listing(served)}")
@@ -104,10 +99,11 @@ def _show(report: Report) -> None:
 
 
 def _summary(part: Report) -> str:
-    text = f"{part['count']:,}" + f" from {many(part['shards'], 'shard')}" * bool(part["shards"])
-    text += f", length {figure(part['length'])}" if "length" in part else ""
-    return text + (f", group {part['group']}" if "group" in part else "")
-
-
-def _first(keys: list[str]) -> str:
-    return ", ".join(keys[:_KEYS_SHOWN]) + ", ..." * (len(keys) > _KEYS_SHOWN)
+    text = f"{part['count']:,}"
+    if part["shards"]:
+        text += f" from {many(part['shards'], 'shard')}"
+    if "length" in part:
+        text += f", length {figure(part['length'])}"
+    if "group" in part:
+        text += f", group {part['group']}"
+    return text

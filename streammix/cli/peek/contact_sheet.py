@@ -18,8 +18,15 @@ from streammix.storage.files import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#00805e", "#a8508a", "#8a6d00", "#555555")  # told apart by colour-blind eyes too
 _MOST_TILES = 1024
-_SMALL_TILE, _LARGE_TILE = 48, 96
-_BORDER, _GAP, _BAND, _CAPTION, _MARGIN = 2, 4, 28, 15, 12
+
+# In pixels.
+_SMALL_TILE = 48
+_LARGE_TILE = 96
+_BORDER = 2
+_GAP = 4
+_BAND = 28
+_CAPTION = 15
+_MARGIN = 12
 
 Sample = Mapping[str, Any]
 
@@ -35,28 +42,43 @@ def draw(batch: Mapping[str, Sequence[Sample]]) -> Image.Image:
     """A very large batch shows the first samples of each source, in proportion."""
     total = sum(map(len, batch.values()))
     shown = {name: samples[: math.ceil(len(samples) * _MOST_TILES / total)] for name, samples in batch.items()}
-    tiles = {name: [_picture(sample) for sample in samples] for name, samples in shown.items()}
-    tiny = all(tile and max(tile.size) <= _SMALL_TILE for group in tiles.values() for tile in group)
-    side = _SMALL_TILE if tiny else _LARGE_TILE
-    across, down = side + 2 * _BORDER + _GAP, side + _BORDER + _CAPTION + _GAP
+    pictures = {name: [_picture(sample) for sample in samples] for name, samples in shown.items()}
+    all_are_tiny = all(one and max(one.size) <= _SMALL_TILE for group in pictures.values() for one in group)
+    side = _SMALL_TILE if all_are_tiny else _LARGE_TILE
+    column_width = side + 2 * _BORDER + _GAP
+    row_height = side + _BORDER + _CAPTION + _GAP
     columns = _columns([len(samples) for samples in shown.values()])
-    heights = [_BAND + math.ceil(len(samples) / columns) * down + _GAP for samples in shown.values()]
-    sheet = Image.new("RGB", (columns * across - _GAP + 2 * _MARGIN, sum(heights) + _MARGIN + _GAP), "white")
-    pen, top = ImageDraw.Draw(sheet), _MARGIN
-    heading, small = ImageFont.load_default(18), ImageFont.load_default(11)
+    heights = [_BAND + math.ceil(len(samples) / columns) * row_height + _GAP for samples in shown.values()]
+
+    sheet = Image.new("RGB", (columns * column_width - _GAP + 2 * _MARGIN, sum(heights) + _MARGIN + _GAP), "white")
+    pen = ImageDraw.Draw(sheet)
+    heading_font = ImageFont.load_default(18)
+    font = ImageFont.load_default(11)
+    top = _MARGIN
     for (name, samples), colour, height in zip(shown.items(), cycle(_COLOURS), heights):
-        part = f" (the first {len(samples):,})" if len(samples) < len(batch[name]) else ""
-        pen.text((_MARGIN, top), printable(f"{name}: {len(batch[name]):,} of {total:,}{part}"), colour, heading)
-        for place, (sample, picture) in enumerate(zip(samples, tiles[name], strict=True)):
-            x, y = _MARGIN + place % columns * across, top + _BAND + place // columns * down
-            pen.rectangle((x, y, x + across - _GAP - 1, y + down - _GAP - 1), colour)
-            sheet.paste(_fitted(picture, side) if picture else _card(sample, side, small), (x + _BORDER, y + _BORDER))
-            caption = _caption(sample, bool(picture))
-            while pen.textlength(caption, small) > side:
-                caption = caption[:-1]
-            pen.text((x + _BORDER + side / 2, y + _BORDER + side + 1), caption, "white", small, anchor="ma")
+        heading = f"{name}: {len(batch[name]):,} of {total:,}"
+        if len(samples) < len(batch[name]):
+            heading += f" (the first {len(samples):,})"
+        pen.text((_MARGIN, top), printable(heading), colour, heading_font)
+        for position, (sample, picture) in enumerate(zip(samples, pictures[name], strict=True)):
+            row, column = divmod(position, columns)
+            corner = (_MARGIN + column * column_width, top + _BAND + row * row_height)
+            sheet.paste(_tile(sample, picture, side, colour, font), corner)
         top += height
     return sheet
+
+
+def _tile(sample: Sample, picture: Image.Image | None, side: int, colour: str, font: Any) -> Image.Image:
+    """The picture or a card of text, in a frame, over a caption."""
+    tile = Image.new("RGB", (side + 2 * _BORDER, side + _BORDER + _CAPTION), colour)
+    content = _fitted(picture, side) if picture else _card(sample, side, font)
+    tile.paste(content, (_BORDER, _BORDER))
+    pen = ImageDraw.Draw(tile)
+    caption = _caption(sample, has_picture=bool(picture))
+    while pen.textlength(caption, font) > side:
+        caption = caption[:-1]
+    pen.text((_BORDER + side / 2, _BORDER + side + 1), caption, "white", font, anchor="ma")
+    return tile
 
 
 def _columns(counts: list[int]) -> int:
@@ -83,7 +105,8 @@ def _fitted(picture: Image.Image, side: int) -> Image.Image:
     # Pictures are only ever enlarged here, and a tiny one is clearest with its pixels showing.
     tile = Image.new("RGB", (side, side), "#eeeeee")
     scale = side / max(picture.size)
-    picture = ImageOps.scale(picture, scale, Image.Resampling.NEAREST) if scale > 1 else picture
+    if scale > 1:
+        picture = ImageOps.scale(picture, scale, Image.Resampling.NEAREST)
     tile.paste(picture, ((side - picture.width) // 2, (side - picture.height) // 2))
     return tile
 
@@ -91,12 +114,11 @@ def _fitted(picture: Image.Image, side: int) -> Image.Image:
 def _card(sample: Sample, side: int, font: Any) -> Image.Image:
     """For a sample without a picture: its text, or else what its fields hold."""
     fields = payloads(sample)
-    told = [f"{field}: {preview(field, data, 120)}" for field, data in fields.items()]
-    text = (
-        preview("txt", fields["txt"], 120)
-        if "txt" in fields and not any(map(is_image, fields, fields.values()))
-        else " ".join(told)
-    )
+    has_broken_image = any(is_image(field, data) for field, data in fields.items())
+    if "txt" in fields and not has_broken_image:
+        text = preview("txt", fields["txt"], 120)
+    else:
+        text = " ".join(f"{field}: {preview(field, data, 120)}" for field, data in fields.items())
     card = Image.new("RGB", (side, side), "white")
     lines = textwrap.wrap(printable(text), side // 6, max_lines=side // 13, placeholder="...")
     ImageDraw.Draw(card).multiline_text((3, 1), "\n".join(lines), "black", font, spacing=2)
@@ -104,5 +126,10 @@ def _card(sample: Sample, side: int, font: Any) -> Image.Image:
 
 
 def _caption(sample: Sample, has_picture: bool) -> str:
-    field = next((field for field in ("cls", "txt")[: 1 + has_picture] if field in sample), None)
-    return printable(preview(field, sample[field], 40) if field else sample["__key__"].rpartition("/")[2][:40])
+    """Its label, or else the text that goes with its picture, or else its key."""
+    fields = payloads(sample)
+    if "cls" in fields:
+        return printable(preview("cls", fields["cls"], 40))
+    if "txt" in fields and has_picture:
+        return printable(preview("txt", fields["txt"], 40))
+    return printable(sample["__key__"].rpartition("/")[2][:40])

@@ -6,19 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
+from streammix.cli.output import first_few
 from streammix.cli.payloads import payloads, preview
 from streammix.media.images.pixels import converted
 from streammix.media.kinds import holds_hub_files
 from streammix.runtime.stats import Origin
 
+_PARTS_SHOWN = 4
+_CHANNELS = (1, 3, 4)
+
 
 def fields_of(sample: Any) -> dict[str, Any]:
-    """A tuple's fields are named by their places."""
+    """A tuple's fields are named by their positions."""
     if isinstance(sample, Mapping):
         return {str(field): value for field, value in sample.items() if not str(field).startswith("__")}
-    return {f"[{place}]": value for place, value in enumerate(sample)} if type(sample) is tuple else {"itself": sample}
+    if type(sample) is tuple:
+        return {f"[{position}]": value for position, value in enumerate(sample)}
+    return {"itself": sample}
 
 
 def described(field: str, value: Any, longest: int) -> str:
@@ -27,34 +34,49 @@ def described(field: str, value: Any, longest: int) -> str:
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"{value.dtype} {list(value.shape)}"
     if type(value) is tuple:
-        return f"({', '.join(described('', part, longest) for part in value[:4])}{', ...' * (len(value) > 4)})"
+        parts = [described("", part, longest) for part in value[: _PARTS_SHOWN + 1]]
+        return f"({first_few(parts, _PARTS_SHOWN)})"
     data = payloads({field: value}).get(field)
-    return preview("txt", _text(value), longest) if data is None else preview(field, data, longest)
+    if data is None:
+        return preview("txt", _text(value), longest)
+    return preview(field, data, longest)
 
 
-def weight(value: Any) -> int:
+def size_in_bytes(value: Any) -> int:
     if isinstance(value, Image.Image):
         return value.width * value.height * len(value.getbands())
     if isinstance(value, np.ndarray | torch.Tensor):
         return int(value.nbytes)
     if type(value) is tuple:
-        return sum(map(weight, value))
-    return len(payloads({"field": value}).get("field", b"") or (b"" if isinstance(value, bytes) else _text(value)))
+        return sum(map(size_in_bytes, value))
+    if isinstance(value, bytes):
+        return len(value)
+    return len(payloads({"field": value}).get("field") or _text(value))
 
 
 def as_stored(sample: Any, origin: Origin) -> dict[str, Any]:
     """The sample as shards would hold it, which is what the contact sheet draws."""
     stored: dict[str, Any] = {"__key__": str(origin.key)}
     for field, value in fields_of(sample).items():
-        if picture := _picture(value):
-            picture.save(file := io.BytesIO(), "PNG", compress_level=0)
+        picture = _picture(value)
+        if picture:
+            file = io.BytesIO()
+            picture.save(file, "PNG", compress_level=0)
             stored[f"{field}.png"] = file.getvalue()
         elif payloads({field: value}) and (_is_stored_form(value) or field in ("cls", "txt")):
             stored[field] = value
         else:
-            plain = "cls" if type(value) is int else "txt" if type(value) is str else None
-            stored[plain if plain and plain not in stored else f"{field}.txt"] = _text(described(field, value, 120))
+            stored[_name_for_text(field, value, stored)] = _text(described(field, value, 120))
     return stored
+
+
+def _name_for_text(field: str, value: Any, stored: Mapping[str, Any]) -> str:
+    """The first whole number is taken for the label, and the first string for the caption."""
+    if type(value) is int and "cls" not in stored:
+        return "cls"
+    if type(value) is str and "txt" not in stored:
+        return "txt"
+    return f"{field}.txt"
 
 
 def _is_stored_form(value: Any) -> bool:
@@ -66,22 +88,34 @@ def _text(value: Any) -> bytes:
 
 
 def _picture(value: Any) -> Image.Image | None:
-    """Arrays other than uint8 are stretched, since they may have been normalised."""
     if isinstance(value, Image.Image):
-        if value.mode not in ("I", "F"):
-            return converted(value, "RGB")
-        value = np.asarray(value, np.float32)
+        if value.mode in ("I", "F"):
+            return _picture_of_array(np.asarray(value, np.float32))
+        return converted(value, "RGB")
     if type(value) is list and value and isinstance(value[0], Image.Image):
         return _picture(value[0])
     if isinstance(value, torch.Tensor) and value.ndim in (2, 3):
-        value = (value if value.dtype == torch.uint8 else value.float()).detach().cpu().numpy()
-    if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or value.dtype.kind not in "uf" or not value.size:
+        if value.dtype != torch.uint8:
+            value = value.float()
+        return _picture_of_array(value.detach().cpu().numpy())
+    if isinstance(value, np.ndarray):
+        return _picture_of_array(value)
+    return None
+
+
+def _picture_of_array(array: NDArray[Any]) -> Image.Image | None:
+    """Values other than uint8 are scaled to fill 0 to 255, since they may have been normalised."""
+    if array.ndim not in (2, 3) or array.dtype.kind not in "uf" or not array.size:
         return None
-    pixels = np.atleast_3d(value)
-    pixels = pixels if pixels.shape[2] in (1, 3, 4) else np.moveaxis(pixels, 0, 2)
-    if pixels.shape[2] not in (1, 3, 4) or min(pixels.shape[:2]) < 3:  # a sound has one or two rows
+    pixels = np.atleast_3d(array)
+    if pixels.shape[2] not in _CHANNELS:
+        pixels = np.moveaxis(pixels, 0, 2)
+    is_sound = min(pixels.shape[:2]) < 3  # which has one or two rows
+    if is_sound or pixels.shape[2] not in _CHANNELS:
         return None
     if pixels.dtype != np.uint8:
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
         pixels = ((pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))).round().astype(np.uint8)
-    return converted(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), "RGB")
+    if pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    return converted(Image.fromarray(pixels), "RGB")

@@ -1,29 +1,23 @@
 """`streammix shard`: write sound, indexed shards from files, JSON Lines, Parquet or other tars."""
 
 import re
-from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from streammix.cli.arguments import AsJson, StorageOptions, storage_options_of
-from streammix.cli.output import Report, finish, listing, many, say, size
-from streammix.cli.shard.kinds import Input, KeyEnd
+from streammix.cli.output import Report, finish, first_few, listing, many, say, size
+from streammix.cli.shard.imported import Imported
+from streammix.cli.shard.kinds import Dots, Input
+from streammix.cli.shard.options import ImportOptions
 from streammix.errors import ConfigError
 from streammix.settings import byte_size
 
+if TYPE_CHECKING:
+    from streammix.cli.shard.writing import Destination
+    from streammix.storage.store import Store
 
-class Dots(StrEnum):
-    KEY = "key"
-    FIELD = "field"
-
-
-_OPTIONS = {
-    Input.FILES: ("--label", "--classes", "--seed", "--shuffle", "--dots", "--key folder"),
-    Input.JSONL: ("--field", "--key", "--key folder"),
-    Input.PARQUET: ("--field", "--key", "--key folder"),
-    Input.TARS: ("--dots", "--key folder"),
-}
+_CLASSES_SHOWN = 50
 
 
 def shard(
@@ -59,8 +53,6 @@ def shard(
     as_json: AsJson = False,
 ) -> None:
     """Write indexed shards from files, JSON Lines, Parquet or unsorted tars."""
-    from streammix.cli.shard import importing, rows
-    from streammix.cli.shard.inputs import find_inputs, kind_of
     from streammix.cli.shard.shrinking import shrunk
     from streammix.cli.shard.writing import Destination
     from streammix.storage.options import check_storage_options
@@ -69,49 +61,37 @@ def shard(
     most_bytes = byte_size("--shard-size", shard_size)
     if not re.fullmatch(r"(\w[\w.-]*)?", prefix):
         raise ConfigError(f"--prefix takes letters, digits, '_', '.' and '-', but got {prefix!r}.")
-    if seed is not None and shuffle is False:
-        raise ConfigError("--seed has no effect under --no-shuffle. Leave one of them out.")
-    if key == "folder" and dots:
-        raise ConfigError("--dots has no effect under --key folder. Leave one of them out.")
+    options = ImportOptions(
+        kind=kind, label=label, classes=classes, seed=seed, shuffle=shuffle, fields=field or [], key=key, dots=dots
+    )
     access = Access.of(storage_options_of(storage_option))
     check_storage_options([*inputs, out], access.options)
     with Store(access) as store:
         destination = Destination(store, out, prefix, overwrite)
         destination.refuse_as_input(inputs)
-        is_kind_given = kind is not None
-        kind = kind or kind_of(inputs, destination.folder, store)
-        # --no-shuffle fits all, since rows and tars keep their order.
-        given: dict[str, object] = {
-            "--label": label or None,
-            "--classes": classes,
-            "--seed": seed,
-            "--shuffle": shuffle or None,
-            "--field": field or None,
-            "--key folder" if key == "folder" else "--key": key,
-            "--dots": dots,
-        }
-        for option, value in given.items():
-            if value is not None and option not in _OPTIONS[kind]:
-                raise ConfigError(f"{option} does not apply to {kind}, which INPUT is. Leave it out.")
-        if key == "folder":
-            key_end = KeyEnd.FOLDER
-        elif dots is Dots.FIELD or (dots is None and kind is Input.TARS):
-            key_end = KeyEnd.FIRST_DOT
-        else:
-            key_end = KeyEnd.EXTENSION
-        if kind is Input.FILES:
-            names = None if classes is None else [name.strip() for name in re.split(r"[,\n]", classes.strip())]
-            order = None if shuffle is False else seed or 0
-            source = importing.from_files(inputs, destination.folder, key_end, label, names, order, is_kind_given)
-        elif kind is Input.TARS:
-            tars = find_inputs(inputs, kind, store).files
-            destination.refuse_as_input([tar.url.rpartition("/")[0] for tar in tars])
-            source = importing.from_tars(tars, store, key_end)
-        else:
-            reader = rows.json_lines if kind is Input.JSONL else rows.parquet_rows
-            source = rows.from_rows(find_inputs(inputs, kind, store), reader, field or [], key)
-        report = destination.write(shrunk(source, max_side) if max_side else source, most_bytes, shard_samples)
+        imported = _import(inputs, options, destination, store)
+        if max_side:
+            imported = shrunk(imported, max_side)
+        report = destination.write(imported, most_bytes, shard_samples)
     finish(report, as_json, _show)
+
+
+def _import(inputs: list[str], options: ImportOptions, destination: "Destination", store: "Store") -> Imported:
+    from streammix.cli.shard.files import from_files
+    from streammix.cli.shard.inputs import find_inputs, kind_of
+    from streammix.cli.shard.rows import from_rows, json_lines, parquet_rows
+    from streammix.cli.shard.tars import from_tars
+
+    kind = options.kind or kind_of(inputs, destination.folder, store)
+    options.check_they_apply_to(kind)
+    if kind is Input.FILES:
+        return from_files(inputs, destination.folder, options)
+    found = find_inputs(inputs, kind, store)
+    if kind is Input.TARS:
+        destination.refuse_as_input([tar.url.rpartition("/")[0] for tar in found.files])
+        return from_tars(found.files, store, options.key_end(kind))
+    reader = json_lines if kind is Input.JSONL else parquet_rows
+    return from_rows(found, reader, options.fields, options.key)
 
 
 def _show(report: Report) -> None:
@@ -120,9 +100,11 @@ def _show(report: Report) -> None:
         f"with an index: {report['urls']}"
     )
     say(f"Fields: {listing(report['fields'])}")
-    if labels := [f"{name} = {number}" for name, number in report["classes"].items()]:
-        say(f"Classes: {', '.join(labels[:50])}{', ... (--json lists all)' * (len(labels) > 50)}")
-    if skipped := report["skipped"]:
+    labels = [f"{name} = {number}" for name, number in report["classes"].items()]
+    if labels:
+        say(f"Classes: {first_few(labels, _CLASSES_SHOWN, '... (--json lists all)')}")
+    skipped = report["skipped"]
+    if skipped:
         say(f"Left out {many(len(skipped), 'file')} (hidden, or without an extension), such as {skipped[0]}.")
     for warning in report["warnings"]:
         say(f"warning: {warning}")

@@ -10,6 +10,13 @@ class Input(StrEnum):
     TARS = "tars"
 
 
+class Dots(StrEnum):
+    """Whether the dots in a name such as `a.left.png` belong to the key or to the field."""
+
+    KEY = "key"
+    FIELD = "field"
+
+
 class KeyEnd(Enum):
     """Where the key ends and the field begins, in a name such as `s1/a.left.png`."""
 

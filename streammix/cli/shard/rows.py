@@ -11,7 +11,7 @@ from xopen import xopen
 
 from streammix.catalog.finding import FoundShards
 from streammix.cli.payloads import extension, is_image, why_undecodable
-from streammix.cli.shard.importing import Advance, Imported, Samples
+from streammix.cli.shard.imported import Advance, Imported, Samples
 from streammix.errors import ConfigError, SampleError
 from streammix.media.kinds import is_sound
 from streammix.storage.faults import describe
@@ -20,47 +20,52 @@ _LONGEST_LINE = 100_000_000
 
 
 class Row(NamedTuple):
-    place: str
+    place: str  # for messages, such as "line 7"
     values: dict[str, Any]
-    line: str | None = None
+    line: str | None = None  # as it was written, in JSON Lines
 
 
 Reader = Callable[[Path, list[str], Advance], Iterator[Row]]  # the list has the columns that are needed, if not all are
 
 
 def from_rows(found: FoundShards, reader: Reader, picks: list[str], key_column: str | None) -> Imported:
-    """Each row is a sample: whole as the field `json`, or just the columns that `picks` name."""
+    """Each row is a sample: whole as the field `json`, or just the columns that `picks` name as FIELD=COLUMN."""
+    columns = _columns_by_field(picks)
+    needed = list(columns.values())
+    if columns and key_column:
+        needed.append(key_column)
+
+    def read(advance: Advance) -> Samples:
+        keys: set[str] = set()
+        for number, (path, row) in enumerate(_rows(found, reader, needed, advance)):
+            with _naming(path, row.place):
+                fields = _fields(row, columns)
+                key = f"{number:09}" if key_column is None else _new_key(_value(row, key_column), keys)
+            yield key, fields
+
+    return Imported(read, sum(file.size for file in found.files))
+
+
+def _columns_by_field(picks: list[str]) -> dict[str, str]:
     columns = {}
     for pick in picks:
         name, _, column = pick.partition("=")
         if not column or not re.fullmatch(r"[^\W_]\w*(\.\w+)*", name) or name.lower() in columns:
             raise ConfigError(f"--field takes FIELD=COLUMN, such as txt=text, once for each field, but got {pick!r}.")
         columns[name.lower()] = column
-    needed = [*columns.values(), *filter(None, [key_column])] if columns else []
+    return columns
 
-    def rows(advance: Advance) -> Iterator[tuple[Path, Row]]:
-        for file in found.files:
-            path, from_folders = Path(file.url), found.partitions.get(file.url.rpartition("/")[0], {})
-            stored = [column for column in needed if column not in from_folders]
-            for row in reader(path, stored, advance):
-                if from_folders:
-                    row = Row(row.place, row.values | from_folders | row.values)
-                yield path, row
 
-    def read(advance: Advance) -> Samples:
-        keys: set[str] = set()
-        for count, (path, row) in enumerate(rows(advance)):
-            with _naming(path, row.place):
-                fields = {name: _field(name, column, row) for name, column in columns.items()} or {"json": _whole(row)}
-                if key_column is None:
-                    key = f"{count:09}"
-                elif (key := _key(_value(row, key_column))) in keys:
-                    raise ValueError(f"has the key {key!r} of an earlier line or row. Choose another --key, or none")
-                else:
-                    keys.add(key)
-            yield key, fields
-
-    return Imported(read, sum(file.size for file in found.files))
+def _rows(found: FoundShards, reader: Reader, needed: list[str], advance: Advance) -> Iterator[tuple[Path, Row]]:
+    """With the columns that folders such as `lang=de/` give. A row's own columns come first, and win."""
+    for file in found.files:
+        path = Path(file.url)
+        from_folders = found.partitions.get(file.url.rpartition("/")[0], {})
+        stored = [column for column in needed if column not in from_folders]
+        for row in reader(path, stored, advance):
+            if from_folders:
+                row = Row(row.place, row.values | from_folders | row.values)
+            yield path, row
 
 
 def json_lines(path: Path, needed: list[str], advance: Advance) -> Iterator[Row]:
@@ -69,7 +74,8 @@ def json_lines(path: Path, needed: list[str], advance: Advance) -> Iterator[Row]
         "store files as they are, give their folder and --from files"
     )
     for number, line in _lines(path, advance):
-        with _naming(path, place := f"line {number:,}"):
+        place = f"line {number:,}"
+        with _naming(path, place):
             try:
                 values = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -84,24 +90,28 @@ def parquet_rows(path: Path, needed: list[str], advance: Advance) -> Iterator[Ro
         from pyarrow import ArrowException, parquet
     except ImportError:
         raise ConfigError("Parquet needs pyarrow: pip install pyarrow") from None
-    number, shown, size = 0, 0, path.stat().st_size
+    size = path.stat().st_size
+    number = 0
+    reported_bytes = 0
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True) as file:
-            if absent := [column for column in needed if column not in file.schema_arrow.names]:
+            absent = [column for column in needed if column not in file.schema_arrow.names]
+            if absent:
                 raise ConfigError(f"{path} has no column {absent[0]!r}. Name one of {file.schema_arrow.names!s:.300}.")
             for batch in file.iter_batches(64, columns=list(dict.fromkeys(needed)) or None):
                 for values in batch.to_pylist():
                     number += 1
                     yield Row(f"row {number:,}", values)
-                advance((done := size * number // file.metadata.num_rows) - shown)
-                shown = done
+                done = size * number // file.metadata.num_rows
+                advance(done - reported_bytes)
+                reported_bytes = done
     except (ArrowException, OSError) as error:
         why = describe(error)
         raise SampleError(f"{path} is not sound Parquet after row {number:,} ({why}). Copy it again.") from None
 
 
 def _lines(path: Path, advance: Advance) -> Iterator[tuple[int, str]]:
-    number = shown = 0
+    number = reported_bytes = 0
     with open(path, "rb") as stored, xopen(stored, "rt", encoding="utf-8-sig", threads=0) as text:
         while True:
             try:
@@ -112,19 +122,22 @@ def _lines(path: Path, advance: Advance) -> Iterator[tuple[int, str]]:
                 why = describe(error)
                 raise SampleError(f"{path} is damaged after line {number:,} ({why}). Copy it again.") from None
             if not line:
-                return advance(path.stat().st_size - shown)
+                advance(path.stat().st_size - reported_bytes)
+                return
             number += 1
             if len(line) == _LONGEST_LINE:
                 raise SampleError(f"{path}, line {number:,}, has over {_LONGEST_LINE:,} characters. Split it.")
             if not number % 1000:
-                advance(stored.tell() - shown)
-                shown = stored.tell()
-            if line := line.strip():
+                advance(stored.tell() - reported_bytes)
+                reported_bytes = stored.tell()
+            line = line.strip()
+            if line:
                 yield number, line
 
 
 @contextmanager
 def _naming(path: Path, place: str) -> Iterator[None]:
+    """A ValueError's text goes on from the row's place, as in "a.jsonl, line 7, has no value ..."."""
     try:
         yield
     except ValueError as error:
@@ -138,10 +151,14 @@ def _value(row: Row, column: str) -> Any:
     return row.values[column]
 
 
-def _whole(row: Row) -> bytes:
-    return (
-        row.line or "{" + ", ".join(_json({name: value}, name)[1:-1] for name, value in row.values.items()) + "}"
-    ).encode()
+def _fields(row: Row, columns: dict[str, str]) -> dict[str, bytes]:
+    if columns:
+        return {name: _field(name, column, row) for name, column in columns.items()}
+    if row.line:
+        return {"json": row.line.encode()}
+    # Column by column, so that an error can name the one that JSON cannot hold.
+    pairs = [_json({name: value}, name)[1:-1] for name, value in row.values.items()]
+    return {"json": f"{{{', '.join(pairs)}}}".encode()}
 
 
 def _json(value: Any, column: str) -> str:
@@ -161,14 +178,15 @@ def _field(name: str, column: str, row: Row) -> bytes:
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # how Hugging Face's datasets keep a file
         value = value["bytes"]
     if isinstance(value, bytes):
-        is_media = is_image(name) or is_sound(extension(name), value)  # which `check` decodes, since that is slow
-        data, why = value, None if is_media else why_undecodable(name, value)
+        data = value
+        is_media = is_image(name) or is_sound(extension(name), data)  # left to `check`, since decoding it is slow
+        why = None if is_media else why_undecodable(name, data)
     else:
+        if name.endswith("cls") and isinstance(value, float) and value.is_integer():
+            value = int(value)  # 3.0 is how a table's exporter writes the label 3
         is_text = isinstance(value, str) and not name.endswith("json")
-        # 3.0 is how a table's exporter writes the label 3.
-        value = int(value) if name.endswith("cls") and isinstance(value, float) and value.is_integer() else value
-        # Half of a surrogate pair is passed on, for the next line to refuse.
-        data = (str(value) if is_text else _json(value, column)).encode(errors="surrogatepass")
+        text = str(value) if is_text else _json(value, column)
+        data = text.encode(errors="surrogatepass")  # half of a surrogate pair is passed on, for the next line to refuse
         why = why_undecodable(name, data) or why_undecodable("txt", data)
     if why:
         raise ValueError(
@@ -178,9 +196,16 @@ def _field(name: str, column: str, row: Row) -> bytes:
     return data
 
 
-def _key(key: Any) -> str:
-    if type(key) not in (str, int) or not re.fullmatch(r"(?!__)([^/]+/)*[^/]+", str(key)) or not str(key).isprintable():
+def _new_key(value: Any, taken: set[str]) -> str:
+    """The key that a column's value gives. It is added to `taken`."""
+    text = str(value)
+    is_name = re.fullmatch(r"(?!__)([^/]+/)*[^/]+", text) and text.isprintable()
+    if type(value) not in (str, int) or not is_name:
         raise ValueError(
-            f"has the key {key!r:.60}, but a key is a whole number or a name. Choose another --key, or none"
+            f"has the key {value!r:.60}, but a key is a whole number or a name. Choose another --key, or none"
         )
-    return str(key).replace(".", "_")
+    key = text.replace(".", "_")
+    if key in taken:
+        raise ValueError(f"has the key {key!r} of an earlier line or row. Choose another --key, or none")
+    taken.add(key)
+    return key

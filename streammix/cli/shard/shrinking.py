@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from streammix.cli.payloads import extension, is_image
-from streammix.cli.shard.importing import Advance, Imported, Samples
+from streammix.cli.shard.imported import Advance, Imported, Samples
 from streammix.media.images.jpeg import START
 from streammix.media.images.pictures import image_extension_of, loaded, open_picture
 from streammix.media.images.pixels import converted, in_sixteen_bits
@@ -31,31 +31,35 @@ _NOTES = {
     "mask": "{:,} image(s), such as {}, were taken for masks, and shrunk without blending their values.",
 }
 
-Shrunk = tuple[str, dict[str, bytes], list[tuple[str, str]]]  # a sample, and a note's kind and example for its images
+
+class _Shrunk(NamedTuple):
+    key: str
+    fields: dict[str, bytes]
+    outcomes: list[tuple[str, str]]  # for each large image: "shrunk" or a key of `_NOTES`, and the image's name
 
 
 def shrunk(source: Imported, side: int) -> Imported:
     def read(advance: Advance) -> Samples:
         counts: Counter[str] = Counter()
         examples: dict[str, str] = {}
-        for key, fields, notes in _in_parallel(source.read(advance), side):
-            for kind, example in notes:
+        for key, fields, outcomes in _in_parallel(source.read(advance), side):
+            for kind, example in outcomes:
                 counts[kind] += 1
                 examples.setdefault(kind, example)
             yield key, fields
-        source.warnings.extend(
-            note.format(counts[kind], examples[kind]) for kind, note in _NOTES.items() if counts[kind]
-        )
+        for kind, note in _NOTES.items():
+            if counts[kind]:
+                source.warnings.append(note.format(counts[kind], examples[kind]))
         if not counts:
             source.warnings.append(f"--max-side had no effect: no field such as jpg or png has a side over {side:,}.")
 
     return replace(source, read=read)
 
 
-def _in_parallel(samples: Samples, side: int) -> Iterator[Shrunk]:
+def _in_parallel(samples: Samples, side: int) -> Iterator[_Shrunk]:
     """On processes, since Pillow's encoders hold the interpreter's lock."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pending: deque[Future[Shrunk]] = deque()
+    pending: deque[Future[_Shrunk]] = deque()
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _follow_parent) as pool:
         for key, fields in samples:
             pending.append(pool.submit(_shrink, key, fields, side))
@@ -65,8 +69,11 @@ def _in_parallel(samples: Samples, side: int) -> Iterator[Shrunk]:
 
 
 def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does."""
+
     def end_with_it() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 
@@ -74,38 +81,46 @@ def _follow_parent() -> None:
     threading.Thread(target=end_with_it, daemon=True).start()
 
 
-def _shrink(key: str, fields: dict[str, bytes], side: int) -> Shrunk:
-    notes, images = [], list(filter(is_image, fields))
+def _shrink(key: str, fields: dict[str, bytes], side: int) -> _Shrunk:
+    images = [field for field in fields if is_image(field)]
+    outcomes = []
     for field in images:
         try:
             if fields[field].startswith(START):
                 kind, fields[field] = _jpeg(fields[field], side)
             else:
-                kind, fields[field] = _other(fields[field], extension(field), side, len(images) > 1)
-            notes += [(kind, f"{key}.{field}")] if kind else []
+                kind, fields[field] = _other(fields[field], extension(field), side, has_sibling=len(images) > 1)
         except (ValueError, OSError, SyntaxError) as error:
-            notes.append(("damaged", f"{key}.{field}: {error}. `streammix check` lists the damaged ones."))
-    return key, fields, notes
+            outcomes.append(("damaged", f"{key}.{field}: {error}. `streammix check` lists the damaged ones."))
+            continue
+        if kind:
+            outcomes.append((kind, f"{key}.{field}"))
+    return _Shrunk(key, fields, outcomes)
 
 
 def _jpeg(data: bytes, side: int) -> tuple[str | None, bytes]:
     """It stays turned as it is stored, and keeps its EXIF, so that every reader sees it as it saw the original."""
     picture = open_picture(data, _MOST_PIXELS)
     height, width = picture.orientation.turn(picture.size)
-    if not (size := _fitted(width, height, side)):
+    size = _fitted(width, height, side)
+    if size is None:
         return None, data
+    # The decoder shrinks for free, but coarsely, so it leaves at least twice the size that is wanted.
     shrink = max(shrink for shrink in picture.shrinks if shrink == 1 or max(height, width) >= 2 * side * shrink)
     image = Image.fromarray(picture.whole(shrink))
     image = image.resize(size, Image.Resampling.LANCZOS, (0, 0, width / shrink, height / shrink))
     original = JpegImageFile(io.BytesIO(data))
     if original.mode == "CMYK":
         original.info.pop("icc_profile", None)
-    return "shrunk", _encoded(image.convert("L") if original.mode == "L" else image, "JPEG", original.info)
+    if original.mode == "L":
+        image = image.convert("L")
+    return "shrunk", _encoded(image, "JPEG", original.info)
 
 
 def _other(data: bytes, suffix: str, side: int, has_sibling: bool) -> tuple[str | None, bytes]:
     image = loaded(data, _MOST_PIXELS, suffix)
-    if not (size := _fitted(*image.size, side)):
+    size = _fitted(*image.size, side)
+    if size is None:
         return None, data
     if getattr(image, "is_animated", False):
         return "animated", data
@@ -113,7 +128,8 @@ def _other(data: bytes, suffix: str, side: int, has_sibling: bool) -> tuple[str 
         return "rare", data
     is_mask = image.mode in ("1", "P") or (has_sibling and len(image.getbands()) == 1)
     smaller = _resized(image, size, is_mask)
-    return "mask" if is_mask else "shrunk", _encoded(smaller, image.format, smaller.info)
+    kind = "mask" if is_mask else "shrunk"
+    return kind, _encoded(smaller, image.format, smaller.info)
 
 
 def _resized(image: Image.Image, size: tuple[int, int], is_mask: bool) -> Image.Image:
@@ -133,12 +149,17 @@ def _resized(image: Image.Image, size: tuple[int, int], is_mask: bool) -> Image.
 
 
 def _fitted(width: int, height: int, side: int) -> tuple[int, int] | None:
+    """None if it is small enough already."""
     longer = max(width, height)
-    return None if longer <= side else (max(1, round(width * side / longer)), max(1, round(height * side / longer)))
+    if longer <= side:
+        return None
+    return max(1, round(width * side / longer)), max(1, round(height * side / longer))
 
 
-def _encoded(image: Image.Image, kind: str | None, info: dict[Any, Any]) -> bytes:
-    kept = {name: info[name] for name in ("exif", "icc_profile", "transparency") if name in info}
-    lossy = {"quality": _QUALITY} if kind in ("JPEG", "WEBP", "AVIF") else {}
-    image.save(file := io.BytesIO(), kind, **kept, **lossy)
+def _encoded(image: Image.Image, format: str | None, info: dict[Any, Any]) -> bytes:
+    options = {name: info[name] for name in ("exif", "icc_profile", "transparency") if name in info}
+    if format in ("JPEG", "WEBP", "AVIF"):
+        options["quality"] = _QUALITY
+    file = io.BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
