@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import typer
 
-from streammix.cli import index, serve
-from streammix.cli.bench import command as bench
-from streammix.cli.check import command as check
-from streammix.cli.peek import command as peek
-from streammix.cli.plan import command as plan
-from streammix.cli.shard import command as shard
+from streammix.cli.bench.command import bench as _bench
+from streammix.cli.check.command import check as _check
+from streammix.cli.index import index as _index
+from streammix.cli.peek.command import peek as _peek
+from streammix.cli.plan.command import plan as _plan
+from streammix.cli.serve import serve as _serve
+from streammix.cli.shard.command import shard as _shard
 from streammix.errors import StreamMixError
 from streammix.storage.files import printable, redact
 
@@ -29,7 +30,8 @@ def _about() -> None:
     """Write, check and index shards; inspect, measure and serve their mixes."""
 
 
-for _command in (shard.shard, check.check, index.index, plan.plan, peek.peek, bench.bench, serve.serve):
+# Under their own names they would hide the modules that they come from.
+for _command in (_shard, _check, _index, _plan, _peek, _bench, _serve):
     app.command()(_command)
 
 

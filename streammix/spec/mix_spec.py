@@ -68,7 +68,9 @@ class MixSpec:
             if is_one_pass:
                 raise ConfigError('until="once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
             whole_number("steps_per_epoch", self.steps_per_epoch, 1)
-        if not isinstance(self.pad, bool | None) or (self.pad is False and not is_one_pass):
+        if self.pad is False and not is_one_pass:
+            raise ConfigError('pad must be True outside of evaluation. Add until="once", or leave pad out.')
+        if not isinstance(self.pad, bool | None):
             raise ConfigError(f'pad must be True, or False together with until="once", but is {self.pad!r}.')
 
 

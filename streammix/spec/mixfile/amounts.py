@@ -110,9 +110,10 @@ class _Amounts:
     def _balanced_weights(self, table: dict[str, Any], place: str) -> dict[str, float]:
         self._balance = self._balance | table
         arguments = checked_arguments(self._balance, BALANCE, place)
-        self._check_entry(arguments["sizes"], "weight", f"{place}.sizes")
+        sizes: dict[str, float] = arguments.pop("sizes")
+        self._check_entry(sizes, "weight", f"{place}.sizes")
         with placed(place):
-            return balance(**arguments)
+            return balance(sizes, **arguments)
 
     def _check_entry(self, amounts: dict[str, Any], key: str, place: str) -> None:
         for name, amount in amounts.items():
