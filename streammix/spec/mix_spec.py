@@ -69,7 +69,7 @@ class MixSpec:
                 raise ConfigError('until="once" sets the epoch\'s length itself. Leave steps_per_epoch out.')
             whole_number("steps_per_epoch", self.steps_per_epoch, 1)
         if self.pad is False and not is_one_pass:
-            raise ConfigError('pad must be True outside of evaluation. Add until="once", or leave pad out.')
+            raise ConfigError('pad=False works only together with until="once". Add that, or leave pad out.')
         if not isinstance(self.pad, bool | None):
             raise ConfigError(f'pad must be True, or False together with until="once", but is {self.pad!r}.')
 

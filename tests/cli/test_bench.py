@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from streammix.batching.collate import collate
+from streammix.cli.bench import runs
 from streammix.media.decode import Decode
 from streammix.storage import backends
 from tests.support.pictures import picture
@@ -27,7 +27,7 @@ def test_it_measures_every_part_through_workers(run, report):
 
 @pytest.mark.parametrize(
     ("limit", "owner", "name"),
-    [("storage", backends, "read_local"), ("decoding", Decode, "__call__"), ("hand-over", collate, "collate")],
+    [("storage", backends, "read_local"), ("decoding", Decode, "__call__"), ("hand-over", runs, "collate")],
 )
 def test_it_names_the_part_that_takes_the_time(report, monkeypatch, limit, owner, name):
     """On a clock that only the slow part moves."""
@@ -50,8 +50,8 @@ def test_it_names_the_part_that_takes_the_time(report, monkeypatch, limit, owner
 
 def test_resizing_lets_images_of_any_size_stack(report, monkeypatch):
     Path("a.tar").write_bytes(tar_bytes([(f"{side}.png", picture(size=(side, 9))) for side in (5, 50)]))
-    batches, real = [], collate.collate
-    monkeypatch.setattr(collate, "collate", lambda samples: batches.append(real(samples)))
+    batches, real = [], runs.collate
+    monkeypatch.setattr(runs, "collate", lambda samples: batches.append(real(samples)))
     report("bench", "a.tar:2", "--workers", 0, "--seconds", 0.01, "--resize", 16)
     assert batches[0]["png"].shape == (2, 16, 16, 3)
 

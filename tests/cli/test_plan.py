@@ -125,7 +125,7 @@ def test_a_pass_without_padding_serves_each_sample_once(run, report, refusal):
     Path("m.toml").write_text(f'until="once"\npad=true\n{sources}')
     assert "Set pad = false" in run("plan", "m.toml").out
     Path("m.toml").write_text(f"pad=false\n{sources}")
-    assert 'Add until="once"' in refusal("plan", "m.toml")
+    assert 'together with until="once"' in refusal("plan", "m.toml")
 
 
 def test_a_python_mix_is_planned_as_its_file_is(report, python_mix):
