@@ -23,7 +23,7 @@ _OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
 _CHECKED_CODECS = ("flac",)  # whose checksums FFmpeg verifies on request
 _LENGTH_IN_HEADER = ("aiff", "au", "flac", "mov", "nistsphere")  # of others, FFmpeg may have guessed it
 _MP3_FRAME_START = 0xFF
-_CHANGES = "its rate or its channels change midway; store its parts as samples of their own"
+_CHANGES_MIDWAY = "its rate or its channels change midway; store its parts as samples of their own"
 _SLACK = 0.25  # seconds by which an encoder's delay and padding may change the stated length
 
 
@@ -44,7 +44,8 @@ class _Recording:
     """The sound of one file, or of several that were joined end to end."""
 
     def __init__(self, most_bytes: int) -> None:
-        self.rate = self._channels = 0
+        self.rate = 0
+        self._channels = 0
         self._chunks: list[AudioFrame] = []
         self._most_bytes = most_bytes
         self._bytes = 0
@@ -67,7 +68,7 @@ class _Recording:
         return rest
 
     def samples(self) -> np.ndarray:
-        """Of all the files, once they have been appended."""
+        """The samples of all the files, once they have been appended."""
         end = sum(frame.samples for frame in self._chunks)
         samples = np.empty((self._channels, end), np.float32)
         while self._chunks:  # from the end, so that each is freed as soon as it is copied
@@ -80,14 +81,16 @@ class _Recording:
         if not rate or not channels:
             raise ValueError("the file is cut off or damaged in its header")
         if not self.rate:
-            self.rate, self._channels = rate, channels
+            self.rate = rate
+            self._channels = channels
 
     def _demux(self, data: bytes, container: "InputContainer", rate: int) -> tuple[list["Packet[Any]"], bytes]:
         """The first file's packets, and the files after it.
 
-        Packets tell their length, which a header need not, so too long a sound is refused before any is decoded.
+        Packets tell their length, which a header need not. So a recording that is too long is refused undecoded.
         """
-        stream, is_mp3 = container.streams.audio[0], demuxer_of(container) == "mp3"
+        stream = container.streams.audio[0]
+        is_mp3 = demuxer_of(container) == "mp3"
         bytes_per_tick = 4 * stream.channels * rate * float(stream.time_base or 1 / rate)
         ticks_left = (self._most_bytes - self._bytes) / bytes_per_tick
         packets: list[Packet[Any]] = []
@@ -98,7 +101,7 @@ class _Recording:
             if is_mp3 and data[packet.pos or 0] != _MP3_FRAME_START and packets and packet.pos:
                 end = audio_framing.mp3_after_tags(data, packet.pos)
                 if end is not None:
-                    return packets, _if_sound(data[end:])
+                    return packets, _if_audio(data[end:])
             if ticks_left < 0:  # before this packet counts, since an Ogg's last duration may be nonsense
                 raise expansion_error(self._most_bytes)
             ticks_left -= packet.duration or 0
@@ -107,7 +110,7 @@ class _Recording:
 
     def _add(self, frame: "AudioFrame") -> int:
         if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self._channels):
-            raise ValueError(_CHANGES)
+            raise ValueError(_CHANGES_MIDWAY)
         self._bytes += 4 * self._channels * frame.samples
         check_expansion(self._bytes, self._most_bytes)
         self._chunks.append(frame)
@@ -119,11 +122,14 @@ def _rate_of(stream: "AudioStream") -> int:
     if stream.codec_context.codec.canonical_name != "opus":
         return stream.sample_rate
     recorded = int.from_bytes((stream.codec_context.extradata or b"")[12:16], "little")
-    return next((rate for rate in _OPUS_RATES if 0 < recorded <= rate), _OPUS_RATES[-1])
+    for rate in _OPUS_RATES:
+        if 0 < recorded <= rate:
+            return rate
+    return _OPUS_RATES[-1]
 
 
-def _if_sound(rest: bytes) -> bytes:
-    """After the last tag there may be padding, or anything else."""
+def _if_audio(rest: bytes) -> bytes:
+    """`rest` if it is another file, and else nothing. After the last tag there may be padding, or anything."""
     with suppress(ValueError), open_container(io.BytesIO(rest)):
         return rest
     return b""
@@ -133,10 +139,10 @@ def _frames_of(stream: "AudioStream", packets: Sequence["Packet[Any]"], demuxer:
     """The decoded sound, in long frames."""
     codec = stream.codec_context.name
     if codec.startswith("pcm_") and demuxer == "wav":
-        return _decoded(stream, _joined(packets), False)
+        return _decoded(stream, _joined(packets), is_mp3=False)
     if codec == "vorbis" and demuxer == "ogg":
         return _in_chunks(_decoded_vorbis(stream, packets))
-    return _in_chunks(_decoded(stream, packets, demuxer == "mp3"))
+    return _in_chunks(_decoded(stream, packets, is_mp3=demuxer == "mp3"))
 
 
 def _joined(packets: Sequence["Packet[Any]"]) -> Iterator["Packet[Any]"]:
@@ -152,7 +158,8 @@ def _decoded(stream: "AudioStream", packets: Iterable["Packet[Any]"], is_mp3: bo
     decoder = stream.codec_context
     if decoder.name in _CHECKED_CODECS:
         decoder.options = {"err_detect": "crccheck+explode"}
-    has_begun, failure = False, None
+    has_begun = False
+    failure = None
     for packet in chain(packets, [None]):  # None asks for what the decoder has held back
         try:
             frames = decoder.decode(packet)
@@ -180,13 +187,15 @@ def _decoded_vorbis(stream: "AudioStream", packets: Sequence["Packet[Any]"]) -> 
             length += frame.samples
             yield frame
     for packet in packets[-1:]:
-        for frame in stream.codec_context.decode(
-            Packet(bytes(packet))
-        ):  # a copy, without FFmpeg's note of what to drop
-            queue, frame.pts = AudioFifo(), None
-            queue.write(frame)
+        copied = Packet(bytes(packet))  # without FFmpeg's note of what to drop
+        for frame in stream.codec_context.decode(copied):
             wanted = (stream.duration or 0) - length
-            yield from queue.read_many(wanted if 0 < wanted < frame.samples else frame.samples)[:1]
+            if not 0 < wanted < frame.samples:
+                wanted = frame.samples
+            frame.pts = None
+            queue = AudioFifo()
+            queue.write(frame)
+            yield from queue.read_many(wanted)[:1]
 
 
 def _in_chunks(frames: Iterator["AudioFrame"]) -> Iterator["AudioFrame"]:
@@ -198,7 +207,7 @@ def _in_chunks(frames: Iterator["AudioFrame"]) -> Iterator["AudioFrame"]:
         try:
             queue.write(frame)
         except ValueError:
-            raise ValueError(_CHANGES) from None
+            raise ValueError(_CHANGES_MIDWAY) from None
         if queue.samples >= _CHUNK:
             yield from queue.read_many(queue.samples)
     yield from queue.read_many(queue.samples)
@@ -230,16 +239,14 @@ def _copy_as_floats(frame: "AudioFrame", target: np.ndarray) -> None:
 
 def _is_cut(data: bytes, container: "InputContainer", packets: Sequence["Packet[Any]"], seconds: float) -> bool:
     """Whether the file says that it is longer than what was decoded."""
-    demuxer, stream = demuxer_of(container), container.streams.audio[0]
+    demuxer = demuxer_of(container)
+    stream = container.streams.audio[0]
     if demuxer in audio_framing.CUT_CHECKS:
         return audio_framing.CUT_CHECKS[demuxer](data)
     if demuxer == "mp3":
         return len(packets) + 2 < (audio_framing.mp3_stated_frames(data) or 0)  # encoders differ in what they count
     if demuxer == "matroska":
-        # Its header has one length for all streams. If the stream has its own, FFmpeg has guessed both.
-        is_stated = len(container.streams) == 1 and not stream.duration
-        stated = ((container.duration or 0) - max(0, container.start_time or 0)) / 1e6
-        return is_stated and seconds + _SLACK < stated
+        return _matroska_is_cut(container, seconds)
     if demuxer not in _LENGTH_IN_HEADER:
         return False
     ticks = stream.duration or 0
@@ -248,3 +255,10 @@ def _is_cut(data: bytes, container: "InputContainer", packets: Sequence["Packet[
     is_exact = stream.codec_context.codec.lossless and demuxer != "mov"
     slack = 0.5 / stream.sample_rate if is_exact else _SLACK
     return seconds + slack < ticks * (stream.time_base or 0)
+
+
+def _matroska_is_cut(container: "InputContainer", seconds: float) -> bool:
+    # Its header has one length for all streams. If the stream has its own, FFmpeg has guessed both.
+    is_stated = len(container.streams) == 1 and not container.streams.audio[0].duration
+    stated_seconds = ((container.duration or 0) - max(0, container.start_time or 0)) / 1e6
+    return is_stated and seconds + _SLACK < stated_seconds

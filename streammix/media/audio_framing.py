@@ -40,9 +40,10 @@ def ogg_links(data: bytes) -> list[bytes]:
         at = end
         if not next_page:
             links.append(data[link_start:at])
-            link_start = at = data.find(b"OggS", at)  # there may be a tag between them, or at the end
+            at = data.find(b"OggS", at)  # there may be a tag between them, or at the end
             if at < 0:
                 return links
+            link_start = at
     raise ValueError(f"the file is cut off or damaged: it lacks a sound Ogg page at byte {at:,}")
 
 
@@ -56,7 +57,8 @@ def _ogg_checksum(page: bytes) -> int:
 def _wav_is_cut(data: bytes) -> bool:
     """Whether a WAV or RF64 file holds fewer bytes of samples than its header says."""
     order = ">" if data.startswith(b"RIFX") else "<"
-    at, large_size = 12, None
+    at = 12
+    large_size = None  # RF64 has its size in a chunk of its own
     while at + 8 <= len(data):
         name, size = struct.unpack_from(f"{order}4sI", data, at)
         at += 8
@@ -94,7 +96,9 @@ def mp3_stated_frames(data: bytes) -> int | None:
     """From the Xing frame, if there is one. Without it, an MP3 does not state its length."""
     start = _after_id3(data, 0)
     found = _XING_FRAMES.search(data, start, start + 64)
-    return int.from_bytes(found[1]) if found else None
+    if found is None:
+        return None
+    return int.from_bytes(found[1])
 
 
 def mp3_after_tags(data: bytes, at: int) -> int | None:

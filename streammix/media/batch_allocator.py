@@ -1,86 +1,115 @@
-"""Let decoded images lie where their batch will, so that stacking them copies nothing.
+"""Decode images straight into the memory of their batch, so that stacking them copies nothing.
 
-While a batch is drawn and collated, a tray gives the decoder its memory. If the last batch was stacked from exactly the
-images that were decoded for it, the tray lays the next ones out as the rows of one block. Any other use of them, such
-as a filter, a pool or a `collate_fn`, leaves each in memory of its own, so that keeping one keeps no others.
+Say that the last batch's "image" was stacked from exactly the 256 images that were decoded for it, in their order. Then
+the next batch's images are decoded into the rows of one block [256, 3, 224, 224], and that block is the stacked tensor.
+
+After any other use of the images, such as by a filter, a pool or a `collate_fn`, each gets memory of its own, so that
+keeping one keeps no others.
 """
 
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-_current = threading.local()
+Shape = tuple[int, ...]
 
 
 @dataclass
-class _Pile:
+class _Column:
     """The images of one field and shape in one batch."""
 
-    shape: tuple[int, ...]
-    block: np.ndarray | None
+    shape: Shape
+    block: np.ndarray | None  # whose rows they are, if they share one
     addresses: list[int] = field(default_factory=list)
-    stacked: bool = False
+    was_stacked: bool = False  # from exactly these images, in this order
 
 
 class BatchAllocator:
-    """`room(size)` gives the bytes for a batch."""
+    """Gives the decoder its memory while a batch is made. `allocate(size)` gives the bytes for a block."""
 
-    def __init__(self, room: Callable[[int], np.ndarray]) -> None:
-        self._room = room
-        self._piles: dict[tuple[str, tuple[int, ...]], _Pile] = {}
-        self._expected: dict[str, int] = {}  # by field, how many images were stacked as they came in the last batch
+    def __init__(self, allocate: Callable[[int], np.ndarray]) -> None:
+        self._allocate = allocate
+        self._columns: dict[tuple[str, Shape], _Column] = {}
+        self._expected_rows: dict[str, int] = {}  # by field, from the last batch
 
     @contextmanager
     def for_batch(self) -> Iterator[None]:
-        outer, _current.allocator = getattr(_current, "allocator", None), self  # a source may itself run a mix
         try:
-            yield
+            with _using(self):
+                yield
         finally:
-            _current.allocator, piles, self._piles = outer, self._piles, {}
-            self._expected = {name: len(pile.addresses) for (name, _), pile in piles.items() if pile.stacked}
+            self._expected_rows = {
+                name: len(column.addresses) for (name, _), column in self._columns.items() if column.was_stacked
+            }
+            self._columns = {}
 
-    def image(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if (pile := self._piles.get((name, shape))) is None:
-            rows = self._expected.pop(name, 0)
-            block = self._room(rows * math.prod(shape)).reshape(rows, *shape) if rows else None
-            pile = self._piles[name, shape] = _Pile(shape, block)
-        if pile.block is not None and len(pile.addresses) == len(pile.block):
-            pile.block = None
-        image = np.empty(shape, np.uint8) if pile.block is None else pile.block[len(pile.addresses)]
-        pile.addresses.append(image.ctypes.data)
+    def image(self, name: str, shape: Shape) -> np.ndarray:
+        column = self._columns.get((name, shape))
+        if column is None:
+            column = self._columns[name, shape] = self._new_column(name, shape)
+        row = len(column.addresses)
+        if column.block is not None and row == len(column.block):
+            column.block = None  # there are more images than last time, so the block cannot be the batch
+        image = np.empty(shape, np.uint8) if column.block is None else column.block[row]
+        column.addresses.append(image.ctypes.data)
         return image
 
     def batch_of(self, images: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        for pile in self._piles.values():
-            if not pile.stacked and pile.shape == images[0].shape and images[0].dtype == torch.uint8:
-                pile.stacked = pile.addresses == [image.is_contiguous() and image.data_ptr() for image in images]
-                if pile.stacked and pile.block is not None:
-                    return torch.from_numpy(pile.block[: len(images)])
+        first = images[0]
+        for column in self._columns.values():
+            if column.was_stacked or column.shape != first.shape or first.dtype != torch.uint8:
+                continue
+            addresses = [image.data_ptr() for image in images if image.is_contiguous()]
+            column.was_stacked = len(addresses) == len(images) and addresses == column.addresses
+            if column.was_stacked and column.block is not None:
+                return torch.from_numpy(column.block[: len(images)])
         return None
+
+    def _new_column(self, name: str, shape: Shape) -> _Column:
+        rows = self._expected_rows.pop(name, 0)
+        if not rows:
+            return _Column(shape, None)
+        return _Column(shape, self._allocate(rows * math.prod(shape)).reshape(rows, *shape))
+
+
+class _ThreadState(threading.local):
+    allocator: BatchAllocator | None = None
+
+
+_current = _ThreadState()
 
 
 @contextmanager
-def no_allocator() -> Iterator[None]:
-    """For images that may be kept beyond the batch that is being made."""
-    outer, _current.allocator = getattr(_current, "allocator", None), None
+def _using(allocator: BatchAllocator | None) -> Iterator[None]:
+    outer = _current.allocator  # a source may itself run a mix
+    _current.allocator = allocator
     try:
         yield
     finally:
         _current.allocator = outer
 
 
-def empty_image(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """For the field of that name in the next sample."""
-    allocator: BatchAllocator | None = getattr(_current, "allocator", None)
-    return allocator.image(name, shape) if allocator else np.empty(shape, np.uint8)
+def no_allocator() -> AbstractContextManager[None]:
+    """A context for decoding images that may be kept beyond the batch that is being made."""
+    return _using(None)
+
+
+def empty_image(name: str, shape: Shape) -> np.ndarray:
+    """Memory for the field of that name in the next sample."""
+    allocator = _current.allocator
+    if allocator is None:
+        return np.empty(shape, np.uint8)
+    return allocator.image(name, shape)
 
 
 def stacked_already(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """The batch of these tensors of one shape and type, if they were written into one."""
-    allocator: BatchAllocator | None = getattr(_current, "allocator", None)
-    return allocator.batch_of(tensors) if allocator else None
+    allocator = _current.allocator
+    if allocator is None:
+        return None
+    return allocator.batch_of(tensors)

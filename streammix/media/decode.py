@@ -1,4 +1,4 @@
-"""The decode stage: webdataset's decoders, less the ones that unpickle, with ours for media and bounds on expansion."""
+"""The decode stage: webdataset's decoders without those that unpickle, ours for media, and bounds on expansion."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -26,8 +26,8 @@ class Decode:
 
         self._handlers = [_handler(given, limits) for given in handlers]
         self.is_custom = not all(isinstance(one, Images | Audio | Tensors) for one in self._handlers)
-        choices = () if not only else Fields.of(only, "only").choices
-        self._only = None if only is None else {name.lower() for choice in choices for name in choice}
+        self._only = _lowercase_names(only)
+        # webdataset's decoders by extension, for the fields that no handler takes
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
         self._basic.update(npy=read_npy, npz=partial(read_npz, most=limits.expanded_bytes))
         self._basic.update(json=read_json, jsn=read_json)
@@ -38,12 +38,15 @@ class Decode:
         decoded = dict(checked_dict(sample))
         for field, value in sample.items():
             is_file = type(value) is bytes or holds_hub_files(value)
-            if is_file and not field.startswith("__") and (self._only is None or field.lower() in self._only):
-                try:
-                    decoded[field] = self._decode_field(field, value)
-                except Exception as error:
-                    error.add_note(f"in field {field!r}")
-                    raise
+            if not is_file or field.startswith("__"):
+                continue
+            if self._only is not None and field.lower() not in self._only:
+                continue
+            try:
+                decoded[field] = self._decode_field(field, value)
+            except Exception as error:
+                error.add_note(f"in field {field!r}")
+                raise
         return decoded
 
     def _decode_field(self, field: str, value: Any) -> Any:
@@ -60,7 +63,9 @@ class Decode:
         if not is_hub_file(value):
             return value
         decoded = self._decode_hub_file(value)
-        return value if decoded is value["bytes"] else decoded
+        if decoded is value["bytes"]:
+            return value
+        return decoded
 
     def _decode_hub_file(self, file: dict[str, Any]) -> Any:
         takes_sound = not all(isinstance(one, Images | Tensors) for one in self._handlers)
@@ -68,7 +73,8 @@ class Decode:
 
     def _decode(self, name: str, data: bytes) -> Any:
         if name.endswith(".gz") and data.startswith(b"\x1f\x8b"):
-            name, data = name.removesuffix(".gz"), gunzip(data, self._expanded_bytes)
+            name = name.removesuffix(".gz")
+            data = gunzip(data, self._expanded_bytes)
         for handler in self._handlers:
             result = handler(name, data)
             if isinstance(result, self._continue):
@@ -76,7 +82,17 @@ class Decode:
             elif result is not None:
                 return result
         basic = self._basic.get(name.rpartition(".")[2])
-        return basic(data) if basic else data
+        if basic is None:
+            return data
+        return basic(data)
+
+
+def _lowercase_names(only: str | Iterable[str] | None) -> set[str] | None:
+    if only is None:
+        return None
+    if not only:
+        return set()
+    return {name.lower() for choice in Fields.of(only, "only").choices for name in choice}
 
 
 def _handler(given: Handler, limits: Limits) -> Callable[[str, bytes], Any]:

@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 
-_STEP = 1 << 16
+_READ_BYTES = 1 << 16
 _KEPT_UNMEASURED = 64 << 20
 
 
@@ -28,9 +28,10 @@ def check_zip(data: bytes, most: int) -> None:
 
 def gunzip(data: bytes, most: int) -> bytes:
     """A large field is expanded twice, first to measure it, so that a refusal costs little memory."""
-    parts, size = [], 0
+    parts = []
+    size = 0
     with gzip.open(io.BytesIO(data)) as stream:
-        while part := stream.read(_STEP):
+        while part := stream.read(_READ_BYTES):
             size += len(part)
             check_expansion(size, most)
             if size <= _KEPT_UNMEASURED:
@@ -58,9 +59,10 @@ def read_npz(data: bytes, most: int) -> dict[str, np.ndarray]:
         raise
 
 
-def _blame_header(error: MemoryError, held: int) -> None:
+def _blame_header(error: MemoryError, most_in_file: int) -> None:
     """NumPy allocates what a header claims before it reads. If the file can hold that much, memory is really short."""
-    shape, dtype = getattr(error, "shape", ()), np.dtype(getattr(error, "dtype", np.uint8))
+    shape = getattr(error, "shape", ())
+    dtype = np.dtype(getattr(error, "dtype", np.uint8))
     claimed = math.prod(shape) * dtype.itemsize
-    if claimed > held:
+    if claimed > most_in_file:
         raise ValueError(f"the array is cut or damaged: its header claims {claimed:,} bytes") from None

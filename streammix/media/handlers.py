@@ -22,7 +22,7 @@ def _extension(name: str) -> str:
 
 @dataclass(frozen=True)
 class Images:
-    """The first three are one of webdataset's image specs."""
+    """Decodes images. `library`, `numbers` and `mode` are the parts of one of webdataset's image specs."""
 
     library: str  # "pil", "numpy" or "torch"
     numbers: str | None  # "uint8", or "float" from 0 to 1
@@ -34,14 +34,17 @@ class Images:
             return None
         image = read_image(data, self.mode.upper(), self.most_pixels, _extension(name))
         if self.library == "pil":
-            return image.copy() if image.format else image  # a plain image, which does not hold on to its file
+            if image.format:
+                return image.copy()  # a plain image, which does not hold on to its file
+            return image
         pixels = np.asarray(image)
         if self.numbers == "float":
             pixels = pixels.astype(np.float32) / 255
         if self.library == "numpy":
             return pixels
-        channels_first = pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels
-        return torch.from_numpy(channels_first.copy())
+        if pixels.ndim == 3:
+            pixels = pixels.transpose(2, 0, 1)  # channels first
+        return torch.from_numpy(pixels.copy())
 
 
 @dataclass(frozen=True)

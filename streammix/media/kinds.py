@@ -19,7 +19,7 @@ def is_hub_file(value: Any) -> bool:
 
 
 def holds_hub_files(value: Any) -> bool:
-    """Whether this is one, or a list of them, in which some may be missing."""
+    """Whether this is a Hub file, or a list of them, in which some may be missing."""
     if type(value) is not list:
         return is_hub_file(value)
     for one in value:
@@ -31,7 +31,7 @@ def holds_hub_files(value: Any) -> bool:
 
 
 def hub_extension(file: dict[str, Any], *, may_be_sound: bool = True) -> str:
-    """What Pillow or FFmpeg takes it for, since its path is often missing or wrong. Failing that, the path's."""
+    """A Hub file's extension by its content, since its path is often missing or wrong. Failing that, the path's."""
     extension = image_extension_of(file["bytes"])
     if extension is None and may_be_sound:
         extension = _sound_extension_of(file["bytes"])
@@ -39,7 +39,7 @@ def hub_extension(file: dict[str, Any], *, may_be_sound: bool = True) -> str:
 
 
 def is_sound(extension: str, data: bytes) -> bool:
-    """By its extension, unless that is used for other things too. WebM's videos are left alone."""
+    """Whether a file holds audio. Its extension tells, unless that is used for other things too, as webm is."""
     if extension in _ALSO_ANNOTATIONS:
         return _sound_extension_of(data) is not None
     if extension == "webm" and containers.has_pyav():

@@ -22,13 +22,13 @@ class Box(NamedTuple):
     def covering(self, shrink: int) -> "Box":
         """The whole pixels that it touches in a copy of the picture at 1 / `shrink`."""
         top, left = self.top // shrink, self.left // shrink
-        return Box(
-            top, left, -(-(self.top + self.height) // shrink) - top, -(-(self.left + self.width) // shrink) - left
-        )
+        bottom = math.ceil((self.top + self.height) / shrink)
+        right = math.ceil((self.left + self.width) / shrink)
+        return Box(top, left, bottom - top, right - left)
 
 
 class Orientation(NamedTuple):
-    """What sets stored pixels upright, in this order."""
+    """The steps that set stored pixels upright, in their order."""
 
     transposed: bool = False
     upside_down: bool = False
@@ -36,19 +36,34 @@ class Orientation(NamedTuple):
 
     def turn(self, size: Size) -> Size:
         """The upright size of a stored one, and the reverse."""
-        return (size[1], size[0]) if self.transposed else size
+        if self.transposed:
+            return size[1], size[0]
+        return size
 
     def stored_box(self, box: Box, upright: Size) -> Box:
-        top = upright[0] - box.top - box.height if self.upside_down else box.top
-        left = upright[1] - box.left - box.width if self.mirrored else box.left
-        return Box(left, top, box.width, box.height) if self.transposed else Box(top, left, box.height, box.width)
+        """Where a box of the upright picture, which has the size `upright`, lies in the stored one."""
+        top, left, height, width = box
+        if self.upside_down:
+            top = upright[0] - top - height
+        if self.mirrored:
+            left = upright[1] - left - width
+        if self.transposed:
+            return Box(left, top, width, height)
+        return Box(top, left, height, width)
 
     def planes(self, stored: Size) -> Callable[[bytes], np.ndarray]:
-        """What shows RGB pixels of that size upright, as [RGB, height, width]."""
-        (height, width), (down, across) = self.turn(stored), self.turn((3 * stored[1], 3))
-        first = (height - 1) * down * self.upside_down + (width - 1) * across * self.mirrored
-        strides = 1, -down if self.upside_down else down, -across if self.mirrored else across
-        return lambda pixels: np.ndarray((3, height, width), np.uint8, pixels, first, strides)
+        """A function that views stored RGB pixels of that size as upright [RGB, height, width], with no copy."""
+        height, width = self.turn(stored)
+        row_stride, column_stride = self.turn((3 * stored[1], 3))
+        offset = 0  # of the upright picture's first pixel
+        if self.upside_down:
+            offset += (height - 1) * row_stride
+            row_stride = -row_stride
+        if self.mirrored:
+            offset += (width - 1) * column_stride
+            column_stride = -column_stride
+        strides = 1, row_stride, column_stride
+        return lambda pixels: np.ndarray((3, height, width), np.uint8, pixels, offset, strides)
 
 
 UPRIGHT = Orientation()
@@ -70,17 +85,22 @@ def middle_box(size: Size, ratio: float) -> Box:
     >>> middle_box((300, 500), 1)
     Box(top=0, left=100, height=300, width=300)
     """
-    height, width = max(1, min(size[0], round(size[1] / ratio))), max(1, min(size[1], round(size[0] * ratio)))
+    height = max(1, min(size[0], round(size[1] / ratio)))
+    width = max(1, min(size[1], round(size[0] * ratio)))
     return Box((size[0] - height) // 2, (size[1] - width) // 2, height, width)
 
 
 def random_box(size: Size, scale: tuple[float, float], ratio: tuple[float, float], rng: np.random.Generator) -> Box:
-    """Inception's crop: a uniform share of the area and a log-uniform ratio, or the middle if ten draws do not fit."""
+    """Inception's crop: a uniform share of the area and a log-uniform ratio, or the middle if ten tries do not fit."""
     for _ in range(10):
-        share, slant, down, across = rng.random(4).tolist()
-        area = size[0] * size[1] * (scale[0] + share * (scale[1] - scale[0]))
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** slant
-        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        for_area, for_aspect, for_top, for_left = rng.random(4).tolist()
+        area = size[0] * size[1] * (scale[0] + for_area * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** for_aspect
+        height = round(math.sqrt(area / aspect))
+        width = round(math.sqrt(area * aspect))
         if 0 < height <= size[0] and 0 < width <= size[1]:
-            return Box(int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width)
-    return middle_box(size, min(max(size[1] / size[0], ratio[0]), ratio[1]))
+            top = int(for_top * (size[0] - height + 1))
+            left = int(for_left * (size[1] - width + 1))
+            return Box(top, left, height, width)
+    nearest_ratio = min(max(size[1] / size[0], ratio[0]), ratio[1])
+    return middle_box(size, nearest_ratio)

@@ -36,35 +36,43 @@ _SCANS_AT_THE_LIMIT = 32  # of a JPEG of the most pixels. Encoders write about 1
 
 
 class Picture(NamedTuple):
+    """An opened image. A common JPEG is decoded only when a part of it is asked for."""
+
     size: Size  # upright
     orientation: Orientation
     stored: Jpeg | np.ndarray  # or its RGB pixels, if they could not be left for later
 
     @property
     def shrinks(self) -> tuple[int, ...]:
-        """Those that `decoder` takes."""
+        """The factors by which `decoder` can shrink it."""
         # Only these have SIMD code. A tiny picture has one size at several, so the decoder might take another.
-        return (1, 2, 4, 8) if isinstance(self.stored, Jpeg) and self.stored.size[1] >= 16 else (1,)
+        if isinstance(self.stored, Jpeg) and self.stored.size[1] >= 16:
+            return 1, 2, 4, 8
+        return (1,)
 
     def decoder(self, part: Box, shrink: int) -> Callable[[], np.ndarray]:
         """As `Jpeg.decoder`."""
-        return self.stored.decoder(part, shrink) if isinstance(self.stored, Jpeg) else self.stored[part.slices].view
+        if isinstance(self.stored, Jpeg):
+            return self.stored.decoder(part, shrink)
+        return self.stored[part.slices].view
 
     def whole(self, shrink: int = 1) -> np.ndarray:
         """All pixels as they are stored, at 1 / `shrink`."""
         return self.decoder(Box(0, 0, *self.orientation.turn(self.size)).covering(shrink), shrink)()
 
     def part(self, box: Box, size: Size, flipped: bool) -> Callable[[], np.ndarray]:
-        """What gives the upright `box` at `size`, as [RGB, height, width] with any strides."""
+        """A function that gives the upright `box` at `size`, as [RGB, height, width] with any strides."""
         orientation = self.orientation
-        box, size = orientation.stored_box(box, self.size), orientation.turn(size)
-        room = max(1, min(box.height // size[0], box.width // size[1]))
-        shrink = max(shrink for shrink in self.shrinks if shrink <= room)
-        decode, resize = self.decoder(box.covering(shrink), shrink), resizer(box, shrink, size)
-        planes = orientation._replace(mirrored=orientation.mirrored != flipped).planes(size)
+        stored_box = orientation.stored_box(box, self.size)
+        stored_size = orientation.turn(size)
+        most_shrink = max(1, min(stored_box.height // stored_size[0], stored_box.width // stored_size[1]))
+        shrink = max(shrink for shrink in self.shrinks if shrink <= most_shrink)
+        decode = self.decoder(stored_box.covering(shrink), shrink)
+        resize = resizer(stored_box, shrink, stored_size)
+        as_planes = orientation._replace(mirrored=orientation.mirrored != flipped).planes(stored_size)
         if isinstance(self.stored, Jpeg):
-            return lambda: planes(resize(decode()))
-        return planes(resize(decode())).view
+            return lambda: as_planes(resize(decode()))
+        return as_planes(resize(decode())).view  # resized now, so that the function holds no whole picture
 
 
 @cache
@@ -79,20 +87,22 @@ def image_extensions() -> dict[str, str]:
 def image_extension_of(data: bytes) -> str | None:
     """The usual extension, if Pillow takes these bytes for an image."""
     kind = _kind_of(data)
-    return _KINDS[kind] if kind else None
+    if kind is None:
+        return None
+    return _KINDS[kind]
 
 
 def open_picture(data: bytes, most_pixels: int, extension: str = "") -> Picture:
     """Raises ValueError for a file that is damaged, too large or no image. `part` may still find damage."""
     if not data.startswith(START):
         image = loaded(data, most_pixels, extension)
-        return _whole(image, orientation_of(image))
+        return _decoded_picture(image, orientation_of(image))
     jpeg = Jpeg.of(data)
     _check_size(jpeg.size, most_pixels)
     if not jpeg.is_one_scan:
         _check_scans(jpeg, most_pixels)
     if not jpeg.is_common:
-        return _whole(loaded(jpeg.for_pillow(), most_pixels), jpeg.orientation)
+        return _decoded_picture(loaded(jpeg.for_pillow(), most_pixels), jpeg.orientation)
     return Picture(jpeg.orientation.turn(jpeg.size), jpeg.orientation, jpeg)
 
 
@@ -100,7 +110,8 @@ def read_image(data: bytes, mode: str, most_pixels: int, extension: str = "") ->
     """The whole image, upright, in Pillow's mode "L", "RGB" or "RGBA". Its pixels are those that crops are cut from."""
     if data.startswith(START):
         picture = open_picture(data, most_pixels)
-        image, orientation = Image.fromarray(picture.whole()), picture.orientation
+        image = Image.fromarray(picture.whole())
+        orientation = picture.orientation
         with suppress(Exception):  # Pillow gives up on some headers that the decoder has passed over
             image.info = JpegImageFile(io.BytesIO(data)).info
     else:
@@ -110,26 +121,27 @@ def read_image(data: bytes, mode: str, most_pixels: int, extension: str = "") ->
 
 
 def loaded(data: bytes, most_pixels: int, extension: str = "") -> Image.Image:
-    """By Pillow, but under our limit and whatever a program has set in Pillow's globals.
+    """The image as Pillow loads it, but under our limit and whatever a program has set in Pillow's globals.
 
     A rarer kind, such as TGA, is opened only if `extension` names it, since many have no signature.
     """
     kind = _known_kind_of(data, extension)
     opener = Image.OPEN[kind][0]
-    image = _sound(lambda: opener(io.BytesIO(data), ""))
+    image = _reporting_damage(lambda: opener(io.BytesIO(data), ""))
     _check_size((image.height, image.width), most_pixels)
-    _sound(image.verify)  # a PNG's checksums, which loading leaves out
-    image = opener(file := _File(data), "")
+    _reporting_damage(image.verify)  # a PNG's checksums, which loading leaves out
+    file = _File(data)
+    image = opener(file, "")
     # OpenJPEG reads on until the file ends, so there a cut shows only in that no end marker follows the last tile.
     file.loading = kind != "JPEG2000"
     if kind == "JPEG2000" and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\x90\0\x0a"):
         raise ValueError("the image is cut or damaged (the file ends inside the picture)")
-    _sound(image.load)
+    _reporting_damage(image.load)
     return image
 
 
 def describe_image(data: bytes, extension: str = "") -> str:
-    """A sound image's kind, and its size and mode as they are stored."""
+    """An undamaged image's kind, and its size and mode as they are stored."""
     if data.startswith(START):
         data = Jpeg.of(data).for_pillow()
     image = Image.OPEN[_known_kind_of(data, extension)][0](io.BytesIO(data), "")
@@ -138,7 +150,9 @@ def describe_image(data: bytes, extension: str = "") -> str:
 
 def _known_kind_of(data: bytes, extension: str) -> str:
     named = image_extensions().get(extension)
-    kind = _kind_of(data) or (None if named in _KINDS else named)
+    kind = _kind_of(data)
+    if kind is None and named not in _KINDS:  # a rarer kind, which only its extension tells
+        kind = named
     if kind is None:
         raise ValueError(f"it is no image of a known kind ({', '.join(_KINDS)}), but begins with {data[:24]!r}")
     return kind
@@ -159,12 +173,13 @@ class _File(io.BytesIO):
     loading = False
 
     def read(self, size: int | None = -1) -> bytes:
-        if not (data := super().read(size)) and size and self.loading:
+        data = super().read(size)
+        if not data and size and self.loading:
             raise OSError("the file ends inside the picture")
         return data
 
 
-def _sound(work: Callable[[], T]) -> T:
+def _reporting_damage(work: Callable[[], T]) -> T:
     try:
         return work()
     except Exception as error:  # each of Pillow's readers has its own
@@ -191,5 +206,6 @@ def _check_scans(jpeg: Jpeg, most_pixels: int) -> None:
         )
 
 
-def _whole(image: Image.Image, orientation: Orientation) -> Picture:
-    return Picture(orientation.turn((image.height, image.width)), orientation, np.asarray(converted(image, "RGB")))
+def _decoded_picture(image: Image.Image, orientation: Orientation) -> Picture:
+    size = orientation.turn((image.height, image.width))
+    return Picture(size, orientation, np.asarray(converted(image, "RGB")))

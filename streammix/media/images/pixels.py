@@ -8,21 +8,28 @@ from PIL import Image
 
 from streammix.media.images.crops import EXIF_ORIENTATIONS, EXIF_TAG, UPRIGHT, Orientation
 
-_BITS_TAG, _PHOTOMETRIC_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 339  # of TIFF
-_WHITE_IS_ZERO, _SIGNED = 0, 2
+# TIFF's tags, and two of their values
+_BITS_TAG = 258
+_PHOTOMETRIC_TAG = 262
+_SAMPLE_FORMAT_TAG = 339
+_WHITE_IS_ZERO = 0
+_SIGNED = 2
+
 _BROKEN_EXIF = (SyntaxError, ValueError, TypeError, struct.error)
 _ORIENTATION_HOLDERS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # where Pillow looks for one
 
 
 def converted(image: Image.Image, mode: str) -> Image.Image:
-    """To "L", "RGB" or "RGBA". The first two show what is transparent on white."""
+    """The image in mode "L", "RGB" or "RGBA". The first two show what is transparent on white."""
     image = in_eight_bits(image)
     if mode != "RGBA" and image.has_transparency_data:
         layer = image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
         image.info = {name: value for name, value in layer.info.items() if name != "transparency"}
-    return image if image.mode == mode else image.convert(mode)
+    if image.mode != mode:
+        image = image.convert(mode)
+    return image
 
 
 def in_eight_bits(image: Image.Image) -> Image.Image:
@@ -45,7 +52,8 @@ def in_sixteen_bits(image: Image.Image) -> np.ndarray | None:
     if not (image.mode.startswith(("I", "F")) or is_signed):
         return None
     is_sixteen = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-    bits = tags.get(_BITS_TAG, (16 if is_sixteen else 32,))[0]
+    usual_bits = 16 if is_sixteen else 32
+    bits = tags.get(_BITS_TAG, (usual_bits,))[0]
     if bits > 16 or image.mode == "F":
         raise ValueError(
             "the image has 32 bits a pixel, and so no known white; read it in a map, and name the other fields in "
@@ -54,7 +62,9 @@ def in_sixteen_bits(image: Image.Image) -> np.ndarray | None:
     levels: np.ndarray = np.asarray(image).astype(np.uint16) << (16 - bits)
     if is_signed:
         levels ^= 0x8000  # the lowest value becomes 0
-    return ~levels if tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO else levels
+    if tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
+        levels = ~levels
+    return levels
 
 
 def orientation_of(image: Image.Image) -> Orientation:
@@ -65,7 +75,7 @@ def orientation_of(image: Image.Image) -> Orientation:
 
 
 def upright(image: Image.Image, orientation: Orientation) -> Image.Image:
-    """Its metadata no longer names an orientation, so that `ImageOps.exif_transpose` does not turn it again."""
+    """The image set upright, with no orientation in its metadata for `ImageOps.exif_transpose` to apply again."""
     if orientation == UPRIGHT:
         return image
     if orientation.transposed:
