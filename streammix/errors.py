@@ -42,13 +42,16 @@ class StateError(StreamMixError, ValueError):
 
 
 def about(error: SampleError, url: str | None, key: Any, source: str | None = None) -> SampleError:
-    error.source, error.url, error.key = source, url, key
+    """The error, with the sample that it is about noted on it."""
+    error.source = source
+    error.url = url
+    error.key = key
     return error
 
 
 @contextmanager
 def placed(place: str | None) -> Iterator[None]:
-    """Put a place, such as a source's name, before our errors."""
+    """Put a place, such as a source's name, before the messages of our errors that are raised within."""
     try:
         yield
     except StreamMixError as error:

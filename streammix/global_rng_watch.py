@@ -25,15 +25,20 @@ class GlobalRngWatch:
 
     @property
     def are_possible(self) -> bool:
+        """Whether the stage has drawn from the global generators, or is still being watched."""
         return self._has_drawn or self._calls < _CALLS_WATCHED
 
     @contextmanager
     def seeded(self, seed: int, calls: int = 1) -> Iterator[None]:
         with randomness.borrowed():
             randomness.reseed(seed)
-            before = None if self._has_drawn else randomness.fingerprint()
-            yield
-            self._has_drawn = self._has_drawn or randomness.fingerprint() != before
+            if self._has_drawn:
+                yield
+            else:
+                before = randomness.fingerprint()
+                yield
+                if randomness.fingerprint() != before:
+                    self._has_drawn = True
         self._calls += calls
 
     def seeding_each(self, outputs: Iterator[Any], seed: int) -> Iterator[Any]:

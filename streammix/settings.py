@@ -1,5 +1,6 @@
 """Frozen settings, and the checks that turn users' numbers and sizes into integers."""
 
+import math
 import os
 import re
 import warnings
@@ -21,14 +22,25 @@ def whole_number(what: str, value: object, least: int) -> int:
 def byte_size(what: str, value: object) -> int:
     """The bytes in `1000`, `"256MB"` or `"1.5 GiB"`."""
     size = 0.0
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
-        number, prefix, binary = match.groups()
-        size = float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower())
+    if isinstance(value, str):
+        size = _bytes_in(value)
     elif isinstance(value, Real) and not isinstance(value, bool):
         size = float(value)
     if not 1 <= size < 2**62:
         raise ConfigError(f'{what} must be a number of bytes or a size such as "256MB", but is {value!r}.')
     return int(size)
+
+
+def _bytes_in(text: str) -> float:
+    """0 if the text is no size."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        return 0
+    number, prefix, binary = match.groups()
+    if prefix is None:
+        return float(number)
+    base = 1024.0 if binary else 1000.0
+    return float(number) * math.pow(base, 1 + "kmgt".index(prefix.lower()))
 
 
 @dataclass(frozen=True, init=False)

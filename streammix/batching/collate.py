@@ -5,7 +5,7 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
-from streammix.batching.layouts import Layout, Layouts
+from streammix.batching.layouts import FieldLayout, Layouts
 from streammix.batching.stacking import all_are, padded, stacked
 from streammix.errors import ConfigError, SampleError
 from streammix.fields import field_in
@@ -30,38 +30,58 @@ class Collate:
 
     def __init__(self, pad: Mapping[str, float] | None = None) -> None:
         fillers = {} if pad is None else pad
-        if not isinstance(fillers, Mapping) or not all(
-            isinstance(field, str) and isinstance(filler, Real) for field, filler in fillers.items()
-        ):
+        if not _are_fillers(fillers):
             raise ConfigError(f'pad must be a dict of field name to number, such as {{"ids": 0}}, but is {pad!r:.80}.')
         self._pad = dict(fillers)
 
     def __repr__(self) -> str:
-        return f"Collate(pad={self._pad})" if self._pad else "Collate()"
+        if self._pad:
+            return f"Collate(pad={self._pad})"
+        return "Collate()"
 
     def __call__(self, samples: list[Any]) -> Any:
         columns = _columns(samples)
         if columns is None and not self._pad:
-            if isinstance(samples[0], tuple):
-                return _like(samples[0], [stacked(list(column), True) for column in zip(*samples, strict=True)])
-            return stacked(list(samples), True)
-        done: dict[str, Any] = {}
+            return _collate_without_names(samples)
+        padded_fields = self._padded_fields(samples[0], columns)
+        batch = {}
+        for field, values in (columns or {}).items():
+            if field in padded_fields:
+                batch[field] = padded_fields[field]
+            else:
+                batch[field] = stacked(values, exact=True)
+        return batch | padded_fields  # the lengths come last
+
+    def _padded_fields(self, first: Any, columns: dict[Any, list[Any]] | None) -> dict[str, Any]:
+        """Each field of `pad`, and its `FIELD_length`."""
+        fields: dict[str, Any] = {}
         for spelled, filler in self._pad.items():
             try:
                 if columns is None:
-                    raise TypeError(f"the samples are of type {type(samples[0]).__name__}, and have no field names")
+                    raise TypeError(f"the samples are of type {type(first).__name__}, and have no field names")
                 field = field_in(columns, spelled)
                 if f"{field}_length" in columns:
                     raise LookupError(f"the samples have a field '{field}_length' of their own")
-                done[field], done[f"{field}_length"] = padded(columns[field], filler)
+                fields[field], fields[f"{field}_length"] = padded(columns[field], filler)
             except (LookupError, TypeError, ValueError, RuntimeError) as error:
                 raise SampleError(
-                    printable(f"Collate cannot pad {spelled!r} in the batch of {_name(samples[0])}: {error}.")
+                    printable(f"Collate cannot pad {spelled!r} in the batch of {_name(first)}: {error}.")
                     + " Every sample must be a dict with a list or array of numbers there."
                 ) from error
-        return {
-            field: done[field] if field in done else stacked(values, True) for field, values in (columns or {}).items()
-        } | done
+        return fields
+
+
+def _are_fillers(given: object) -> bool:
+    if not isinstance(given, Mapping):
+        return False
+    return all(isinstance(field, str) and isinstance(filler, Real) for field, filler in given.items())
+
+
+def _collate_without_names(samples: list[Any]) -> Any:
+    if not isinstance(samples[0], tuple):
+        return stacked(list(samples), exact=True)
+    columns = [stacked(list(column), exact=True) for column in zip(*samples, strict=True)]
+    return _like_tuple(samples[0], columns)
 
 
 def collate(samples: list[Any], layouts: Layouts | None = None, path: str = "") -> Any:
@@ -72,24 +92,30 @@ def collate(samples: list[Any], layouts: Layouts | None = None, path: str = "") 
     Args:
         layouts: gets the layout of each nested field, by its path.
     """
-    layouts = {} if layouts is None else layouts
-    if (columns := _columns(samples)) is None:
-        return _nested(samples, layouts, path)
-    return {  # a tuple that is a key of `group_by` stays whole
-        field: stacked(values, True) if field == "__group__" else _nested(values, layouts, f"{path}[{field!r}]")
-        for field, values in columns.items()
-    }
+    if layouts is None:
+        layouts = {}
+    columns = _columns(samples)
+    if columns is None:
+        return _collate_field(samples, layouts, path)
+    batch = {}
+    for field, values in columns.items():
+        if field == "__group__":  # a tuple that is a key of `group_by` stays whole
+            batch[field] = stacked(values, exact=True)
+        else:
+            batch[field] = _collate_field(values, layouts, f"{path}[{field!r}]")
+    return batch
 
 
 def _columns(samples: list[Any]) -> dict[Any, list[Any]] | None:
     """Each field's values, or None if the samples are not dicts. Refuses samples that are not alike."""
     first = samples[0]
-    if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(first)}:
+    are_dicts_of_one_length = set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(first)}
+    if are_dicts_of_one_length:  # the usual case, which needs no comparison of keys
         with suppress(KeyError):
             return {field: [sample[field] for sample in samples] for field in first}
-    shape = _shape(first)
+    shape = _fields_or_length(first)
     for sample in samples:
-        if _shape(sample) != shape:
+        if _fields_or_length(sample) != shape:
             raise SampleError(
                 f"A batch's samples must have the same fields, but {_describe(first)} and {_describe(sample)}. Make "
                 "them alike with rename, map or to_tuple, or pass a collate_fn, or by_source=True for unlike sources."
@@ -100,10 +126,12 @@ def _columns(samples: list[Any]) -> dict[Any, list[Any]] | None:
     return {field: [sample.get(field) for sample in samples] for field in fields}
 
 
-def _shape(sample: Any) -> set[Any] | int | None:
+def _fields_or_length(sample: Any) -> set[Any] | int | None:
     if isinstance(sample, Mapping):
         return {field for field in sample if not str(field).startswith("__")}
-    return len(sample) if isinstance(sample, tuple) else None
+    if isinstance(sample, tuple):
+        return len(sample)
+    return None
 
 
 def _name(sample: Any) -> str:
@@ -117,30 +145,37 @@ def _name(sample: Any) -> str:
 
 
 def _describe(sample: Any) -> str:
-    shape = _shape(sample)
+    shape = _fields_or_length(sample)
     if isinstance(shape, set):
         return f"{_name(sample)} has {sorted(shape, key=str)}"
-    return f"one is a {type(sample).__name__}" + ("" if shape is None else f" of {shape}")
+    if shape is None:
+        return f"one is a {type(sample).__name__}"
+    return f"one is a {type(sample).__name__} of {shape}"
 
 
-def _nested(values: list[Any], layouts: Layouts, path: str) -> Any:
+def _collate_field(values: list[Any], layouts: Layouts, path: str) -> Any:
     if path.count("][") > _MOST_DEPTH:
         raise SampleError(
             printable(f"A field is nested more than {_MOST_DEPTH} deep: {path:.60}... Flatten it with map.")
         )
     first = values[0]
     if not any(issubclass(kind, _NESTED) for kind in set(map(type, values))):
-        return stacked(values, False)
+        return stacked(values, exact=False)
     if all_are(values, Mapping) and all(value.keys() == first.keys() for value in values):
-        layouts[path] = Layout.BY_ENTRY
-        return {key: _nested([value[key] for value in values], layouts, f"{path}[{key!r}]") for key in first}
+        layouts[path] = FieldLayout.BY_ENTRY
+        return {key: _collate_field([value[key] for value in values], layouts, f"{path}[{key!r}]") for key in first}
     if all_are(values, tuple) and first and len(set(map(len, values))) == 1:
-        layouts[path] = Layout.BY_ENTRY
+        layouts[path] = FieldLayout.BY_ENTRY
         columns = enumerate(zip(*values, strict=True))
-        return _like(first, [_nested(list(column), layouts, f"{path}[{place}]") for place, column in columns])
-    layouts[path] = Layout.BY_SAMPLE
+        return _like_tuple(
+            first, [_collate_field(list(column), layouts, f"{path}[{place}]") for place, column in columns]
+        )
+    layouts[path] = FieldLayout.BY_SAMPLE
     return values
 
 
-def _like(first: Any, columns: list[Any]) -> Any:
-    return type(first)(*columns) if hasattr(first, "_fields") else columns
+def _like_tuple(first: Any, columns: list[Any]) -> Any:
+    """A named tuple of `first`'s type, or a list for a plain tuple, as torch gives."""
+    if hasattr(first, "_fields"):
+        return type(first)(*columns)
+    return columns

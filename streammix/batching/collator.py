@@ -21,25 +21,15 @@ _KEYS_SHOWN = 8
 
 
 class Collator:
+    """Turns each raw batch of a mix into what the trainer gets."""
+
     def __init__(
         self, collate_fn: CollateFn | Mapping[str, CollateFn] | None, by_source: bool, names: Collection[str]
     ) -> None:
-        if isinstance(collate_fn, Mapping):
-            if not by_source:
-                raise ConfigError("A dict of collate functions needs by_source=True.")
-            if unknown := [name for name in collate_fn if name not in names]:
-                raise ConfigError(f"collate_fn names {unknown[0]!r}, but the sources are {list(names)}.")
-            functions = dict(collate_fn)
-        else:
-            functions = {} if collate_fn is None else dict.fromkeys(names, collate_fn)
-        if any((isinstance(fn, type) and issubclass(fn, Collate)) or not callable(fn) for fn in functions.values()):
-            raise ConfigError(
-                f"collate_fn must be a function of a list of samples, such as Collate(), but is {collate_fn!r}."
-            )
-        self._functions = functions
+        self._functions = _functions_by_source(collate_fn, by_source, names)
         self._by_source = by_source
-        # Another function may draw, and may change a batch and then look at its samples again.
-        self.is_ours = all(fn is list or type(fn) is Collate for fn in functions.values())
+        # A user's function may use the global generators, and may change a batch and then look at its samples again.
+        self.is_ours = all(fn is list or type(fn) is Collate for fn in self._functions.values())
 
     @property
     def is_default(self) -> bool:
@@ -51,53 +41,104 @@ class Collator:
     def __setstate__(self, pickled: bytes) -> None:
         vars(self).update(cloudpickle.loads(pickled))
 
-    def __call__(self, drawn: RawBatch, seed: Callable[[], int]) -> tuple[Any, Layouts]:
+    def __call__(self, raw: RawBatch, seed: Callable[[], int]) -> tuple[Any, Layouts]:
         if self.is_ours:
-            return self._collate(drawn.samples)
+            return self._collate(raw.samples)
         with randomness.borrowed():
             randomness.reseed(seed())
             try:
-                return self._collate(drawn.samples)
+                return self._collate(raw.samples)
             except (StreamMixError, MemoryError):
                 raise
             except Exception as error:
-                raise self._failure(drawn, error) from error
+                raise self._failure(raw, error) from error
 
-    def _failure(self, drawn: RawBatch, cause: Exception) -> SampleError:
+    def _failure(self, raw: RawBatch, cause: Exception) -> SampleError:
         """Names a sample that fails alone, if not all do, and otherwise the batch's first."""
-        origins, failing = [], []
-        for name, samples in drawn.samples.items():
-            for sample, url, key in zip(samples, *drawn.names[name], strict=True):
+        origins = []
+        failing = []
+        for name, samples in raw.samples.items():
+            for sample, url, key in zip(samples, *raw.names[name], strict=True):
                 origins.append((url, key, name))
-                try:
-                    self._part({name: [sample]}, {}, "")
-                except Exception:
-                    failing.append(origins[-1])
-        alone = 0 < len(failing) < len(origins)
-        url, key, name = (failing if alone else origins)[0]
-        which = f"sample {key}" + (f" of {url}" if url else "")
-        keys = ", ".join(str(key) for _, key, _ in origins[1:_KEYS_SHOWN]) + ", ..." * (len(origins) > _KEYS_SHOWN)
-        where = which if alone else f"the batch of {which}" + (f" and {keys}" if keys else "")
+                if self._fails_alone(name, sample):
+                    failing.append((url, key, name))
+        if 0 < len(failing) < len(origins):
+            url, key, name = failing[0]
+            where = _describe_sample(url, key)
+        else:
+            url, key, name = origins[0]
+            where = _describe_batch(url, [origin[1] for origin in origins])
         text = f"{name}: collate_fn failed on {where} ({type(cause).__name__}: {cause}). Mend it, or the samples."
         return about(SampleError(printable(text)), url, key, name)
+
+    def _fails_alone(self, name: str, sample: Any) -> bool:
+        try:
+            self._collate_together({name: [sample]}, {}, "")
+        except Exception:
+            return True
+        return False
 
     def _collate(self, samples: dict[str, list[Any]]) -> tuple[Any, Layouts]:
         layouts: Layouts = {}
         with explaining_full_shm():
             if self._by_source:
-                batch = {name: self._part({name: samples[name]}, layouts, f"[{name!r}]") for name in samples}
+                batch = {
+                    name: self._collate_together({name: samples[name]}, layouts, f"[{name!r}]") for name in samples
+                }
             else:
-                batch = self._part(samples, layouts, "")
+                batch = self._collate_together(samples, layouts, "")
             share_early(batch)
         return batch, layouts
 
-    def _part(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
+    def _collate_together(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
         samples = list(chain.from_iterable(groups.values()))
         # A stage may have made new dicts. Where none names its source, none gains a field: `model(**batch)` would fail.
         if _only_some_name_their_source(samples):
             samples = [_with_source(sample, name) for name, group in groups.items() for sample in group]
         function = self._functions.get(next(iter(groups)))
-        return collate(samples, layouts, path) if function is None else function(samples)
+        if function is None:
+            return collate(samples, layouts, path)
+        return function(samples)
+
+
+def _functions_by_source(
+    collate_fn: CollateFn | Mapping[str, CollateFn] | None, by_source: bool, names: Collection[str]
+) -> dict[str, CollateFn]:
+    """A source that is not among them gets the default collation."""
+    if collate_fn is None:
+        return {}
+    if isinstance(collate_fn, Mapping):
+        if not by_source:
+            raise ConfigError("A dict of collate functions needs by_source=True.")
+        for name in collate_fn:
+            if name not in names:
+                raise ConfigError(f"collate_fn names {name!r}, but the sources are {list(names)}.")
+        functions = dict(collate_fn)
+    else:
+        functions = dict.fromkeys(names, collate_fn)
+    for function in functions.values():
+        lacks_parentheses = isinstance(function, type) and issubclass(function, Collate)
+        if lacks_parentheses or not callable(function):
+            raise ConfigError(
+                f"collate_fn must be a function of a list of samples, such as Collate(), but is {collate_fn!r}."
+            )
+    return functions
+
+
+def _describe_sample(url: str | None, key: Any) -> str:
+    if url:
+        return f"sample {key} of {url}"
+    return f"sample {key}"
+
+
+def _describe_batch(first_url: str | None, keys: list[Any]) -> str:
+    text = f"the batch of {_describe_sample(first_url, keys[0])}"
+    others = ", ".join(map(str, keys[1:_KEYS_SHOWN]))
+    if others:
+        text += f" and {others}"
+    if len(keys) > _KEYS_SHOWN:
+        text += ", ..."
+    return text
 
 
 def _only_some_name_their_source(samples: list[Any]) -> bool:
@@ -108,4 +149,6 @@ def _only_some_name_their_source(samples: list[Any]) -> bool:
 
 
 def _with_source(sample: Any, name: str) -> Any:
-    return sample | {"__source__": name} if isinstance(sample, dict) and "__source__" not in sample else sample
+    if isinstance(sample, dict) and "__source__" not in sample:
+        return sample | {"__source__": name}
+    return sample

@@ -1,4 +1,4 @@
-"""The private names of Python and of the storage clients that we stand on."""
+"""The private names of Python and of the storage clients that we use."""
 
 import sys
 import threading
@@ -14,7 +14,8 @@ def before_threads_are_joined(callback: Callable[[], None]) -> None:
 
 def forget_event_loop() -> None:
     """In a forked child, which has fsspec's loop but not its thread. Up to 2025.3.0, fsspec would wait on it."""
-    if asyn := sys.modules.get("fsspec.asyn"):
+    asyn = sys.modules.get("fsspec.asyn")
+    if asyn is not None:
         asyn.reset_lock()
 
 

@@ -20,10 +20,11 @@ def pinned(batch: Any) -> Any:
 
 
 def stop_workers(batches: Any) -> bool:
-    """Whether this iterator of a DataLoader had any."""
-    if had := hasattr(batches, "_shutdown_workers"):
-        batches._shutdown_workers()
-    return had
+    """Stop the workers of a DataLoader's iterator, and tell whether it had any."""
+    if not hasattr(batches, "_shutdown_workers"):
+        return False
+    batches._shutdown_workers()
+    return True
 
 
 def mesh_groups() -> list[tuple[str, int]]:
@@ -38,10 +39,12 @@ def as_worker(place: tuple[int, int] | None, seed: int) -> Iterator[None]:
 
     After a resume a lane may run in another worker than before, and it must still get the share that it had.
     """
-    actual, shown = worker._worker_info, None
+    actual = worker._worker_info
+    shown = None
     if actual and place:
+        lane, lanes = place
         shown = copy.copy(actual)
-        object.__setattr__(shown, "id", place[0] * actual.num_workers // place[1])
+        object.__setattr__(shown, "id", lane * actual.num_workers // lanes)
         object.__setattr__(shown, "seed", seed >> 1)
     worker._worker_info = shown
     try:

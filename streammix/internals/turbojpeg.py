@@ -7,7 +7,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-_DECOMPRESS, _STOP_ON_WARNING, _RGB = 1, 0, 0
+# From turbojpeg.h
+_DECOMPRESS = 1
+_STOP_ON_WARNING = 0
+_RGB = 0
 
 
 class _Region(ctypes.Structure):
@@ -24,7 +27,8 @@ def library() -> ctypes.CDLL | None:
     if not (spec and isinstance(spec.loader, ExtensionFileLoader)):  # PyTurboJPEG's module has the same name
         return None
     found = ctypes.CDLL(spec.origin)
-    found.tj3Init.restype, found.tj3GetErrorStr.restype = ctypes.c_void_p, ctypes.c_char_p
+    found.tj3Init.restype = ctypes.c_void_p
+    found.tj3GetErrorStr.restype = ctypes.c_char_p
     return found
 
 
@@ -33,7 +37,8 @@ def decode_part(data: bytes, *, buffer: np.ndarray, top: int, left: int, shrink:
 
     `left` must lie on a border between the file's coded units.
     """
-    turbo, size = library(), ctypes.c_size_t(len(data))
+    turbo = library()
+    size = ctypes.c_size_t(len(data))
     assert turbo
     # A handle of its own, or a file that lacks a table would be decoded with that of the file before it.
     handle = ctypes.c_void_p(turbo.tj3Init(_DECOMPRESS))

@@ -1,4 +1,4 @@
-"""What a local and a remote mix share, and their life under a plain DataLoader."""
+"""The base class of a local and a remote mix, and how a plain DataLoader iterates it."""
 
 import io
 import math
@@ -19,7 +19,7 @@ from streammix.checkpoint.state import State, WorkerState
 from streammix.checkpoint.validate import check_fit, check_state
 from streammix.errors import ConfigError, StateError
 from streammix.plan import MixPlan, Topology
-from streammix.runtime.epochs import EpochCounter, Turn
+from streammix.runtime.epochs import EpochCounter, EpochPass
 from streammix.runtime.lane import LaneFactory
 from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
@@ -39,6 +39,8 @@ class Job:
 
 
 class BatchStream(IterableDataset[Any]):
+    """A dataset whose items are whole batches."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -57,7 +59,7 @@ class BatchStream(IterableDataset[Any]):
         self._job.epochs.choose(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Epoch(self._job)
+        return _WorkerEpoch(self._job)
 
 
 def length_of(plan: MixPlan, topology: Topology) -> int:
@@ -68,32 +70,35 @@ def length_of(plan: MixPlan, topology: Topology) -> int:
 
 
 def job_of(mix: BatchStream) -> Job:
-    """A function, since any attribute without an underscore would be public."""
+    """The mix's job. This is a function, since any attribute without an underscore would be public."""
     return mix._job  # noqa: SLF001
 
 
-class _Epoch:
-    """One worker's part of an epoch. torchdata's StatefulDataLoader saves and loads it; nothing is read before use."""
+class _WorkerEpoch:
+    """One worker's part of an epoch. torchdata's StatefulDataLoader saves and loads it. Nothing is read before use."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._once = job, job.lane_factory.plan.until == "once"
+        self._job = job
         self._topology, step = job.ranks.in_worker()
-        turn = Turn(0) if self._once else job.epochs.begin()
-        epoch = turn.epoch
+        is_evaluation = job.lane_factory.plan.until == "once"
+        this_pass = EpochPass(epoch=0) if is_evaluation else job.epochs.begin()
+        epoch = this_pass.epoch
         # Not refused at once, since torchdata may yet load a state into it.
-        self._needs_set_epoch = self._topology.world_size > 1 and bool(turn.iteration)
+        self._needs_set_epoch = self._topology.world_size > 1 and bool(this_pass.iteration)
         start = first_state(job.lane_factory.plan, self._topology, epoch)
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:
-        self._step, self._epoch, self._start = step, epoch, start
+        self._step = step
+        self._epoch = epoch
+        self._start = start
         self._length = start.epoch_length or math.inf
         self._run = Run(self._job.lane_factory, start, self._topology, self._job.collator)
         self._messages: Generator[BatchMessage, None, None] | None = None
         self._checks: RankChecks | None = None
         self._has_ended = False
 
-    def __iter__(self) -> "_Epoch":
+    def __iter__(self) -> "_WorkerEpoch":
         return self
 
     def __next__(self) -> Any:
@@ -105,17 +110,21 @@ class _Epoch:
             )
         if self._has_ended:
             raise StopIteration
-        self._checks = self._checks or RankChecks(self._job.lane_factory.plan, self._topology)
+        if self._checks is None:
+            self._checks = RankChecks(self._job.lane_factory.plan, self._topology)
         if self._step >= self._length:
             self._messages = None
             self._end(self._checks)
         self._checks.note_batch()
         # Put back only after a success: a generator that has raised would end the epoch early, without a word.
-        messages, self._messages = self._messages, None
-        messages = messages or self._run.batches(self._step - self._run.steps)
+        messages = self._messages
+        self._messages = None
+        if messages is None:
+            messages = self._run.batches(self._step - self._run.steps)
         for message in messages:
             self._job.layouts.check(message.layouts)
-            if not self._run.steps and get_worker_info():
+            is_first_in_a_worker = not self._run.steps and get_worker_info() is not None
+            if is_first_in_a_worker:
                 with refusing_unpicklable():
                     pickle.dump(message.batch, io.BytesIO())
             self._run.advance(message)
@@ -131,12 +140,11 @@ class _Epoch:
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
-        _, world_size, workers = self._topology
-        mine = self._start.lanes_of(self._topology.rank)
-        stride, first = world_size * workers, self._start.batch + self._step * world_size + self._topology.rank
-        state = replace(self._start, sources=self._run.state().sources).only(
-            [lane for lane in mine if (lane - first) % stride == 0]
-        )
+        rank, world_size, workers = self._topology
+        next_batch = self._start.batch + self._step * world_size + rank
+        stride = world_size * workers  # between this worker's batches
+        own_lanes = [lane for lane in self._start.lanes_of(rank) if (lane - next_batch) % stride == 0]
+        state = replace(self._start, sources=self._run.state().sources).only(own_lanes)
         return encode(WorkerState(self._topology, self._step, self._epoch, state), self._step)
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
@@ -145,7 +153,7 @@ class _Epoch:
         plan = self._job.lane_factory.plan_for(saved.start)
         check_fit(plan, saved.start)
         expected = first_state(plan, self._topology, saved.epoch)
-        if saved.topology != self._topology or _outline(saved.start) != _outline(expected):
+        if saved.topology != self._topology or _lanes_and_counts(saved.start) != _lanes_and_counts(expected):
             raise StateError(
                 f"StatefulDataLoader resumes only with the rank, workers and counts that it saved ({saved.topology}; "
                 f"now {self._topology}). streammix.Loader can change them."
@@ -161,5 +169,5 @@ class _Epoch:
         self._begin(saved.next_step, saved.epoch, saved.start)
 
 
-def _outline(state: State) -> object:
+def _lanes_and_counts(state: State) -> object:
     return state.batch, state.lanes, {name: source.assignment.counts.spans for name, source in state.sources.items()}

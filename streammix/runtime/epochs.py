@@ -3,6 +3,9 @@
 A DataLoader tells its dataset nothing of epochs. Each of its workers calls `iter()` on a copy, sooner or later, or
 never if it is stopped first. So the copies keep one log in shared memory. The first worker to arrive adds the iteration
 and decides its epoch, and the others find it there by the seed that the DataLoader gave them.
+
+With two workers: worker 1 arrives first, and adds iteration 0 with epoch 0, which awaits worker 0. The next epoch is
+now 1. Worker 0 arrives later, finds that it is awaited, and so takes epoch 0 as well.
 """
 
 import os
@@ -38,8 +41,8 @@ class _Log(msgspec.Struct, array_like=True):
     unfinished: list[_Iteration] = []
 
 
-class Turn(NamedTuple):
-    """One worker's part in an iteration."""
+class EpochPass(NamedTuple):
+    """One worker's pass over the dataset."""
 
     epoch: int
     iteration: int | None = None  # its number, if the epoch was counted and not chosen
@@ -52,7 +55,7 @@ class EpochCounter:
     def __init__(self, chosen: int | None = None) -> None:
         self._shared = SharedBytes(_LOG_BYTES, msgspec.msgpack.encode(_Log(chosen)))
         self._owner = os.getpid()
-        self._finished_here = -1
+        self._finished_here = -1  # the last epoch that this process served to its end
         _register(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,19 +79,19 @@ class EpochCounter:
         with self._editing() as log:
             log.chosen = epoch
 
-    def begin(self, needs_whole_pass: bool = False) -> Turn:
-        """Call it from `__iter__`.
+    def begin(self, needs_whole_pass: bool = False) -> EpochPass:
+        """Begin this worker's pass. Call it from `__iter__`.
 
         Args:
             needs_whole_pass: the next iteration has this one's epoch again, unless all workers `finish` this one.
         """
         if randomness.is_borrowed():  # within a mix's stream or stage, which must give the same when it is run again
-            return Turn(self.chosen or 0)
+            return EpochPass(self.chosen or 0)
         self.leave_parent()
         worker, workers, loader = _this_worker()
         with self._editing() as log:
             if log.chosen is not None:
-                return Turn(log.chosen)
+                return EpochPass(log.chosen)
             iteration = next((one for one in log.unfinished if one.loader == loader and worker in one.awaited), None)
             if iteration is None:
                 # A worker that cycles over the dataset begins its next pass before the others have finished theirs.
@@ -100,24 +103,25 @@ class EpochCounter:
                     log.next_epoch = epoch + 1
             iteration.awaited.remove(worker)
             earlier = [one for one in log.unfinished if one.number < iteration.number]
-            return Turn(iteration.epoch, iteration.number, sum(one.epoch == iteration.epoch for one in earlier))
+            false_starts = sum(one.epoch == iteration.epoch for one in earlier)
+            return EpochPass(iteration.epoch, iteration.number, false_starts)
 
-    def finish(self, turn: Turn, has_served: bool) -> None:
+    def finish(self, this_pass: EpochPass, has_served: bool) -> None:
         """This worker has reached the end of its share."""
-        if turn.iteration is None:
+        if this_pass.iteration is None:
             return
         if has_served:
-            self._finished_here = turn.epoch
+            self._finished_here = this_pass.epoch
         with self._editing() as log:
             for iteration in log.unfinished:
-                if iteration.number == turn.iteration:
+                if iteration.number == this_pass.iteration:
                     iteration.running -= 1
                     if not iteration.running:
-                        log.next_epoch = max(log.next_epoch, turn.epoch + 1)
+                        log.next_epoch = max(log.next_epoch, this_pass.epoch + 1)
             log.unfinished = [iteration for iteration in log.unfinished if iteration.running]
 
     def go_on_with(self, epoch: int) -> None:
-        """After a state was loaded: the next iteration's epoch, unless one was chosen."""
+        """After a state was loaded, set the next iteration's epoch. One that `set_epoch` has named still wins."""
         if randomness.is_borrowed():
             return
         self._finished_here = -1
@@ -125,13 +129,17 @@ class EpochCounter:
             log.next_epoch = epoch
 
     def leave_parent(self) -> None:
-        """A process that is no DataLoader's worker does this before it counts, and before it starts workers."""
+        """Take a copy of an inherited log, unless this process is a DataLoader's worker.
+
+        A process does this before it counts, and before it starts workers.
+        """
         if self._owner != os.getpid() and not randomness.is_borrowed() and get_worker_info() is None:
             self._own_the_log()
 
     def _own_the_log(self) -> None:
         if self._owner != os.getpid():
-            self._shared, self._owner = self._shared.copy(), os.getpid()
+            self._shared = self._shared.copy()
+            self._owner = os.getpid()
 
     def _read(self) -> _Log:
         return msgspec.msgpack.decode(self._shared.read(), type=_Log)
@@ -141,8 +149,10 @@ class EpochCounter:
         with self._shared.locked():
             log = self._read()
             yield log
-            while len(encoded := msgspec.msgpack.encode(log)) > _LOG_BYTES:
+            encoded = msgspec.msgpack.encode(log)
+            while len(encoded) > _LOG_BYTES:
                 del log.unfinished[0]
+                encoded = msgspec.msgpack.encode(log)
             self._shared.write(encoded)
 
 
@@ -169,8 +179,13 @@ def _before_fork() -> None:
         counter.leave_parent()
 
 
+def _in_parent() -> None:
+    _counters_lock.release()
+
+
 def _in_child() -> None:
-    globals().update(_counters_lock=threading.RLock())
+    global _counters_lock
+    _counters_lock = threading.RLock()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=lambda: _counters_lock.release(), after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,6 +1,10 @@
 """A digest of what a function does: its code, and the values that it holds or names.
 
 It is the same in any process, and holds no internal name of streammix's, so that stored cursors outlive a release.
+
+Each value is broken into parts, and its digest is the hash of their digests. `lambda x: x * SCALE` has as parts its
+bytecode, its constants and defaults, and the value of the global `SCALE`. So with `SCALE = 2` it has another digest
+than with `SCALE = 3`. Any change to which parts a value has, or to their order, makes stored cursors unusable.
 """
 
 import argparse
@@ -42,13 +46,13 @@ _LIMITS_ON_SAMPLES = ("member_bytes", "header_bytes", "expanded_bytes", "image_p
 
 
 def digest_of(value: object) -> str:
-    return _Reader().digest(value, "", _DEPTH)
+    return _Digester().digest(value, "", _DEPTH)
 
 
 def digest_in_this_process(value: object) -> str:
     """It also tells apart the objects that cannot be looked into, by their identity. So it is not for storing."""
     try:
-        return _Reader(by_identity=True).digest(value, "", _DEPTH)
+        return _Digester(by_identity=True).digest(value, "", _DEPTH)
     except Exception:  # looking at a user's objects runs their code, and that must not fail a batch
         return secrets.token_hex(16)
 
@@ -82,31 +86,39 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 @dataclasses.dataclass
-class _Found:
+class _Referenced:
     """A value that code names, and was not handed. Another module's globals may differ between processes."""
 
     value: object
 
 
-class _Reader:
+class _Digester:
     def __init__(self, by_identity: bool = False) -> None:
         self._by_identity = by_identity
         self._known: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds the value, so that its id stays its own
 
     def digest(self, value: Any, home: str, depth: int) -> str:
         """`home` is the module of the nearest function that was handed over."""
-        value, found = (value.value, True) if type(value) is _Found else (value, False)
+        is_referenced = type(value) is _Referenced
+        if is_referenced:
+            value = value.value
         if isinstance(value, _ATOMS) and not isinstance(value, Enum):
             return ascii(value)
-        if (key := (id(value), found)) not in self._known and depth:
-            self._known[key] = value, "itself"
-            if isinstance(value, FunctionType) and not found:
-                home = _module_of(value)
-            elif not (home or _is_library(_module_of(type(value)))):
-                home = _module_of(type(value))
-            parts = [self.digest(part, home, depth - 1) for part in self._parts(value, home, depth - 1)]
-            self._known[key] = value, hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
-        return self._known.get(key, (None, "deep"))[1]
+        key = id(value), is_referenced
+        if key in self._known:
+            return self._known[key][1]
+        if not depth:
+            return "deep"
+
+        self._known[key] = value, "itself"  # for a value that holds itself
+        if isinstance(value, FunctionType) and not is_referenced:
+            home = _module_of(value)
+        elif not home and not _is_library(_module_of(type(value))):
+            home = _module_of(type(value))
+        parts = [self.digest(part, home, depth - 1) for part in self._parts(value, home, depth - 1)]
+        digest = hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+        self._known[key] = value, digest
+        return digest
 
     def _parts(self, value: Any, home: str, depth: int) -> Iterator[object]:
         kind = type(value)
@@ -119,9 +131,11 @@ class _Reader:
             yield from sorted(self.digest(item, home, depth) for item in value)
         elif isinstance(value, tuple | list | deque):
             yield from value
-        elif isinstance(value, dict):  # one that was filled from a set has another order in each process
+        elif isinstance(value, dict):
             pairs = [(self.digest(key, home, depth), item) for key, item in value.items()]
-            for pair in pairs if kind is OrderedDict else sorted(pairs, key=operator.itemgetter(0)):
+            if kind is not OrderedDict:  # one that was filled from a set has another order in each process
+                pairs.sort(key=operator.itemgetter(0))
+            for pair in pairs:
                 yield from pair
         elif isinstance(value, np.ndarray | torch.Tensor):
             yield from (value.dtype, tuple(value.shape), _contents(value))
@@ -144,10 +158,10 @@ class _Reader:
         elif isinstance(value, type):
             yield from _class_parts(value)
         elif isinstance(value, property):
-            yield _Found(value.fget)
+            yield _Referenced(value.fget)
         elif inspect.isroutine(value) or isinstance(value, np.ufunc):  # a method, a built-in or a wrapper
             yield from (getattr(value, name, None) for name in ("__name__", "__self__"))
-            yield from (_Found(getattr(value, name, None)) for name in ("__func__", "__wrapped__"))
+            yield from (_Referenced(getattr(value, name, None)) for name in ("__func__", "__wrapped__"))
         elif self._by_identity:
             yield from list(_object_parts(value)) or [id(value)]
         else:
@@ -156,7 +170,8 @@ class _Reader:
 
 def _source_parts(source: Source) -> Iterator[object]:
     """Its stages and options. Its data is told by the fingerprint."""
-    data, pipeline = source.data, source.pipeline
+    data = source.data
+    pipeline = source.pipeline
     # Replicas may have other numbers of threads. That changes a batch only through which draws a sample gets.
     for call in pipeline.calls:
         yield call.method, {name: value for name, value in call.arguments.items() if name != "threads"}
@@ -177,8 +192,9 @@ def _contents(array: np.ndarray | torch.Tensor) -> object:
             array = array.detach().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
         if array.dtype.hasobject:
             return array.tolist()
-        # A table that is mapped from a file may be larger than memory.
-        return None if isinstance(array, np.memmap) else hashlib.blake2b(array.tobytes()).digest()
+        if isinstance(array, np.memmap):  # a table that is mapped from a file may be larger than memory
+            return None
+        return hashlib.blake2b(array.tobytes()).digest()
     return None
 
 
@@ -191,35 +207,51 @@ def _function_parts(function: FunctionType, home: str) -> Iterator[object]:
         yield _name_of(function)
         return
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = sorted(_names_in(function.__code__)) if module == home else []
-    for found in (function.__globals__[name] for name in names if name in function.__globals__):
-        yield _Found(found)
-        if isinstance(found, ModuleType) and not _is_installed(found.__name__):
-            yield from (_Found(vars(found)[name]) for name in names if name in vars(found))
+    if module == home:
+        yield from _referenced_globals(function)
+
+
+def _referenced_globals(function: FunctionType) -> Iterator[_Referenced]:
+    """The globals that its code names, and what it names of those that are the user's own modules."""
+    names = sorted(_names_in(function.__code__))
+    for value in _values_named(names, function.__globals__):
+        yield _Referenced(value)
+        if isinstance(value, ModuleType) and not _is_installed(value.__name__):
+            yield from map(_Referenced, _values_named(names, vars(value)))
+
+
+def _values_named(names: list[str], namespace: dict[str, Any]) -> list[Any]:
+    return [namespace[name] for name in names if name in namespace]
 
 
 def _class_parts(kind: type) -> Iterator[object]:
     yield _name_of(kind)
     for base in kind.__mro__:
-        for name, member in sorted(vars(base).items()) if not _is_library(_module_of(base)) else ():
+        if _is_library(_module_of(base)):
+            continue
+        for name, member in sorted(vars(base).items()):
             is_code = inspect.isroutine(member) or isinstance(member, property)
-            if is_code or not (name.startswith("__") or _is_installed(_module_of(base))):
-                yield from (name, _Found(member))
+            is_users_setting = not name.startswith("__") and not _is_installed(_module_of(base))
+            if is_code or is_users_setting:
+                yield from (name, _Referenced(member))
 
 
 def _object_parts(value: Any) -> Iterator[object]:
-    """A library's objects that cannot be called are clients, logs and locks, which differ between processes."""
-    kind, module = type(value), _module_of(type(value))
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, msgspec.Struct)
+    kind = type(value)
     if _is_ours(kind):  # such as the field by which a mix file sorts
         yield from getattr(value, "__dict__", {}).values()
-    elif module.partition(".")[0] in _TOKENIZERS:
+    elif _module_of(kind).partition(".")[0] in _TOKENIZERS:
         yield value.__getstate__()
-    elif (
-        is_record
-        or isinstance(value, SimpleNamespace | argparse.Namespace)
-        or (callable(value) and module.partition(".")[0] not in sys.stdlib_module_names)
-        or not _is_installed(module)
-    ):
+    elif _attributes_count(value):
         slots = [name for base in kind.__mro__ for name, one in vars(base).items() if inspect.ismemberdescriptor(one)]
         yield from (kind, getattr(value, "__dict__", None), [getattr(value, name, None) for name in slots])
+
+
+def _attributes_count(value: Any) -> bool:
+    """A library's objects that cannot be called are clients, logs and locks, which differ between processes."""
+    module = _module_of(type(value))
+    if dataclasses.is_dataclass(value) or isinstance(value, msgspec.Struct | SimpleNamespace | argparse.Namespace):
+        return True
+    if callable(value) and module.partition(".")[0] not in sys.stdlib_module_names:
+        return True
+    return not _is_installed(module)

@@ -25,7 +25,7 @@ _SPLITS_THE_MODEL = re.compile(
 
 
 def launcher_problem() -> str | None:
-    """For a process that takes itself for the only rank."""
+    """What says that there are other ranks, for a process that takes itself for the only one."""
     for names, when_alone in ((_LAUNCHERS_SIZES, 1), (_LAUNCHERS_RANKS, 0)):
         for name in names:
             value = os.environ.get(name, "")
@@ -39,7 +39,7 @@ def launcher_problem() -> str | None:
 
 
 def mesh_problem() -> str | None:
-    """For a process that takes its rank from the default process group."""
+    """What says that ranks need the same batches, for a process that has its rank from the default process group."""
     for name, size in _mesh_dimensions():
         if size > 1 and _SPLITS_THE_MODEL.fullmatch(name):
             return (
@@ -51,7 +51,7 @@ def mesh_problem() -> str | None:
 
 
 def accelerate_problem() -> str | None:
-    """For data that is split among several ranks."""
+    """Whether Accelerate would split the data again, for data that is split among several ranks."""
     if not is_called_from(ACCELERATE_LOADERS):
         return None
     return (

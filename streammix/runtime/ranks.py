@@ -17,14 +17,19 @@ def has_process_group() -> bool:
 
 
 class Ranks:
-    """From the arguments, else `torch.distributed`, else the environment, read as late as possible."""
+    """The rank and world size: from the arguments, else `torch.distributed`, else the environment.
+
+    They are read as late as possible, since the process group may be started after the mix is made.
+    """
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         if rank is None and world_size == 1:
             rank = 0
         if (rank is None) != (world_size is None):
             raise ConfigError(f"Give rank and world_size together or not at all, but got {rank} and {world_size}.")
-        self.given = None if rank is None else _checked(rank, world_size)
+        self.given: tuple[int, int] | None = None
+        if rank is not None:
+            self.given = _checked(rank, world_size)
         self._inherited: tuple[int, int] | None = None
         self._inherited_problem: str | None = None
 
@@ -39,7 +44,8 @@ class Ranks:
             return dist.get_rank(), dist.get_world_size()
         if self._inherited and get_worker_info():
             return self._inherited
-        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "") or "1"
+        rank = os.environ.get("RANK", "")
+        world_size = os.environ.get("WORLD_SIZE", "") or "1"
         if world_size == "1" and not rank:
             return 0, 1
         if not (rank.isdecimal() and world_size.isdecimal()):
@@ -60,7 +66,9 @@ class Ranks:
             return self._inherited_problem
         is_split = self.current()[1] > 1
         if not has_process_group():
-            return None if self.given or is_split else launcher_problem()
+            if self.given or is_split:
+                return None
+            return launcher_problem()
         if not is_split or dist.get_world_size() == 1:
             return None
         if self.given:
@@ -69,13 +77,18 @@ class Ranks:
 
     def in_worker(self) -> tuple[Topology, int]:
         """The topology as seen from inside a DataLoader, and this worker's number."""
-        if not (info := get_worker_info()) or not info.id:
+        info = get_worker_info()
+        if info is None:
             self.check()
-        return Topology(*self.current(), info.num_workers if info else 1), info.id if info else 0
+            return Topology(*self.current(), 1), 0
+        if info.id == 0:
+            self.check()
+        return Topology(*self.current(), info.num_workers), info.id
 
 
 def _checked(rank: object, world_size: object) -> tuple[int, int]:
-    pair = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
-    if pair[0] >= pair[1]:
+    whole_rank = whole_number("rank", rank, 0)
+    whole_size = whole_number("world_size", world_size, 1)
+    if whole_rank >= whole_size:
         raise ConfigError(f"rank must be below world_size, but they are {rank} and {world_size}.")
-    return pair
+    return whole_rank, whole_size

@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
-from streammix.runtime.lane import Names, RawBatch
+from streammix.batching.raw_batch import Names, RawBatch
 from streammix.stages.ledger import SKIPS_KEPT, Skip, Tally
+
+_CLOSED = -1  # stands for all the lanes that were closed
 
 
 class Origin(NamedTuple):
+    """Where a sample of a batch came from."""
+
     source: str
     url: str | None
     key: Any
@@ -17,22 +21,25 @@ class Origin(NamedTuple):
 
 class Stats:
     def __init__(self, sources: Iterable[str]) -> None:
-        self._tallies: dict[int, dict[str, Tally]] = {-1: dict.fromkeys(sources, Tally())}  # by lane; -1: closed ones
-        self._names: dict[str, Names] = {}
+        self._tallies: dict[int, dict[str, Tally]] = {_CLOSED: dict.fromkeys(sources, Tally())}  # by lane
+        self._names: dict[str, Names] = {}  # of the last batch's samples
         self.skips: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self.waited = 0.0
 
-    def note(self, lane: int, drawn: RawBatch) -> None:
-        self._tallies[lane] = drawn.tallies
-        self._names = drawn.names or self._names
-        self.skips += drawn.skips
+    def note(self, lane: int, raw: RawBatch) -> None:
+        self._tallies[lane] = raw.tallies
+        self._names = raw.names or self._names
+        self.skips += raw.skips
 
     def close_lanes(self) -> None:
         """Lanes that are opened later count from 0 again."""
-        self._tallies = {-1: self._totals()}
+        self._tallies = {_CLOSED: self._totals()}
 
     def origins(self) -> list[Origin]:
-        return [Origin(name, *pair) for name, names in self._names.items() for pair in zip(*names, strict=True)]
+        origins = []
+        for source, (urls, keys) in self._names.items():
+            origins += [Origin(source, url, key) for url, key in zip(urls, keys, strict=True)]
+        return origins
 
     def flat(self) -> dict[str, int | float]:
         flat: dict[str, int | float] = {}
@@ -43,4 +50,7 @@ class Stats:
         return flat | {"wait_seconds": self.waited}
 
     def _totals(self) -> dict[str, Tally]:
-        return {name: reduce(Tally.plus, (lane[name] for lane in self._tallies.values())) for name in self._tallies[-1]}
+        totals = {}
+        for name in self._tallies[_CLOSED]:
+            totals[name] = reduce(Tally.plus, (of_lane[name] for of_lane in self._tallies.values()))
+        return totals

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from streammix.errors import ConfigError, StreamMixError
 from streammix.hashing import derive
 from streammix.internals.pytorch import pinned, stop_workers
-from streammix.runtime.devices import Ahead, as_current, checked_device, has_streams
+from streammix.runtime.devices import DevicePrefetcher, as_current, checked_device, has_streams
 from streammix.runtime.run import BatchMessage, Run
 from streammix.shared_memory.dev_shm import explaining_no_space_for_locks
 from streammix.shared_memory.handover import Handover
@@ -34,7 +34,8 @@ _REFUSED = {
 def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The `device`, and all the arguments for the DataLoader."""
     options = dict(given)
-    if has_streams(device := checked_device(options.pop("device", None))):
+    device = checked_device(options.pop("device", None))
+    if has_streams(device):
         options.setdefault("pin_memory", True)
     for option, why in _REFUSED.items():
         if options.pop(option, None) not in (None, False):
@@ -44,7 +45,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options.pop("persistent_workers", None)  # the Loader starts and stops them itself
     if options.get("timeout") and not options.get("num_workers"):
         raise ConfigError("timeout= is for waiting on workers. Set num_workers, or leave it out.")
-    options |= {"batch_size": None, "collate_fn": _same}
+    options |= {"batch_size": None, "collate_fn": _unchanged}
     try:
         DataLoader([], **options)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
@@ -54,36 +55,42 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def lead_of(options: Mapping[str, Any]) -> int:
     """How many batches may have been begun beyond those that were received."""
-    return int(options.get("num_workers", 0) * (options.get("prefetch_factor") or 2)) + bool(options["device"])
+    lead = int(options.get("num_workers", 0) * (options.get("prefetch_factor") or 2))
+    if options["device"]:
+        lead += 1  # the batch that is being copied to it
+    return lead
 
 
 class Workers:
-    """The parcels from the run's state on, in order."""
+    """A DataLoader that makes the run's batches from its state on. `receive()` gives them in order."""
 
     def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
         keep_freed_batches()
-        device = (options := dict(options)).pop("device")
-        # It seeds the workers. Without one of their own, starting them would draw from the trainer's.
+        options = dict(options)
+        device = options.pop("device")
         state = run.state()
+        # It seeds the workers. Without a generator of their own, starting them would draw from the trainer's.
         generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
         with as_current(device), explaining_no_space_for_locks():
-            live = iter(DataLoader(_Turns(run), generator=generator, **options))
+            iterator = iter(DataLoader(_RunDataset(run), generator=generator, **options))
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
-        self.close = weakref.finalize(self, _shut_down, live, os.getpid())
-        self.receive: Callable[[], BatchMessage | None] = partial(_receive, live)  # None once all lanes have ended
+        self.close = weakref.finalize(self, _shut_down, iterator, os.getpid())
+        self.receive: Callable[[], BatchMessage | None] = partial(_receive, iterator)  # None once all lanes have ended
         if device:
-            self.receive = Ahead(self.receive, device).receive
+            self.receive = DevicePrefetcher(self.receive, device).receive
 
 
-def _receive(live: Iterator[Any]) -> BatchMessage | None:
-    delivery: Delivery | _Failure | None = next(live, None)
+def _receive(iterator: Iterator[Any]) -> BatchMessage | None:
+    delivery: Delivery | _Failure | None = next(iterator, None)
     if isinstance(delivery, _Failure):
         raise delivery.error from _WorkerTraceback(delivery.trace)
-    return delivery.message if delivery else None
+    if delivery is None:
+        return None
+    return delivery.message
 
 
 class Delivery:
-    """Keeps the DataLoader's pinning to the batch."""
+    """Wraps a message, so that the DataLoader pins its batch and leaves the rest alone."""
 
     def __init__(self, message: BatchMessage) -> None:
         self.message = message
@@ -104,16 +111,16 @@ class _WorkerTraceback(Exception):
     pass
 
 
-class _Turns(IterableDataset[Any]):
+class _RunDataset(IterableDataset[Any]):
     def __init__(self, run: Run) -> None:
         self._run = run
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
-        deliveries = map(Delivery, self._run.batches(info.id if info else 0))
         if info is None:
-            yield from deliveries
+            yield from map(Delivery, self._run.batches(0))
             return
+        deliveries = map(Delivery, self._run.batches(info.id))
         handover = Handover()
         try:
             yield from map(handover.send, deliveries)
@@ -121,10 +128,10 @@ class _Turns(IterableDataset[Any]):
             yield _Failure(error)
 
 
-def _shut_down(live: Any, owner: int) -> None:
-    if owner == os.getpid() and stop_workers(live):
+def _shut_down(iterator: Any, owner: int) -> None:
+    if owner == os.getpid() and stop_workers(iterator):
         unmap_batches()
 
 
-def _same(item: Any) -> Any:
+def _unchanged(item: Any) -> Any:
     return item

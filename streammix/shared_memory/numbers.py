@@ -14,22 +14,34 @@ from streammix.internals.sharedctypes import descriptor_of
 _LENGTH_BYTES = 4
 
 _threads_lock = threading.RLock()  # a lock on a file keeps only other processes out
-os.register_at_fork(after_in_child=lambda: globals().update(_threads_lock=threading.RLock()))
+
+
+def _renew_lock() -> None:
+    """In a forked child, where a thread that no longer exists may hold it."""
+    global _threads_lock
+    _threads_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class SharedNumbers:
+    """An array of 64-bit integers."""
+
     def __init__(self, size_or_values: int | Sequence[int] = 1) -> None:
         self._cells = multiprocessing.RawArray("q", size_or_values)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Shared memory can be pickled only for a process that is starting. Any other copy is independent.
-        return super().__reduce_ex__(protocol) if get_spawning_popen() else (SharedNumbers, (self._cells[:],))
+        if get_spawning_popen():
+            return super().__reduce_ex__(protocol)
+        return SharedNumbers, (self._cells[:],)
 
-    def __getitem__(self, place: int) -> int:
-        return int(self._cells[place])
+    def __getitem__(self, index: int) -> int:
+        return int(self._cells[index])
 
-    def __setitem__(self, place: int, value: int) -> None:
-        self._cells[place] = value
+    def __setitem__(self, index: int, value: int) -> None:
+        self._cells[index] = value
 
     def read(self, start: int, stop: int) -> tuple[int, ...]:
         return tuple(self._cells[start:stop])

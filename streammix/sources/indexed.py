@@ -74,13 +74,15 @@ class IndexedShards(Staged, Dataset[Any]):
             pipeline = refusing_flaws(pipeline)
         if not pipeline.skips:
             shards.refuse_damage(counted=True)
-        if problems := shards.counted_problems():
+        problems = shards.counted_problems()
+        if problems:
             log.warning("IndexedShards leaves out %d damaged place(s). The first: %s.", len(problems), problems[0])
         self._lookup = Lookup(shards.index(), access)
         # A mix reads the samples raw and runs the stages itself, so that what they reject is replaced.
         contents = f", names and sizes {shards.digest}, contents {shards.index().digest}"
-        contents += f", columns={shards.format.columns}" * shards.format.has_rows
-        super().__init__(Source(DatasetData(_Raw(self._lookup, shards), contents, draws=False), pipeline))
+        if shards.format.has_rows:
+            contents += f", columns={shards.format.columns}"
+        super().__init__(Source(DatasetData(_StoredSamples(self._lookup, shards), contents, draws=False), pipeline))
 
     def __len__(self) -> int:
         return self._lookup.index.samples
@@ -101,18 +103,19 @@ class IndexedShards(Staged, Dataset[Any]):
         indices = list(indices)
         choices = [self._candidates(index) for index in indices]
         samples = self._lookup.read([position for positions in choices for position in positions])
-        positions = [self._only(index, found, samples) for index, found in zip(indices, choices, strict=True)]
+        positions = [self._the_match(index, found, samples) for index, found in zip(indices, choices, strict=True)]
         items = []
         for position, pass_number in zip(positions, self._pass_numbers(len(positions)), strict=True):
-            sample, window = samples[position], Window(Place(), WorkRange(pass_number, 0, 0), 0)
+            sample = samples[position]
+            window = Window(Place(), WorkRange(pass_number, 0, 0), 0)
             items.append(Item(dict(sample), window, 0, sample["__url__"], sample["__key__"], position))
         return each_through(self._source.pipeline, items, Context(remedy=_REMEDY), _NO_DROP)
 
     def _pass_numbers(self, count: int) -> list[int]:
-        """They seed the stages with `rng=True`.
+        """The pass of each of `count` samples, which seeds the stages with `rng=True`.
 
-        Without `set_epoch` they come from torch's generator, as a transform's draws do. A DataLoader seeds that for
-        each worker and epoch, and a mix for each batch.
+        Without `set_epoch` these come from torch's generator, as a transform's draws do. A DataLoader seeds that
+        for each worker and epoch, and a mix for each batch.
         """
         if not any(stage.randomness == "rng" for stage in self._source.pipeline.stages):
             return [0] * count
@@ -122,16 +125,18 @@ class IndexedShards(Staged, Dataset[Any]):
         return torch.randint(2**62, (count,), device="cpu").tolist()
 
     def _candidates(self, index: int | str) -> list[int]:
+        """The positions at which the sample may be. A key can have several, until their samples are read."""
         if isinstance(index, str):
             return self._lookup.candidates(index)
         if not hasattr(index, "__index__"):
             raise TypeError(f"IndexedShards takes a position or a key, but got {index!r:.80}. Use Subset for a part.")
-        position, size = operator.index(index), len(self)
+        position = operator.index(index)
+        size = len(self)
         if not -size <= position < size:
             raise IndexError(f"{self} has {size:,} samples, so it has no position {position}.")
         return [position % size]
 
-    def _only(self, index: int | str, positions: list[int], samples: dict[int, Sample]) -> int:
+    def _the_match(self, index: int | str, positions: list[int], samples: dict[int, Sample]) -> int:
         if isinstance(index, str):
             positions = [position for position in positions if samples[position]["__key__"] == index]
             if not positions:
@@ -141,9 +146,12 @@ class IndexedShards(Staged, Dataset[Any]):
         return positions[0]
 
 
-class _Raw:
+class _StoredSamples:
+    """The samples before any stage, as the map-style dataset that a mix reads."""
+
     def __init__(self, lookup: Lookup, shards: ShardSet) -> None:
-        self._lookup, self._shown = lookup, f"IndexedShards({shards})"
+        self._lookup = lookup
+        self._shown = f"IndexedShards({shards})"
 
     def __repr__(self) -> str:
         return self._shown

@@ -64,7 +64,8 @@ class Shards(Streamed):
     ) -> None:
         if not isinstance(shuffle, bool):
             raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}. Mix(buffer=...) sets how well.")
-        ranks, seed = Ranks(rank, world_size), whole_number("seed", seed, 0)
+        ranks = Ranks(rank, world_size)
+        seed = whole_number("seed", seed, 0)
         access = Access.of(storage_options, cache, limits)
         pipeline = first_stages(fields, on_error, access.limits)
         shards = ShardSet(urls, access, index, format, columns)
@@ -73,7 +74,11 @@ class Shards(Streamed):
         if index:
             shards.index()  # now, or every worker would wait for it
         counted = shards.bulk <= COUNTED_FREELY if index is None else bool(index)
-        only_alone = ("rank=", "world_size=") * bool(ranks.given) + ("seed=",) * bool(seed)
+        only_alone: tuple[str, ...] = ()  # the options that a mix refuses, since it has its own
+        if ranks.given:
+            only_alone += ("rank=", "world_size=")
+        if seed:
+            only_alone += ("seed=",)
         super().__init__(Source(ShardData(shards, shuffle), pipeline, only_alone), ranks, seed, counted)
 
     def count(self) -> int:
@@ -105,17 +110,10 @@ class Shards(Streamed):
         """
         if not isinstance(other, Shards):
             raise ConfigError(f"join takes a Shards, but got {other!r:.80}. Pass Shards(path).")
-        (_, pipeline, _), data, theirs = source_of(other), _data_of(self), _data_of(other)
-        if theirs.sidecars:
-            raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
-        if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):
-            raise ConfigError("join works on stored samples, but a stage before it cuts or pools them. Write it first.")
-        their_ranks, their_seed = other._ranks.given, other._seed  # noqa: SLF001
-        if their_ranks not in (None, self._ranks.given) or their_seed not in (0, self._seed):
-            raise ConfigError(
-                "The source that is joined follows the first one, but has its own rank=, world_size= or seed=. Pass "
-                "them to the first source, or in a mix to Mix."
-            )
+        self._check_joinable(other)
+        pipeline = source_of(other).pipeline
+        data = _data_of(self)
+        theirs = _data_of(other)
         if data.shuffle and not theirs.shuffle:
             warnings.warn("shuffle= has no effect on the source that is joined.", stacklevel=2)
         stages = SidecarStages.of(pipeline)
@@ -125,6 +123,19 @@ class Shards(Streamed):
         data.sidecars += (sidecars,)
         vars(joined).update(_source=source_of(joined)._replace(data=data))
         return joined
+
+    def _check_joinable(self, other: "Shards") -> None:
+        if _data_of(other).sidecars:
+            raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
+        if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):
+            raise ConfigError("join works on stored samples, but a stage before it cuts or pools them. Write it first.")
+        their_ranks = other._ranks.given  # noqa: SLF001
+        their_seed = other._seed  # noqa: SLF001
+        if their_ranks not in (None, self._ranks.given) or their_seed not in (0, self._seed):
+            raise ConfigError(
+                "The source that is joined follows the first one, but has its own rank=, world_size= or seed=. Pass "
+                "them to the first source, or in a mix to Mix."
+            )
 
 
 def _data_of(shards: Shards) -> ShardData:

@@ -1,4 +1,4 @@
-"""The stages that keep one sample for each sample."""
+"""The base class of all sources, with the stages that give one sample for each sample."""
 
 import copy
 import inspect
@@ -22,12 +22,12 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def source_of(staged: "Staged") -> Source:
-    """A function, since any attribute without an underscore would be public."""
+    """Its data and stages. This is a function, since any attribute without an underscore would be public."""
     return staged._source  # noqa: SLF001
 
 
 def first_stages(fields: str | Iterable[str] | None, on_error: str, limits: Limits) -> Pipeline:
-    """From the public arguments of a source of shards."""
+    """The pipeline that a source of shards begins with, from its public arguments."""
     if on_error not in ("raise", "skip"):
         raise ConfigError(f'on_error must be "raise" or "skip", but is {on_error!r}.')
     pipeline = Pipeline((), on_error == "skip", limits)
@@ -39,18 +39,18 @@ def first_stages(fields: str | Iterable[str] | None, on_error: str, limits: Limi
 
 
 def refusing_flaws(pipeline: Pipeline) -> Pipeline:
-    """For a source whose reader may give samples with a flaw. The stage's time counts as reading."""
+    """Begin with a stage that refuses the rows which the reader has marked as flawed. Its time counts as reading."""
     return replace(pipeline, stages=(Stage("read=", sound), *pipeline.stages))
 
 
 def stage_method(method: Method) -> Method:
-    """For each public method that adds a stage. It notes the call in the new source's pipeline."""
+    """Decorates each public method that adds a stage. It notes the call in the new source's pipeline."""
     signature = inspect.signature(method)
 
     @wraps(method)
     def recording(self: "Staged", /, *positional: Any, **named: Any) -> Any:
-        positional = tuple(_lasting(value) for value in positional)
-        named = {name: _lasting(value) for name, value in named.items()}
+        positional = tuple(_reusable(value) for value in positional)
+        named = {name: _reusable(value) for name, value in named.items()}
         staged = method(self, *positional, **named)
 
         arguments = {}
@@ -67,7 +67,7 @@ def stage_method(method: Method) -> Method:
     return cast(Method, recording)
 
 
-def _lasting(value: Any) -> Any:
+def _reusable(value: Any) -> Any:
     """A generator can be read only once, and neither it nor `dict.keys()` can be pickled for a worker."""
     if isinstance(value, Iterator | MappingView) and not callable(value):
         return tuple(cast(Iterable[Any], value))
@@ -75,6 +75,7 @@ def _lasting(value: Any) -> Any:
 
 
 def _recorded(value: Any) -> Any:
+    """An argument as a `StageCall` holds it."""
     if isinstance(value, Staged):  # a joined source, whose files are in the fingerprint already
         pipeline = source_of(value).pipeline
         return pipeline.calls, pipeline.skips
@@ -86,10 +87,11 @@ def _recorded(value: Any) -> Any:
 
 
 class Staged:
-    """Each stage returns a new source, and they run in the written order."""
+    """A source that takes stages. Each method returns a new source, and stages run in the written order."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._epochs = source, EpochCounter()
+        self._source = source
+        self._epochs = EpochCounter()
 
     def __repr__(self) -> str:
         return repr(self._source)
@@ -102,7 +104,10 @@ class Staged:
         self._epochs.choose(epoch)
 
     def _then(self, *stages: Stage, **changes: Any) -> Self:
-        staged, pipeline = copy.copy(self), replace(reduce(Pipeline.then, stages, self._source.pipeline), **changes)
+        """A copy of this source with more stages. `changes` are to other fields of its pipeline."""
+        pipeline = reduce(Pipeline.then, stages, self._source.pipeline)
+        pipeline = replace(pipeline, **changes)
+        staged = copy.copy(self)
         vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epochs=EpochCounter(self._epochs.chosen))
         return staged
 

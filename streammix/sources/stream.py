@@ -36,7 +36,8 @@ class Stream(Streamed):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if isinstance(source, Staged | str | bytes | Mapping) or not (isinstance(source, Iterable) or callable(source)):
+        gives_items = isinstance(source, Iterable) or callable(source)
+        if not gives_items or isinstance(source, Staged | str | bytes | Mapping):
             raise ConfigError(
                 f"Stream takes a generator function or a foreign iterable, but got a {type(source).__name__}."
             )
@@ -53,5 +54,5 @@ class Stream(Streamed):
 
 
 def _runs_once(iterator: Iterator[Any]) -> bool:
-    """Generators and the built-in iterators do. A class of the user's may well rewind in `__iter__`."""
+    """Generators and the built-in iterators run only once. A class of the user's may well rewind in `__iter__`."""
     return type(iterator).__module__ in ("builtins", "itertools", "_io")
