@@ -85,11 +85,10 @@ def test_a_filter_that_keeps_one_class_in_sixteen_fills_its_count(tmp_path, inde
     assert all(batch["cls"] == [b"5"] * 10 for batch in batches)
 
 
-def test_a_map_that_drops_a_sample_is_replaced_with_a_warning(tmp_path):
+def test_a_sample_that_a_map_drops_is_replaced(tmp_path):
     write_source(tmp_path, [5, 5], name="a")
     source = Shards(tmp_path).map(lambda sample: sample if sample["cls"] == b"1" else None)
-    with pytest.warns(UserWarning, match="Filter with select"):
-        assert next(iter(Mix([source], [8])))["cls"] == [b"1"] * 8
+    assert next(iter(Mix([source], [8])))["cls"] == [b"1"] * 8
 
 
 def test_packing_keeps_order_boundaries_and_every_token(tmp_path):
