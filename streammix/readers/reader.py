@@ -26,8 +26,8 @@ class LaneContext(NamedTuple):
 
 
 # The fraction of a long sample's outputs that one lane serves: (1/4, 1/2) is the second quarter. See `sliced`.
-Part = tuple[Fraction, Fraction]
-PART = "__part__"  # the field in which a reader gives it
+OutputShare = tuple[Fraction, Fraction]
+OUTPUT_SHARE = "__part__"  # the field in which a reader gives it
 
 
 class Chunk(NamedTuple):

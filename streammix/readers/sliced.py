@@ -21,7 +21,7 @@ from streammix.order.permutations import block_order
 from streammix.order.sizing import LARGEST_BLOCK
 from streammix.order.work import WorkRange
 from streammix.readers.counted import CountedReader, Selection
-from streammix.readers.reader import PART
+from streammix.readers.reader import OUTPUT_SHARE
 from streammix.readers.sample_buffer import SampleList
 from streammix.readers.uncounted import ShardBlock, UncountedReader, consecutive_ranges
 from streammix.readers.windows import WindowReader
@@ -114,7 +114,7 @@ class CountedSlices(_SliceReader, CountedReader):
         samples = unmarked.take(len(unmarked))
         for sample, number in zip(samples, located.numbers[order].tolist(), strict=True):
             if number in self._shares:
-                sample[PART] = self._shares[number]
+                sample[OUTPUT_SHARE] = self._shares[number]
         return SampleList(samples)
 
 
@@ -183,7 +183,7 @@ class UncountedSlices(_SliceReader, UncountedReader):
             if type(sample) is not dict:
                 continue
             if low < high:
-                sample[PART] = low, high
+                sample[OUTPUT_SHARE] = low, high
             else:
                 del parsed.entries[place], parsed.starts[place], parsed.ends[place]
 

@@ -11,7 +11,7 @@ from typing import Any
 from streammix.catalog.shardset import refusal
 from streammix.order.cursor import Cursor
 from streammix.order.work import Window
-from streammix.readers.reader import PART, Chunk, LaneContext, Reader
+from streammix.readers.reader import OUTPUT_SHARE, Chunk, LaneContext, Reader
 from streammix.stages.items import WINDOW_START, Context, Gap, Item
 
 
@@ -48,7 +48,7 @@ class Intake:
 
         if self._lanes_share_samples:
             for item in items:
-                item.part = item.value.pop(PART, None)
+                item.part = item.value.pop(OUTPUT_SHARE, None)
         if chunk.window.work.pass_number >= self._first_seeded_pass:
             for item in items:
                 item.random_state = item.seed(self._context.seed)

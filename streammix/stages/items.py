@@ -11,7 +11,7 @@ from streammix.errors import StreamMixError
 from streammix.hashing import derive
 from streammix.order.work import Window
 from streammix.randomness import Snapshot
-from streammix.readers.reader import Part
+from streammix.readers.reader import OutputShare
 
 
 class Gap(NamedTuple):
@@ -43,7 +43,7 @@ class Item(msgspec.Struct, gc=False):
     tokens: int = 0  # pack_tokens': where its document goes on in the next row, or 0 if that ends here
     random_state: int | Snapshot | None = None  # its own seed or state of the global generators; see seeding.py
     length: float = 0  # its tokens, or what sort_by measured
-    part: Part | None = None  # this lane's fraction of a long sample that several lanes share
+    part: OutputShare | None = None  # this lane's fraction of a long sample that several lanes share
 
     @property
     def pass_number(self) -> int:

@@ -16,7 +16,7 @@ from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.global_rng_watch import GlobalRngWatch
 from streammix.hashing import derive
-from streammix.readers.reader import Part
+from streammix.readers.reader import OutputShare
 from streammix.stages.items import REJECTED, Context, Gap, Item
 from streammix.stages.stage import Stage
 from streammix.storage.files import printable
@@ -109,7 +109,7 @@ class Step:
             return REJECTED
         return result
 
-    def _outputs_of_shared_sample(self, item: Item, part: Part) -> Iterator[Any]:
+    def _outputs_of_shared_sample(self, item: Item, part: OutputShare) -> Iterator[Any]:
         """All outputs of a sample that several lanes share. It turns the item's `part` into numbers of outputs.
 
         With 10 outputs, the part from 1/4 to 1/2 becomes the part from 2.5 to 5.
