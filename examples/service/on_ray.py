@@ -16,18 +16,21 @@ from torch import nn
 from streammix import Loader, RemoteMix
 
 MIX = f"{Path(__file__).resolve().with_name('digits.py')}:mix"  # every node must have it
-REPLICAS, CPUS = 2, 1
+REPLICAS = 2
+CPUS = 1  # of each replica
 
 
 @ray.remote(num_cpus=CPUS, scheduling_strategy="SPREAD")
 class Replica:
     def __init__(self, token: str) -> None:
         options = ["--host", ray.util.get_node_ip_address(), "--port", "0", "--workers", str(CPUS)]
-        command, environment = [sys.executable, "-m", "streammix", "serve", MIX, *options], {"STREAMMIX_TOKEN": token}
-        self.server = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+        command = [sys.executable, "-m", "streammix", "serve", MIX, *options]
+        environment = os.environ | {"STREAMMIX_TOKEN": token}
+        self.server = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
     def url(self) -> str:
-        if not (url := self.server.stdout.readline().strip()):
+        url = self.server.stdout.readline().strip()
+        if not url:
             raise RuntimeError("The server did not start. The actor's log tells why.")
         return url
 
