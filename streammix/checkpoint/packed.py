@@ -37,7 +37,8 @@ def pack_bits(bits: Bits) -> bytes:
 def unpack_bits(packed: bytes, size: int) -> Bits:
     if not packed:
         return np.zeros(size, bool)
-    if len(plain := _expanded(packed, size // 8 + 2)) != -(-size // 8):
+    plain = _expanded(packed, size // 8 + 2)
+    if len(plain) != -(-size // 8):
         raise damaged()
     return np.unpackbits(np.frombuffer(plain, np.uint8), count=size).view(bool)
 

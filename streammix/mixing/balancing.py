@@ -34,33 +34,57 @@ def balance(sizes: Any, *, total: float, temperature: float = 1, max_passes: _Ca
     """
     if not isinstance(sizes, Mapping | Sequence) or isinstance(sizes, str) or not sizes:
         raise ConfigError(f"sizes must be a dict or list with a number for each source, but is {sizes!r:.80}.")
-    named = dict(sizes) if isinstance(sizes, Mapping) else {str(place): size for place, size in enumerate(sizes)}
-    named = {name: _number(f"The size of {name!r}", size, zero=True) for name, size in named.items()}
-    total, power = _number("total", total), 1 / _number("temperature", temperature, endless=True)
-    given = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(named, max_passes)
-    if unknown := [name for name in given if name not in named]:
-        raise ConfigError(f"max_passes names {unknown[0]!r}, but the sources are {list(named)}.")
+    if not isinstance(sizes, Mapping):
+        named = {str(place): size for place, size in enumerate(sizes)}
+        return list(balance(named, total=total, temperature=temperature, max_passes=max_passes).values())
+
+    checked = {name: _number(f"The size of {name!r}", size, zero=True) for name, size in sizes.items()}
+    total = _number("total", total)
+    power = 1 / _number("temperature", temperature, endless=True)
+    return _weights(checked, _largest_weights(checked, total, max_passes), power)
+
+
+def _largest_weights(sizes: dict[str, float], total: float, max_passes: _Caps) -> dict[str, float]:
+    """What `max_passes` allows each source that is not empty."""
+    given = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(sizes, max_passes)
+    for name in given:
+        if name not in sizes:
+            raise ConfigError(f"max_passes names {name!r}, but the sources are {list(sizes)}.")
     passes = {name: _number("max_passes", cap, endless=True) for name, cap in given.items() if cap is not None}
-    free = {name: size * passes.get(name, math.inf) / total for name, size in named.items() if size}  # with their caps
-    if (reach := sum(free.values())) < 1 - 1e-12:
+    caps = {name: size * passes.get(name, math.inf) / total for name, size in sizes.items() if size}
+    reach = sum(caps.values())
+    if reach < 1 - 1e-12:
         raise ConfigError(
             f"The sources give {reach * total:,.0f} at most, so total={total:,.0f} cannot be reached. Lower it, or "
             "raise max_passes or the sizes."
         )
-    weights, left = dict.fromkeys(named, 0.0), 1.0
-    while free:
-        largest = max(named[name] for name in free)
-        wishes = {name: (named[name] / largest) ** power for name in free}
+    return caps
+
+
+def _weights(sizes: dict[str, float], caps: dict[str, float], power: float) -> dict[str, float]:
+    """Sources that would exceed their cap get just that, and the others share the rest anew."""
+    weights = dict.fromkeys(sizes, 0.0)
+    uncapped = dict(caps)
+    left = 1.0
+    while uncapped:
+        largest = max(sizes[name] for name in uncapped)
+        wishes = {name: (sizes[name] / largest) ** power for name in uncapped}
         scale = left / sum(wishes.values())
-        weights |= {name: round(min(free[name], wish * scale), 15) or wish * scale for name, wish in wishes.items()}
-        if not (capped := [name for name, wish in wishes.items() if wish * scale > free[name]]):
+        for name, wish in wishes.items():
+            rounded = round(min(caps[name], wish * scale), 15)
+            weights[name] = rounded or wish * scale  # a tiny weight must not become 0
+        capped = [name for name, wish in wishes.items() if wish * scale > caps[name]]
+        if not capped:
             break
-        left -= sum(free.pop(name) for name in capped)
-    return weights if isinstance(sizes, Mapping) else list(weights.values())
+        left -= sum(uncapped.pop(name) for name in capped)
+    return weights
 
 
 def _number(what: str, value: Any, zero: bool = False, endless: bool = False) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and (value > 0 or (zero and value == 0)) and (endless or value < math.inf)):
-        raise ConfigError(f"{what} must be a number {'of 0 or more' if zero else 'above 0'}, but is {value!r:.80}.")
-    return float(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        is_large_enough = number > 0 or (zero and number == 0)
+        if is_large_enough and (endless or number < math.inf):
+            return number
+    least = "of 0 or more" if zero else "above 0"
+    raise ConfigError(f"{what} must be a number {least}, but is {value!r:.80}.")

@@ -1,8 +1,11 @@
 """How many samples a source gives to each batch, and closed forms for the running totals.
 
 The sources' shares lie side by side on a line as long as the batch. Batch `m` shifts the line by a phase in [0, 1),
-and a source gets the whole numbers that fall in its stretch. So every batch is full, and a count is its share rounded
+and a source gets the whole numbers that fall in its part. So every batch is full, and a count is its share rounded
 down or up. The phase advances by a fixed step, chosen to spread evenly over all batches and over each lane's.
+
+Shares of 2.5 and 1.5 lie at 0..2.5 and 2.5..4. Phase 0.2 gives counts of 2 and 2, and phase 0.8 gives 3 and 1.
+A *draw* is one sample that a source gives.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,7 +19,7 @@ from streammix.mixing.phases import phase_step
 
 
 class CountSpan(NamedTuple):
-    """From `batch` until the next span, the source's stretch is `low` to `high`."""
+    """From `batch` until the next span, the source's part of the line is `low` to `high`."""
 
     batch: int
     low: int
@@ -60,7 +63,8 @@ class Quota:
         self._spans = spans
         self._starts = [span.batch for span in spans]
         self._lanes = lanes
-        self._step = phase_step(lanes) if any((span.high - span.low) % ONE for span in spans) else 0
+        has_fractions = any((span.high - span.low) % ONE for span in spans)
+        self._step = phase_step(lanes) if has_fractions else 0
         self._totals = [0]  # at each span's start
         for span, stop in zip(spans, self._starts[1:], strict=False):
             self._totals.append(self._totals[-1] + self._sum(span, span.batch, stop - span.batch, 1))
@@ -76,7 +80,8 @@ class Quota:
         if not part:
             return count * whole
         periods, rest = divmod(count, ONE)
-        low, step = span.low % ONE + first % ONE * self._step % ONE, stride * self._step % ONE
+        low = span.low % ONE + first % ONE * self._step % ONE
+        step = stride * self._step % ONE
         return count * whole + periods * part + _floor_sum(rest, step, low + part) - _floor_sum(rest, step, low)
 
     def is_active(self, batch: int) -> bool:
@@ -84,7 +89,8 @@ class Quota:
         return span.high > span.low
 
     def count(self, batch: int) -> int:
-        span, phase = self._spans[self._span_at(batch)], batch * self._step % ONE
+        span = self._spans[self._span_at(batch)]
+        phase = batch * self._step % ONE
         return (span.high + phase) // ONE - (span.low + phase) // ONE
 
     def total(self, batch: int) -> int:
@@ -95,16 +101,18 @@ class Quota:
 
     def totals(self, batches: Numbers) -> Numbers:
         """`total` of many batches at once. Those before the first span give 0."""
-        totals, numbers = np.zeros_like(batches), np.searchsorted(self._starts, batches, "right") - 1
+        totals = np.zeros_like(batches)
+        numbers = np.searchsorted(self._starts, batches, "right") - 1
         for number in range(max(0, int(numbers.min())), int(numbers.max()) + 1):
-            span, inside = self._spans[number], numbers == number
+            span = self._spans[number]
+            inside = numbers == number
             totals[inside] = self._totals[number] + self._sum(span, span.batch, batches[inside] - span.batch, 1)
         return totals
 
     def lane_total(self, lane: Any, batch: int) -> Any:
         """The draws of a lane, or of an array of lanes, before `batch`."""
         number = self._span_at(batch)
-        while (known := len(self._lane_totals)) <= number:
+        for known in range(len(self._lane_totals), number + 1):
             more = self._lane_sum(self._spans[known - 1], np.arange(self._lanes), self._starts[known])
             self._lane_totals.append(self._lane_totals[-1] + more)
         return self._lane_totals[number][lane] + self._lane_sum(self._spans[number], lane, batch)

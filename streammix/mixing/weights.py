@@ -76,10 +76,11 @@ class WeightSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
         if counts is None and batch_size is None:
             raise ConfigError("weights need batch_size=, the samples in one rank's batch.")
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        if not isinstance(given, Schedule):
-            ramp, entries = False, [(0, given, "")]
+        ramp = isinstance(given, Schedule) and given.ramp
+        if isinstance(given, Schedule):
+            entries = [(step, one, f" at step {step}") for step, one in given.entries.items()]
         else:
-            ramp, entries = given.ramp, [(step, one, f" at step {step}") for step, one in given.entries.items()]
+            entries = [(0, given, "")]
         if ramp and counts is not None:
             raise ConfigError("ramp=True makes shares that are not whole. Pass the Schedule as weights=.")
         steps = tuple(step for step, _, _ in entries)
@@ -92,16 +93,15 @@ class WeightSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
         number = max(0, bisect_right(self.steps, step) - 1)
         if not self.ramp or number + 1 == len(self.steps):
             return self.shares[number]
-        gone, left, (before, after) = (
-            step - self.steps[number],
-            self.steps[number + 1] - step,
-            self.shares[number : number + 2],
-        )
+        gone = step - self.steps[number]
+        left = self.steps[number + 1] - step
+        before, after = self.shares[number : number + 2]
         return apportioned([one * left + other * gone for one, other in zip(before, after, strict=True)], sum(before))
 
     def spans(self, name: str, step: int, batch: int, world_size: int) -> tuple[CountSpan, ...]:
         """A source's spans from now on, where `step` begins with `batch`."""
-        place, spans = self.names.index(name), []
+        place = self.names.index(name)
+        spans = []
         for number in range(bisect_right(self.steps, step) - 1, len(self.steps)):
             shares = self.shares[number]
             low = sum(shares[:place]) % ONE if shares[place] % ONE else 0
@@ -124,7 +124,9 @@ class WeightSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
                 for name, share in zip(self.names, self.shares[0], strict=True)
                 if share
             ]
-            return max(1, (max if until == "longest" else min)(lengths))
+            if until == "longest":
+                return max(1, *lengths)
+            return max(1, min(lengths))
         last = 0
         for name in filter(self.largest_share, self.names):
             quota = Quota(self.spans(name, 0, 0, world_size), lanes)
@@ -155,7 +157,8 @@ def _shares(amounts: Sequence[float], what: str, size: int | None, where: str) -
     ratios = [amount.as_integer_ratio() for amount in amounts]
     scale = max(below for _, below in ratios)  # they are powers of two
     exact = [above * scale // below for above, below in ratios]
-    if not (total := sum(exact)):
+    total = sum(exact)
+    if not total:
         raise ConfigError(f"Every {what}{where} is 0, so a batch would be empty. Raise at least one.")
     if what == "count" and size not in (None, total):
         raise ConfigError(f"The counts{where} add up to {total}, but batch_size is {size}. Leave it out.")
@@ -170,12 +173,14 @@ def _in_order(names: Sequence[str], amounts: object, what: str, where: str) -> l
             near = get_close_matches(str(name), names, 1)
             fix = f"Did you mean {near[0]!r}?" if near else f"The sources are {list(names)}."
             raise ConfigError(f"There is a {what}{where} for {name!r}, but no source of that name. {fix}")
-        if not where and (missing := [name for name in names if name not in amounts]):
+        missing = [name for name in names if name not in amounts]
+        if missing and not where:
             raise ConfigError(f"The source {missing[0]!r} has no {what}. Give it one; 0 is allowed.")
         return [amounts.get(name, 0) for name in names]
     if isinstance(amounts, str) or not hasattr(amounts, "__iter__"):
         raise ConfigError(f"The {what}s{where} must be a dict by source name or a list, but are {amounts!r}.")
-    if len(listed := list(amounts)) != len(names):
+    listed = list(amounts)
+    if len(listed) != len(names):
         raise ConfigError(f"There are {len(names)} sources but {len(listed)} {what}s{where}. Give one for each.")
     return listed
 
@@ -184,7 +189,8 @@ def _amount(what: str, name: str, amount: Any, where: str) -> float:
     if what == "weight" and type(amount) in (int, float) and 0 <= amount < 1e300:
         return float(amount)
     label = f"The {what} of {name!r}{where}"
-    amount = amount.item() if getattr(amount, "shape", None) == () else amount  # a tensor's element
+    if getattr(amount, "shape", None) == ():  # a tensor's element
+        amount = amount.item()
     if what == "count":
         if isinstance(amount, float) and not amount.is_integer():
             raise ConfigError(f"{label} is {amount}. For shares that are not whole, use weights= with batch_size=.")
@@ -197,7 +203,8 @@ def _amount(what: str, name: str, amount: Any, where: str) -> float:
 def apportioned(amounts: list[int], total: int) -> tuple[int, ...]:
     """By largest remainder, which keeps the sum, and keeps a share whole that floats have left a hair short of it."""
     whole = sum(amounts)
-    rounded, remainders = [amount * total // whole for amount in amounts], [one * total % whole for one in amounts]
+    rounded = [amount * total // whole for amount in amounts]
+    remainders = [amount * total % whole for amount in amounts]
     for place in sorted(range(len(amounts)), key=remainders.__getitem__, reverse=True)[: total - sum(rounded)]:
         rounded[place] += 1
     return tuple(rounded)

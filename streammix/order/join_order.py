@@ -25,21 +25,26 @@ class JoinOrder:
     def __init__(self, starts: Numbers, group: int, seed: int) -> None:
         self.order = shard_order(len(starts) - 1, seed)
         self.starts = np.append(0, np.cumsum(np.diff(starts)[self.order]))  # in this order
-        self._stored_starts, self._group, self._seed = starts, group, seed
+        self._stored_starts = starts
+        self._group = group
+        self._seed = seed
 
     def places(self, start: int, stop: int, block: int = 1, unit: int = 1) -> Numbers:
         """Those that the pass serves from `start` to `stop`. All are in `unit`s of this order's starts."""
-        edges = np.unique(-(-np.append(self.starts[:: self._group], self.starts[-1]) // unit))
+        group_starts = np.append(self.starts[:: self._group], self.starts[-1])
+        edges = np.unique(-(-group_starts // unit))
         parts = []
         for number in range(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))):
             low, high = edges[number : number + 2].tolist()
-            first, last = max(start, low) - low, min(stop, high) - low
+            first = max(start, low) - low
+            last = min(stop, high) - low
             parts.append(low + block_order(first, last, high - low, block, derive(self._seed, number)))
         return np.concatenate(parts)
 
     def stored(self, places: Numbers) -> Numbers:
-        ranks = self.starts.searchsorted(places, "right") - 1
-        stored: Numbers = self._stored_starts[self.order[ranks]] + places - self.starts[ranks]
+        """Where these places of the pass lie in stored order."""
+        shards = self.starts.searchsorted(places, "right") - 1
+        stored: Numbers = self._stored_starts[self.order[shards]] + places - self.starts[shards]
         return stored
 
     def groups_of(self, stored: Numbers) -> Numbers:

@@ -47,7 +47,8 @@ def permuted(places: Numbers, size: int, seed: int) -> Numbers:
         return np.argpartition(_scramble(np.arange(size, dtype=np.uint64), seed), places)[places]
     if size <= _SORTED_UP_TO:
         return shuffled(size, seed)[places]
-    bits, keys = ((size - 1).bit_length() + 1) // 2, [derive(seed, number) for number in range(_ROUNDS)]
+    bits = ((size - 1).bit_length() + 1) // 2  # in each half of a number
+    keys = [derive(seed, number) for number in range(_ROUNDS)]
     if len(places) <= _FEW:
         return np.array([_permuted_one(place, size, bits, keys) for place in places.tolist()], np.int64)
     half, mask = np.uint64(bits), np.uint64((1 << bits) - 1)
@@ -68,20 +69,27 @@ def _permuted_one(value: int, size: int, half: int, keys: list[int]) -> int:
         left, right = divmod(value, 1 << half)
         for key in keys:
             left, right = right, left ^ _scramble_one(right, key) % (1 << half)
-        if (value := left << half | right) < size:
+        value = left << half | right
+        if value < size:
             return value
 
 
 def block_order(start: int, stop: int, size: int, block: int, seed: int) -> Numbers:
-    """Places `start` to `stop` of an order that permutes blocks of `block` numbers and keeps each block in order."""
-    full, short = divmod(size, block)
-    short_at = seed % (full + 1) * block
+    """Places `start` to `stop` of an order that permutes blocks of `block` numbers and keeps each block in order.
+
+    For 8 numbers in blocks of 3 that may be `3 4 5, 6 7, 0 1 2`. The seed also chooses where the short block goes.
+    """
     places = np.arange(start, stop)
     if block == 1:
         return permuted(places, size, seed)
-    in_short = (places >= short_at) & (places < short_at + short)
-    numbers = places - short_at + full * block
-    slots, within = np.divmod(np.where(places < short_at, places, places - short)[~in_short], block)
+    full_blocks, short_size = divmod(size, block)
+    short_start = seed % (full_blocks + 1) * block
+    in_full_block = (places < short_start) | (places >= short_start + short_size)
+
+    numbers = places - short_start + full_blocks * block  # right for the short block; the others are replaced
+    without_short = np.where(places < short_start, places, places - short_size)
+    slots, within = np.divmod(without_short[in_full_block], block)
     if len(slots):
-        numbers[~in_short] = permuted(np.arange(slots[0], slots[-1] + 1), full, seed)[slots - slots[0]] * block + within
+        blocks = permuted(np.arange(slots[0], slots[-1] + 1), full_blocks, seed)
+        numbers[in_full_block] = blocks[slots - slots[0]] * block + within
     return numbers
