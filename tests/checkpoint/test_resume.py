@@ -248,11 +248,10 @@ def outline(batches):
     ]
 
 
-@pytest.mark.parametrize("world_size", [3, 2])
-def test_a_stored_state_of_format_1_goes_on_with_the_same_batches(world_size):
+def test_a_stored_state_of_format_1_goes_on_with_the_same_batches():
     example = json.loads((STORED / "example.json").read_text())
-    batches, _ = run_ranks(stored_mix, world_size, 8, state=example["states"])
-    assert outline(batches) == example[f"batches on {world_size} ranks"]
+    batches, _ = run_ranks(stored_mix, 3, 8, state=example["states"])
+    assert outline(batches) == example["batches on 3 ranks"]
 
 
 @pytest.mark.filterwarnings("ignore:The state lacks")

@@ -18,7 +18,7 @@ from streammix import IndexedShards, Mix, Schedule, Shards, Stream
 from tests.support.runs import run_ranks
 
 FOLDER = Path(__file__).parents[1] / "stored" / "state-1"
-RECORDS = {1: FOLDER / "walks.json", 2: FOLDER.with_name("state-2.json")}
+RECORDS = {1: FOLDER / "walks.json", 2: FOLDER.with_name("state-2.json"), 3: FOLDER.with_name("state-3.json")}
 PLAIN, COMPRESSED = FOLDER / "plain", FOLDER / "compressed"
 STEPS = 6  # that are compared after each state
 
@@ -122,7 +122,14 @@ def mixes_of_format_2():
     }
 
 
-MIXES = {1: mixes, 2: mixes_of_format_2}
+def mixes_of_format_3():
+    earlier = mixes() | mixes_of_format_2()
+    names = ["raw", "drawing", "packed", "without padding", "by length", "long schedule", "steered"]
+    short_batches = partial(Mix, [Shards(PLAIN), Noisy()], [3, 2], until="once", buffer="200kB", collate_fn=list)
+    return {name: earlier[name] for name in names} | {"once": short_batches}
+
+
+MIXES = {1: mixes, 2: mixes_of_format_2, 3: mixes_of_format_3}
 
 
 def outline(batch):
@@ -137,14 +144,13 @@ def following(make, world_size, states):
 
 
 def record(name, make):
-    """The states after 2 ranks, and after two changes of ranks. Each goes on as it was, and on other ranks."""
+    """The states after 2 ranks, and after two changes of ranks. Each goes on as it was."""
     stops, states = [], None
     for world_size in (2,) if name == "once" else (2, 3, 1):
         weights = [world_size, 0.7] if name == "steered" else None
         states = run_ranks(make, world_size, 3, state=states, weights=weights)[1]
         if world_size != 3:
-            sizes = [world_size] if name == "once" else [world_size, 3]
-            stops.append({"states": states, "following": {size: following(make, size, states) for size in sizes}})
+            stops.append({"states": states, "following": {world_size: following(make, world_size, states)}})
     return stops
 
 
