@@ -10,7 +10,7 @@ from streammix import Loader, Mix, Schedule, Shards, Stream, errors
 from streammix.errors import ConfigError
 from tests.docs.pages import FENCED, ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("shards/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("shards/*.md")]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
@@ -78,7 +78,7 @@ def length(sample):
 
 
 RAMP = {"weights": Schedule({0: [1, 1], 3: [1, 2]}, ramp=True)}
-# A row of the table: what makes a source, and the mix's options.
+# A feature: what makes a source, and the mix's options.
 ROWS = {
     "counted `Shards`, `join`": (lambda: digits().join(digits()), {}),
     "a map-style dataset": (lambda: range(200), {}),
@@ -123,13 +123,23 @@ def outcome(make, options):
     return "no"
 
 
+def by_the_rules(row, column):
+    """As "Which features combine" has them."""
+    if column == "no `steps_per_epoch`":
+        has_no_count = ("`index=False`", "`Stream(split=True)`", "`flat_map`, `pack_tokens`", "`whole=True`")
+        return "no" if row in (*has_no_count, "`batch_length`") else "yes"
+    if column == '`until="once"` on several ranks':
+        special = {"counted `Shards`, `join`": "yes", "a map-style dataset": "yes", "`set_weights`": "no"}
+        return special.get(row, "with `pad=False`")
+    if column == "`batch_length`":
+        special = {"`sort_by`": "yes", "`group_by`": "no", "`whole=True`": "no", "a map-style dataset": "no"}
+        return special.get(row, "with `sort_by`")
+    return "yes"
+
+
 @pytest.mark.parametrize("row", ROWS)
-def test_the_table_of_features_tells_what_combines(row):
-    header, _, *lines = re.findall(r"^\|(.*)\|$", REFERENCE.split("## ")[1], re.MULTILINE)
-    table = [dict(zip(*(map(str.strip, one.split("|")) for one in (header, line)), strict=True)) for line in lines]
-    assert [cells["with"] for cells in table] == list(ROWS)
-    cells, (make, options) = table[list(ROWS).index(row)], ROWS[row]
-
-    found = {column: outcome(make, options | more) for column, more in COLUMNS.items() if column != row}
-
-    assert found == {column: cells[column] for column in found}
+def test_features_combine_as_the_reference_says(row):
+    make, options = ROWS[row]
+    columns = [column for column in COLUMNS if column != row]
+    found = {column: outcome(make, options | COLUMNS[column]) for column in columns}
+    assert found == {column: by_the_rules(row, column) for column in columns}
