@@ -38,7 +38,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     place: Place = Place()  # the reader's
     served: Count = 0  # the reader's: samples of that window, rejected ones too
     tokens: Count = 0  # pack_tokens': of the next sample or output, those that were packed already
-    dropped: bool = False  # the feed's: a sample was rejected, so the lane is further than the step implies
+    dropped: bool = False  # the stage runner's: a sample was rejected, so the lane is further than the step implies
     stream_state: Any = None  # a Stream's: what its iterable's state_dict() gave
     outputs: tuple[Count, ...] = ()  # each flat_map's in turn: of the next sample, those that were served already
     deficit: Signed = 0  # the batch counts': the source's shares so far, less what it gave, in 1 / ONE

@@ -23,7 +23,7 @@ DEFAULT_WAIT_SECONDS = 60
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.1
-_LAST_LOOK_SECONDS = 1  # that a look which began in time may take beyond the wait
+_GRACE_SECONDS = 2  # that calls which began in time may take beyond the wait
 
 
 @dataclass
@@ -32,6 +32,8 @@ class OwnRecords:
 
     lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     counts: Counter[str] = field(default_factory=Counter)
+    has_lost_store: bool = False  # its host has ended
+    stuck: threading.Thread | None = None  # in a call that the store has not answered, which blocks all others
 
 
 @lru_cache(64)
@@ -63,7 +65,6 @@ class JobStore:
         self.rank = rank
         self.world_size = world_size
         self.replicas = replicas
-        self.is_lost = False  # its host has ended
         self.own = _own_records(store, rank)
         self._store = store
         self._prefix = f"streammix/{_restart_count()}/"
@@ -78,11 +79,19 @@ class JobStore:
             return None
         return cls(default_store(), rank, world_size, dist.get_world_size() // world_size)
 
+    @property
+    def is_lost(self) -> bool:
+        """Its host has ended, or does not answer."""
+        stuck = self.own.stuck
+        return self.own.has_lost_store or (stuck is not None and stuck.is_alive())
+
     def set(self, key: str, value: bytes) -> None:
         self._call(self._store.set, self._prefix + key, value)
 
     def append(self, key: str, value: bytes) -> None:
         self._call(self._store.append, self._prefix + key, value)
+
+    # The calls from here on wait for the store's answer, so make them only within `attempt` or `wait_until`.
 
     def set_if_absent(self, key: str, value: bytes) -> bytes | None:
         """Returns what the key holds afterwards."""
@@ -102,25 +111,33 @@ class JobStore:
         middle = len(keys) // 2
         return self.get_present(keys[:middle]) | self.get_present(keys[middle:])
 
+    def attempt(self, calls: Callable[[], T], seconds: float) -> T | None:
+        """What `calls` returns, or None if the store has not answered them within `seconds`."""
+        if self.is_lost:
+            return None
+        results: list[T] = []
+        # On a thread, because a store whose host is frozen blocks a call for as long as the group's own timeout.
+        thread = threading.Thread(target=lambda: results.append(calls()), name="streammix-store", daemon=True)
+        thread.start()
+        thread.join(seconds + _GRACE_SECONDS)
+        if thread.is_alive():
+            self.own.stuck = thread
+        return results[0] if results else None
+
     def wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
         """Ask `is_done` again and again, for `seconds` at most. Returns its last answer."""
         deadline = time.monotonic() + seconds
-        done = threading.Event()
 
-        def keep_asking() -> None:
+        def keep_asking() -> bool:
             pause = _FIRST_PAUSE
             while not is_done():
                 if self.is_lost or time.monotonic() >= deadline:
-                    return
+                    return False
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-            done.set()
+            return True
 
-        # On a thread, because a store whose host is frozen blocks a call for as long as the group's own timeout.
-        thread = threading.Thread(target=keep_asking, name="streammix-store", daemon=True)
-        thread.start()
-        thread.join(seconds + _LAST_LOOK_SECONDS)
-        return done.is_set()
+        return bool(self.attempt(keep_asking, seconds))
 
     def _call(self, method: Callable[..., T], *arguments: object) -> T | None:
         if self.is_lost:
@@ -128,5 +145,5 @@ class JobStore:
         try:
             return method(*arguments)
         except RuntimeError:  # torch's DistError and its kin
-            self.is_lost = True
+            self.own.has_lost_store = True
             return None

@@ -1,5 +1,7 @@
 """Find out, through the job's store, that the ranks do not share a mix's data between them as its plan assumes."""
 
+from functools import partial
+
 import msgspec
 
 from streammix import randomness
@@ -45,7 +47,7 @@ class RankChecks:
         self._sharing_digest = digest(self._sharing)
         self._outline = digest(weights.steps, weights.shares, plan.until, plan.steps_per_epoch, topology.world_size)
         self._epochs_key = f"{self._outline}/epochs/{digest(fingerprints)}"
-        self._begin(self._store)
+        self._store.attempt(partial(self._begin, self._store), wait_seconds)
 
     def note_batch(self) -> None:
         """The next rank may begin late, so the comparison is tried again at ever longer intervals."""
@@ -88,6 +90,11 @@ class RankChecks:
     def _compare_with_next_rank(self, store: JobStore) -> None:
         if self._is_confirmed:
             return
+        refusal = store.attempt(partial(self._disagreement, store), self._wait_seconds)
+        if refusal:
+            raise refusal
+
+    def _disagreement(self, store: JobStore) -> ConfigError | None:
         place = self._announce(store)
         next_rank = (store.rank + 1) % store.world_size
         key = self._announced_key(next_rank, place)
@@ -95,7 +102,8 @@ class RankChecks:
         self._is_confirmed = store.has(self._has_key(next_rank))
         # Processes with one rank may belong to independent runs, so each of them must have been heard.
         if len(theirs) >= store.replicas and not (self._is_confirmed or store.is_lost):
-            raise self._refusal(store.rank, next_rank, msgspec.json.decode(theirs[0], type=_Sharing))
+            return self._refusal(store.rank, next_rank, msgspec.json.decode(theirs[0], type=_Sharing))
+        return None
 
     def _announce(self, store: JobStore) -> int:
         """Returns the mix's place among those of this process that have its outline."""
