@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, Self
 
@@ -107,10 +107,13 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Have a new loader begin with this epoch.
 
-        It does not move one that has served a batch, loaded a state or been moved by `seek`: epochs then advance by
-        themselves.
+        The first call also moves one that has served only a part of an earlier epoch, as by a look at one batch.
+        Otherwise it does not move one that has served a batch, loaded a state or been moved by `seek`: epochs then
+        advance by themselves.
         """
-        self._position.named_epoch = whole_number("epoch", epoch, 0)
+        has_moved = self._position.name_epoch(whole_number("epoch", epoch, 0))
+        if has_moved:
+            self.close()
 
     def seek(self, step: int) -> None:
         """Go to a step without a state: exactly for computable sources, while the others begin a fresh pass."""
@@ -216,24 +219,27 @@ class Loader:
         begins_pass = not done
         if done:
             loaded = position.run.state()
-            yield from self._batches(_steps_of_pass(loaded), checks)
-            was_finished = position.run.state().epoch_step == done
-            begins_pass = was_finished and loaded.is_of_another_epoch(position.named_epoch)
+            has_served = yield from self._batches(_steps_of_pass(loaded), checks)
+            begins_pass = not has_served and loaded.is_of_another_epoch(position.named_epoch)
         if begins_pass:
             self.close()
             position.go_to_next_pass()
             yield from self._batches(_steps_of_pass(position.run.state()), checks)
         self.close()
 
-    def _batches(self, steps: Iterable[int], checks: RankChecks) -> Iterator[Any]:
+    def _batches(self, steps: Iterable[int], checks: RankChecks) -> Generator[Any, None, bool]:
+        """Returns whether there was any."""
+        has_served = False
         for _ in steps:
             checks.note_batch()
             message = self._next_message()
             if message is None:
                 break
             if not message.is_empty:
+                has_served = True
                 yield message.batch
             del message  # or the batch would outlive its use
+        return has_served
 
     def _next_message(self) -> BatchMessage | None:
         """None once all lanes have ended."""

@@ -98,7 +98,10 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         if not is_for_one_rank or world_size == 1:
             return
         if self.marks_repeats and not self.runs_by_totals:
-            padding = "Pass pad=True for equal steps, with the samples counted and repeats that `__pad__` marks"
+            padding = (
+                "Pass pad=True for equal steps, with repeats that `__pad__` marks. That counts the samples, so shards "
+                "that have index=False, or are too large to be scanned unasked, also need index=True"
+            )
         else:
             padding = "This mix cannot be counted beforehand, so pad=True cannot fill its steps up either"
         raise ConfigError(

@@ -132,6 +132,8 @@ class _WorkerEpoch:
             if not message.is_empty:
                 self._messages = messages
                 return message.batch
+            if self._step >= self._length:
+                break
         self._end(self._checks)
 
     def _end(self, checks: RankChecks) -> NoReturn:

@@ -83,6 +83,7 @@ class _LocalLane:
         self._batch = state.batch  # its next one
         self._lanes = state.lanes
         self._spread = state.spread
+        self._has_other_ranks = state.world_size > 1
         self._uses_global_generators = any(source.draws for source in factory.sources.values())
         self._counts = BatchCounts(plan, state)
 
@@ -139,9 +140,12 @@ class _LocalLane:
         return cursors
 
     def _without_repeats(self, asked: dict[str, Picked]) -> dict[str, Picked]:
-        """A `map` that drops samples has them replaced from the next pass. One stays if the batch would be empty."""
+        """A `map` that drops samples has them replaced from the next pass.
+
+        One repeat stays if the batch would be empty and there are other ranks to keep in step with.
+        """
         kept = {name: len(picked.samples) - picked.repeats for name, picked in asked.items()}
-        if kept and not any(kept.values()):
+        if self._has_other_ranks and kept and not any(kept.values()):
             kept[next(iter(kept))] = 1
         trimmed = {}
         for name, (samples, urls, keys, _) in asked.items():

@@ -29,7 +29,8 @@ class Position:
         self._options = options
         self._start: State | int = 0  # a loaded state, or a step
         self._follows_named_epoch = self.plan.until != "once"  # until it is placed in any other way
-        self._first_shares: tuple[int, ...] | None = None  # from set_weights, before the run's first batch
+        self._awaits_named_epoch = self.plan.until != "once"  # no epoch, step or state was given yet
+        self._live_shares: tuple[int, ...] | None = None  # from set_weights, for a run that is planned again
         self._planned: tuple[Run, WholeState] | None = None
 
     @property
@@ -48,10 +49,21 @@ class Position:
         """Nothing changes if it raises."""
         self._planned = self._plan_from(start)
         self._start = start
-        self._first_shares = None
+        self._live_shares = None
         self._follows_named_epoch = False
+        self._awaits_named_epoch = False
         if isinstance(start, State) and self.plan.until == "once":
             self.plan = self._job.lane_factory.plan_for(start)  # later passes end as the loaded one does
+
+    def name_epoch(self, epoch: int) -> bool:
+        """Returns whether the run was given up for it: a restart that had only looked at a few batches."""
+        is_restart = self._awaits_named_epoch and self._is_in_first_epoch_before(epoch)
+        self.named_epoch = epoch
+        self._awaits_named_epoch = False
+        if is_restart:
+            self._planned = None
+            self._follows_named_epoch = True
+        return is_restart
 
     def go_to_next_pass(self) -> None:
         """Under until="once"."""
@@ -61,20 +73,26 @@ class Position:
 
     def reset(self) -> None:
         self._start = 0
-        self._first_shares = None
+        self._live_shares = None
         self._planned = None
         if self._follows_named_epoch:
             self.named_epoch = 0
 
     def settle(self) -> None:
-        """From now on `set_epoch` does not move it."""
+        """From now on `set_epoch` moves it only for a restart: see `name_epoch`."""
         self._follows_named_epoch = False
 
     def change_weights(self, shares: tuple[int, ...]) -> int:
-        run = self.run
-        if not run.steps:
-            self._first_shares = shares
-        return run.change_weights(shares)
+        step = self.run.change_weights(shares)
+        self._live_shares = shares
+        return step
+
+    def _is_in_first_epoch_before(self, epoch: int) -> bool:
+        if self._planned is None:
+            return True
+        run = self._planned[0]
+        length = self.plan.epoch_length(run.topology)
+        return run.steps < length and run.step < epoch * length
 
     def _current(self) -> tuple[Run, WholeState]:
         if self._planned is not None and self._planned[0].steps:
@@ -84,8 +102,8 @@ class Position:
         if self._planned is None or has_moved or self._planned[0].topology != self.topology:
             self._planned = self._plan_from(start)
             self._start = start
-            if self._first_shares is not None:
-                self._planned[0].change_weights(self._first_shares)
+            if self._live_shares is not None:
+                self._planned[0].change_weights(self._live_shares)
         return self._planned
 
     def _start_of_named_epoch(self) -> int:

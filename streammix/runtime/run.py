@@ -164,9 +164,10 @@ class Run:
     def advance(self, message: BatchMessage) -> None:
         origin = self._origin
         before = self._progress
+        is_step_of_epoch = origin.spread or not message.is_empty  # a spread pass has a fixed number of steps
         self._progress = _Progress(
             steps=(message.number - origin.batch) // origin.world_size + 1,
-            epoch_step=before.epoch_step + (not message.is_empty),
+            epoch_step=before.epoch_step + is_step_of_epoch,
             cursors=before.cursors | {message.lane: message.raw.cursors},
             weights=origin.weights_history,
         )

@@ -90,6 +90,28 @@ def test_set_epoch_moves_only_a_new_loader(told):
     assert list(resumed) == epochs[1]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_at_one_batch_does_not_keep_a_restart_from_its_epoch(workers):
+    mix = Mix([range(40), range(100, 140)], weights=[1, 1], batch_size=4, steps_per_epoch=5, collate_fn=list)
+    new, looked_at = Loader(mix, num_workers=workers), Loader(mix, num_workers=workers)
+    next(iter(looked_at))
+    for loader in new, looked_at:
+        loader.set_weights([0, 1])
+        loader.set_epoch(2)
+    assert list(looked_at) == list(new)
+    assert looked_at.state_dict()["step"] == 15
+
+
+@pytest.mark.parametrize(("before", "epochs", "step"), [(0, [0, 1, 2], 6), (1, [0, 1], 5), (5, [3], 7)])
+def test_set_epoch_skips_nothing_in_a_loop_of_short_epochs_or_after_a_whole_one(before, epochs, step):
+    loader = Loader(Mix([range(40)], [2], steps_per_epoch=5))
+    take(loader, before)
+    for epoch in epochs:
+        loader.set_epoch(epoch)
+        take(loader, 2)
+    assert loader.state_dict()["step"] == step
+
+
 def test_the_epochs_that_a_mix_counts_for_itself_never_move_a_loader():
     mix = Mix([range(9)], [2], collate_fn=list)
     first, second = list(mix), list(mix)

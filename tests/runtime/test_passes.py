@@ -145,6 +145,32 @@ def test_samples_that_a_map_drops_are_not_replaced_by_repeats(tmp_path, keys):
     assert sum(loader.stats()["0/samples"] for loader in loaders) == 47
 
 
+@pytest.mark.filterwarnings("ignore:.*a map returned None", "ignore:Length of IterableDataset")
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_one_rank_gets_no_repeat_for_a_batch_that_a_map_has_emptied(tmp_path, keys, lanes):
+    source = Shards(tmp_path / "a").map(lambda one: one if one["__key__"] in keys[::2] else None)
+    make = partial(Mix, [source], [4], until="once", collate_fn=list, lanes=lanes)
+    loader = Loader(make())
+    batches, states = zip(*[(batch, stored(loader.state_dict())) for batch in loader], strict=True)
+    assert sorted(keys_of(batches)) == keys[::2]
+    assert list(make()) == list(batches)
+    assert sorted(keys_of(list(DataLoader(make(), batch_size=None, num_workers=lanes)))) == keys[::2]
+    for served, state in enumerate([*states, stored(loader.state_dict())], 1):
+        resumed = Loader(make())
+        resumed.load_state_dict(state)
+        assert list(resumed) == list(batches[served:])
+    resumed.load_state_dict(states[-1])
+    resumed.set_epoch(1)
+    assert list(resumed) == list(batches)
+
+
+def test_the_remedy_for_uncounted_shards_on_several_ranks_works(tmp_path, keys):
+    with pytest.raises(ConfigError, match=r"Pass pad=True .* index=False.* need index=True"):
+        list(on_each_rank([Shards(tmp_path / "a", index=False)], 2, counts=[8])[0])
+    loaders = on_each_rank([Shards(tmp_path / "a", index=True)], 2, counts=[8], pad=True)
+    assert [len(list(loader)) for loader in loaders] == [4, 4]
+
+
 def test_a_filtered_source_keeps_its_marks_on_one_rank_and_needs_a_choice_on_several(tmp_path, keys):
     sources = [Shards(tmp_path / "a").select(lambda one: one["__key__"] in keys[::2])]
     [alone] = on_each_rank(sources, 1, counts=[8])
