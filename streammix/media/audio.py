@@ -55,6 +55,8 @@ class _Recording:
         with open_container(io.BytesIO(data)) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise ValueError("it holds no sound that FFmpeg can decode")
+            if audio_framing.has_second_header(data, demuxer_of(container)):
+                raise ValueError("it is several files joined end to end; store them as samples of their own")
             stream = container.streams.audio[0]
             rate = _rate_of(stream)
             self._begin(rate, stream.channels)
@@ -63,7 +65,7 @@ class _Recording:
             if rate != stream.sample_rate:
                 frames = _resampled(frames, rate)
             length = sum(self._add(frame) for frame in frames)
-            if _is_cut(data, container, packets, length / rate):
+            if _is_cut(data[: len(data) - len(rest)], container, packets, length / rate):
                 raise ValueError(f"the file is cut off or damaged: only {length / rate:.2f} s of it are left")
         return rest
 
@@ -244,7 +246,7 @@ def _is_cut(data: bytes, container: "InputContainer", packets: Sequence["Packet[
     if demuxer in audio_framing.CUT_CHECKS:
         return audio_framing.CUT_CHECKS[demuxer](data)
     if demuxer == "mp3":
-        return len(packets) + 2 < (audio_framing.mp3_stated_frames(data) or 0)  # encoders differ in what they count
+        return audio_framing.mp3_is_cut(data, len(packets))
     if demuxer == "matroska":
         return _matroska_is_cut(container, seconds)
     if demuxer not in _LENGTH_IN_HEADER:

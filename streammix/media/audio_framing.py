@@ -14,7 +14,19 @@ _MIRRORED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _UNKNOWN_SIZE = 0x7FFF0000  # and above, in 32 bits: what a WAV's header says if it was written to a pipe
 
 _MP3_TAG = re.compile(rb"\0*(ID3|TAG|APETAGEX|LYRICSBEGIN)")
-_XING_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f](.{4})", re.DOTALL)
+# Each of the patterns below begins with plain bytes, which makes the search fast.
+_XING_FRAMES = [re.compile(mark + rb"\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f](.{4})", re.DOTALL) for mark in (b"Xing", b"Info")]
+_HEADERS = {  # by the name of FFmpeg's demuxer
+    "aiff": re.compile(rb"FORM.{4}AIF[FC]", re.DOTALL),
+    "asf": re.compile(rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11\xa6\xd9"),
+    "au": re.compile(rb"\.snd\0\0\0[\x18-\xff].{4}\0\0\0[\1-\x1b]", re.DOTALL),
+    "caf": re.compile(rb"caff\0\x01\0\0desc"),
+    "mov": re.compile(rb"ftyp(?<=\0\0\0.ftyp)", re.DOTALL),
+    "nistsphere": re.compile(rb"NIST_1A\n"),
+    "voc": re.compile(rb"Creative Voice File\x1a"),
+    "w64": re.compile(rb"riff\x2e\x91\xcf\x11\xa5\xd6"),
+    "wav": re.compile(rb"WAVE(?<=R(?:IFF|IFX|F64).{4}WAVE)", re.DOTALL),
+}
 
 
 def is_ogg(data: bytes) -> bool:
@@ -92,13 +104,23 @@ def _caf_is_cut(data: bytes) -> bool:
 CUT_CHECKS = {"wav": _wav_is_cut, "w64": _w64_is_cut, "caf": _caf_is_cut}
 
 
-def mp3_stated_frames(data: bytes) -> int | None:
-    """From the Xing frame, if there is one. Without it, an MP3 does not state its length."""
+def has_second_header(data: bytes, demuxer: str) -> bool:
+    """Whether files were joined whose kind does not allow it. FFmpeg would stop after the first, or play a header."""
+    if demuxer not in _HEADERS:
+        return False
+    if demuxer == "wav" and int.from_bytes(data[4:8], "little") + 8 == len(data):  # the usual case needs no search
+        return False
+    return _HEADERS[demuxer].search(data, _after_id3(data, 0) + 12) is not None
+
+
+def mp3_is_cut(data: bytes, frames: int) -> bool:
+    """Whether its Xing frames, of which each joined file may have one, state more frames than there are."""
     start = _after_id3(data, 0)
-    found = _XING_FRAMES.search(data, start, start + 64)
-    if found is None:
-        return None
-    return int.from_bytes(found[1])
+    marks = sorted((found.start(), found[1]) for mark in _XING_FRAMES for found in mark.finditer(data, start))
+    stated = [int.from_bytes(count) for _, count in marks]
+    slack = 2 * len(stated)  # encoders differ in what they count
+    first_counts_all = bool(stated) and abs(frames - stated[0]) <= slack  # as after a tool has mended joined files
+    return frames + slack < sum(stated) and not first_counts_all
 
 
 def mp3_after_tags(data: bytes, at: int) -> int | None:

@@ -224,3 +224,18 @@ def test_without_pyav_the_extra_is_named_at_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ConfigError, match=r"streammix\[audio\]"):
         Stream([], split=True).decode("audio")
+
+
+@pytest.mark.parametrize("extension", ["wav", "rf64", "w64", "aiff", "au", "caf", "sph", "m4a"])
+def test_joined_files_of_a_kind_with_one_header_are_refused(extension):
+    with pytest.raises(ValueError, match="several files joined"):
+        samples_of(recording(extension) * 2)
+
+
+@pytest.mark.parametrize("tag", [b"", id3(bytes(99))], ids=["bare", "tagged"])
+def test_a_cut_in_any_of_joined_mp3s_is_an_error(tag):
+    whole = tag + KINDS["mp3"](NOISE)
+    cut = whole[: len(whole) // 2]
+    for data in whole + cut, cut + whole, whole + whole + cut:
+        with pytest.raises(ValueError, match="cut off or damaged"):
+            samples_of(data)
