@@ -39,10 +39,11 @@ class _HubFile(_RowValue):
     """A file as Hugging Face's datasets keep it in a column."""
 
     file: dict[str, Any]
+    column: str
 
     @cached_property
     def extension(self) -> str:
-        return hub_extension(self.file)
+        return hub_extension(self.file, self.column)
 
 
 class _HubFiles(_RowValue):
@@ -56,19 +57,20 @@ class _HubFiles(_RowValue):
 
 
 def payloads(sample: Mapping[str, Any]) -> dict[str, bytes]:
-    found = {field: _payload(value) for field, value in sample.items() if not str(field).startswith("__")}
+    found = {field: _payload(str(field), value) for field, value in sample.items() if not str(field).startswith("__")}
     return {field: data for field, data in found.items() if data is not None}
 
 
-def _payload(value: Any) -> bytes | None:
+def _payload(field: str, value: Any) -> bytes | None:
     if type(value) is bytes:
         return value
     if is_hub_file(value):
         data = _HubFile(value["bytes"])
         data.file = value
+        data.column = field
         return data
     if holds_hub_files(value):
-        files = [file for one in value if holds_hub_files(one) for file in files_in(_payload(one) or b"")]
+        files = [file for one in value if holds_hub_files(one) for file in files_in(_payload(field, one) or b"")]
         joined = _HubFiles(b"".join(files))
         joined.files = files
         return joined

@@ -53,23 +53,23 @@ class Decode:
         if type(value) is bytes:
             return self._decode("." + field, value)
         if type(value) is list:
-            return self._decode_listed(value)
-        return self._decode_hub_file(value)
+            return self._decode_listed(field, value)
+        return self._decode_hub_file(field, value)
 
-    def _decode_listed(self, value: Any) -> Any:
+    def _decode_listed(self, field: str, value: Any) -> Any:
         """A file that no handler takes stays as it is, for a later stage."""
         if type(value) is list:
-            return [self._decode_listed(one) for one in value]
+            return [self._decode_listed(field, one) for one in value]
         if not is_hub_file(value):
             return value
-        decoded = self._decode_hub_file(value)
+        decoded = self._decode_hub_file(field, value)
         if decoded is value["bytes"]:
             return value
         return decoded
 
-    def _decode_hub_file(self, file: dict[str, Any]) -> Any:
+    def _decode_hub_file(self, field: str, file: dict[str, Any]) -> Any:
         takes_sound = not all(isinstance(one, Images | Tensors) for one in self._handlers)
-        return self._decode("." + hub_extension(file, may_be_sound=takes_sound), file["bytes"])
+        return self._decode("." + hub_extension(file, field, may_be_sound=takes_sound), file["bytes"])
 
     def _decode(self, name: str, data: bytes) -> Any:
         if name.endswith(".gz") and data.startswith(b"\x1f\x8b"):

@@ -1,7 +1,9 @@
 """Which fields hold images or sound: a tar's member says so by its extension, a Hub column by its content."""
 
 import io
+import re
 from contextlib import suppress
+from os.path import splitext
 from typing import Any
 
 from streammix.media import containers
@@ -12,10 +14,19 @@ _OTHER_SPELLINGS = ("aif", "aifc", "m4b", "mka", "nist", "oga", "opus", "rf64", 
 _SOUND_EXTENSIONS = {*containers.EXTENSIONS.values(), *_OTHER_SPELLINGS}
 _ALSO_ANNOTATIONS = ("amr", "au", "voc")  # of a sentence's meaning, a face's action units and an image's objects
 
+_IMAGE_COLUMN = re.compile(r"(image|img|photo|picture|jpe?g|png|webp)s?[_\d]*$", re.IGNORECASE)
+_SOUND_COLUMN = re.compile(r"(audio|sound|speech|wav|flac|mp3)s?[_\d]*$", re.IGNORECASE)
+_FAILED_DOWNLOAD = re.compile(rb"\Z|\s{0,99}<(!doctype html|html)", re.IGNORECASE)  # nothing, or an error page
+
+
+def is_hub_reference(value: Any) -> bool:
+    """Whether this has the form of a Hub file, though it may hold only a path."""
+    return type(value) is dict and value.keys() == {"bytes", "path"}
+
 
 def is_hub_file(value: Any) -> bool:
     """Whether this is a file as the Hugging Face Hub stores images and audio."""
-    return type(value) is dict and value.keys() == {"bytes", "path"} and type(value["bytes"]) is bytes
+    return is_hub_reference(value) and type(value["bytes"]) is bytes
 
 
 def holds_hub_files(value: Any) -> bool:
@@ -30,12 +41,27 @@ def holds_hub_files(value: Any) -> bool:
     return False
 
 
-def hub_extension(file: dict[str, Any], *, may_be_sound: bool = True) -> str:
-    """A Hub file's extension by its content, since its path is often missing or wrong. Failing that, the path's."""
+def hub_extension(file: dict[str, Any], column: str, *, may_be_sound: bool = True) -> str:
+    """A Hub file's extension by its content, since its path is often missing or wrong.
+
+    Failing that, the path or the column's name tells what it should have been, so that its decoder refuses it.
+    """
     extension = image_extension_of(file["bytes"])
     if extension is None and may_be_sound:
         extension = _sound_extension_of(file["bytes"])
-    return extension or str(file["path"]).rpartition(".")[2].lower()
+    if extension is not None:
+        return extension
+    by_path = splitext(str(file["path"]))[1].removeprefix(".").lower()
+    is_failed_download = _FAILED_DOWNLOAD.match(file["bytes"]) is not None
+    if by_path and not is_failed_download:
+        return by_path
+    if _IMAGE_COLUMN.search(column):
+        return "jpg"
+    if _SOUND_COLUMN.search(column):
+        return "wav"
+    if is_failed_download:
+        return by_path or "jpg"
+    return ""
 
 
 def is_sound(extension: str, data: bytes) -> bool:

@@ -11,7 +11,7 @@ from streammix.cli.check import inspection
 from streammix.errors import ShardError
 from tests.support.bucket import Bucket
 from tests.support.pictures import picture
-from tests.support.shards import tar_bytes, write_source
+from tests.support.shards import tar_bytes, write_rows, write_source
 
 SOUND = tar_bytes([(f"{n}.{field}", b"1") for n in range(9) for field in ("cls", "txt")], mtime=0)
 
@@ -157,3 +157,39 @@ def test_passing_faults_of_a_bucket_are_no_problem_of_the_shards(report):
     with Bucket(Path("a").resolve(), fail_share=0.3) as bucket:
         [source] = report("check", bucket.url + "/{000..001}.tar")["sources"].values()
     assert (source["samples"], source["findings"]) == (60, [])
+
+
+def hub(data, path=None):
+    return {"bytes": data, "path": path}
+
+
+ODD_ROWS = {
+    "error page": ("image", hub(picture()), hub(b"<html>404</html>"), "undecodable"),
+    "empty file": ("image", hub(picture()), hub(b""), "undecodable"),
+    "no image, in a column of any name": ("left", hub(picture()), hub(b"Not found"), "undecodable"),
+    "cut in a binary column": ("image", picture(), picture()[:60], "undecodable"),
+    "null in a binary column": ("jpg", picture(), None, "absent-files"),
+    "paths alone": ("image", hub(None, "a.png"), hub(None, "b.png"), "absent-files"),
+    "a path in a list": ("images", [hub(picture())], [hub(picture()), hub(None, "b.png")], "absent-files"),
+    "null struct": ("meta", {"a": 1}, None, "uneven-dicts"),
+    "null inner struct": ("meta", {"a": {"b": 1}}, {"a": None}, "uneven-dicts"),
+    "bytes that only begin like an image": ("hash", b"1234", b"BM34", None),
+    "an empty list": ("images", [hub(picture())], [], None),
+    "null text": ("caption", "a cat", None, None),
+}
+
+
+@pytest.mark.parametrize("case", ODD_ROWS)
+def test_a_row_that_is_unlike_its_column_fails_a_strict_check_if_it_would_stop_training(report, case):
+    column, usual, odd, kind = ODD_ROWS[case]
+    write_rows("a", [[{column: value} for value in (usual, usual, odd)]], ".parquet")
+    expected = [kind] if kind else []
+    assert list(findings(report("check", "a", "--strict", status=len(expected)))) == expected
+
+
+def test_json_with_an_extra_key_is_reported_across_shards(report):
+    write_rows("rows", [[{"meta": {"a": 1}}], [{"meta": {"a": 1, "b": 2}}]], ".jsonl")
+    Path("0.tar").write_bytes(tar_bytes([("x.json", b'{"a": 1}'), ("y.json", b'{"a": 1, "b": 2}')]))
+    for source in "rows", "0.tar":
+        [example] = findings(report("check", source, "--strict", status=1))["uneven-dicts"]["examples"]
+        assert "has the keys ['a', 'b'] in" in example

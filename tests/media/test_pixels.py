@@ -128,3 +128,22 @@ def test_decode_refuses_a_cut_jpeg_and_too_many_pixels(tmp_path):
     with pytest.raises(SampleError, match="image_pixels"):
         list(Shards(tmp_path, limits=Limits(image_pixels=1000)).decode("pil"))
     assert list(Shards(tmp_path, limits=Limits(image_pixels=203 * 149)).decode("pil"))
+
+
+@pytest.mark.parametrize("lost", [1, 8, 12])
+def test_a_png_needs_its_pixels_but_not_its_closing_chunk(lost, monkeypatch):
+    def pixels(data):
+        [sample] = Stream([{"png": data}], split=True).decode("rgb8")
+        return sample["png"]
+
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    whole = saved("PNG", compress_level=0)
+    assert np.array_equal(pixels(whole[:-lost]), pixels(whole))
+    with pytest.raises(SampleError, match="cut or damaged"):
+        pixels(whole[: whole.rindex(b"IDAT") - 4])
+
+
+@pytest.mark.parametrize(("column", "data"), [("x", b""), ("x", b"<html>404</html>"), ("image", b"Not found")])
+def test_a_failed_download_in_a_hub_column_is_an_error_and_not_bytes(column, data):
+    with pytest.raises(SampleError, match="no image of a known kind"):
+        list(Stream([{column: {"bytes": data, "path": None}}], split=True).decode("pil"))

@@ -51,6 +51,12 @@ KINDS = {
         "regroup the tars with `streammix shard --key folder`. Otherwise make the samples alike with "
         'to_tuple("jpg;png", ...) or map, or name the fields that you need in fields=, with on_error="skip".',
     ),
+    "uneven-dicts": _Kind(
+        "warning",
+        "dicts whose keys differ between samples, or that are sometimes null",
+        "The default collate stops at such a field. Pass collate_fn=streammix.Collate(), or make the dicts alike, or "
+        "drop them, with map.",
+    ),
     "kept-unjoined": _Kind(
         "warning",
         "samples that the join keeps without a sidecar's fields",
@@ -59,7 +65,7 @@ KINDS = {
     "absent-files": _Kind(
         "warning",
         "columns of images or sound in which some rows hold no file",
-        "decode_image and the like refuse such a row. Leave those rows out with select.",
+        "decode_image and the like refuse such a row. Leave those rows out with select, or read their paths in a map.",
     ),
     "nested-tar": _Kind(
         "warning",

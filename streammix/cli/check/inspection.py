@@ -7,6 +7,7 @@ from typing import Any
 
 from streammix.catalog.index_builder import progress_bar
 from streammix.catalog.shardset import ShardSet
+from streammix.cli.check.columns import ColumnCheck
 from streammix.cli.check.findings import Findings
 from streammix.cli.check.joins import JoinCheck
 from streammix.cli.output import Report, size
@@ -16,9 +17,8 @@ from streammix.errors import ShardError
 from streammix.fields import Fields
 from streammix.formats.protocol import Advance, Sample
 from streammix.formats.rows import FLAW
-from streammix.media.kinds import is_hub_file
 from streammix.order.sizing import DEFAULT_BUFFER
-from streammix.settings import byte_size
+from streammix.settings import Limits, byte_size
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, redact
 from streammix.storage.listing import relative_names
@@ -35,11 +35,11 @@ _NUMBERED = re.compile(r"(\d{1,9})\.([^.\s]+)")
 class _Tally:
     """What was seen in one shard, or in all."""
 
-    def __init__(self) -> None:
+    def __init__(self, decoding: Limits | None = None) -> None:
         self.samples = 0
         self.fields: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
-        self.hub_files: Counter[str] = Counter()  # by column, the rows that hold one
+        self.columns = ColumnCheck(decoding)
         self.findings = Findings()
 
     @property
@@ -54,7 +54,7 @@ class _Tally:
 
     def merge(self, other: "_Tally") -> None:
         self.samples += other.samples
-        self.hub_files += other.hub_files
+        self.columns.merge(other.columns)
         self.findings.merge(other.findings)
         for field, samples in other.fields.items():
             self.add_field(field, samples, other.bytes[field])
@@ -75,6 +75,7 @@ def inspect_source(source: ShardSource, decode: bool, threads: int) -> Report:
     if total.is_empty_without_cause:
         total.findings.add("no-samples", folder)
     _report_uneven_fields(total, source.required)
+    total.columns.report(total.findings)
     for join in inspector.joins:
         join.report_uneven_fields(total.findings)
     if shards.index_option:  # it is counted, as the fix asks
@@ -102,7 +103,7 @@ class _Inspector:
 
     def inspect_shard(self, shard: int) -> _Tally:
         name = self._names[shard]
-        tally = _Tally()
+        tally = _Tally(self._decoding)
         join_keys: dict[JoinCheck, list[Any]] = {join: [] for join in self.joins}
         for sample in self._read(self._shards.files[shard], name, tally.findings):
             tally.samples += 1
@@ -119,7 +120,7 @@ class _Inspector:
         if pickled:
             tally.findings.add("pickle", f"{name}: {pickled[0]}")
         for join, keys in join_keys.items():
-            join.inspect(shard, name, keys, self._decoding, tally.findings)
+            join.inspect(shard, name, keys, self._decoding, tally.findings, tally.columns)
         return tally
 
     def _read(self, file: File, name: str, findings: Findings) -> Iterator[Sample]:
@@ -145,11 +146,10 @@ class _Inspector:
                 findings.add("dotted-name", f"{shard}: {key}.{field} is read as field {field!r} of sample {key!r}")
         for field, data in fields.items():
             tally.add_field(field, 1, len(data))
-            if is_hub_file(sample[field]):
-                tally.hub_files[field] += 1
             why = self._decoding and why_undecodable(field, data, self._decoding)
             if why:
                 findings.add("undecodable", f"{shard}: {key}.{field} ({why})")
+        tally.columns.inspect(sample, fields, f"{shard}: {key}", is_row=self._shards.format.has_rows)
         nbytes = sum(map(len, fields.values()))
         if nbytes > _LARGE_SAMPLE:
             findings.add("large-sample", f"{shard}: {key} has {size(nbytes)}")
@@ -183,8 +183,6 @@ def _report_uneven_fields(total: _Tally, required: Fields | None) -> None:
         if samples < total.samples and field not in asked_for:
             kind = "numbered-fields" if _NUMBERED.fullmatch(field) else "uneven-fields"
             total.findings.add(kind, f"{field} is in {samples:,} of {total.samples:,} samples")
-        elif 0 < total.hub_files[field] < samples:
-            total.findings.add("absent-files", f"{field} has a file in {total.hub_files[field]:,} of {samples:,} rows")
 
 
 def _compare_with_index(store: Store, shards: ShardSet, tallies: list[_Tally], findings: Findings) -> None:

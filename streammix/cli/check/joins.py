@@ -3,6 +3,7 @@
 from typing import Any
 
 from streammix.catalog.sidecars import Sidecar, key_text, unrelated
+from streammix.cli.check.columns import ColumnCheck
 from streammix.cli.check.findings import Findings
 from streammix.cli.payloads import payloads, why_undecodable
 from streammix.cli.shard_sources import ListedJoin
@@ -20,7 +21,9 @@ class JoinCheck:
         self._missing = join.missing
         self._field_sets: set[frozenset[str]] = set()  # of the rows that samples get
 
-    def inspect(self, shard: int, name: str, keys: list[Any], decoding: Limits | None, findings: Findings) -> None:
+    def inspect(
+        self, shard: int, name: str, keys: list[Any], decoding: Limits | None, findings: Findings, columns: ColumnCheck
+    ) -> None:
         """`decoding` holds the limits under which the sidecar's fields are decoded, if they are."""
         try:
             with Store(self.sidecars.shards.access) as store:
@@ -40,6 +43,7 @@ class JoinCheck:
                 continue
             fields = payloads(sidecar.rows[key])
             self._field_sets.add(frozenset(fields))
+            columns.inspect(sidecar.rows[key], fields, f"{sidecar.shown}: {key}", is_row=True)
             if decoding is None:
                 continue
             for field, data in fields.items():

@@ -13,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from streammix.media.images.crops import Box, Orientation, Size
 from streammix.media.images.jpeg import START, Jpeg
 from streammix.media.images.pixels import converted, orientation_of, upright
+from streammix.media.images.png import with_closing_chunk
 from streammix.media.images.resizing import resizer
 from streammix.storage.faults import describe
 
@@ -126,6 +127,7 @@ def loaded(data: bytes, most_pixels: int, extension: str = "") -> Image.Image:
     A rarer kind, such as TGA, is opened only if `extension` names it, since many have no signature.
     """
     kind = _known_kind_of(data, extension)
+    data = with_closing_chunk(data, most_pixels)
     opener = Image.OPEN[kind][0]
     image = _reporting_damage(lambda: opener(io.BytesIO(data), ""))
     _check_size((image.height, image.width), most_pixels)
