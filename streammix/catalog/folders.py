@@ -1,12 +1,11 @@
 """Which files a folder means. Where it could mean several things, it is refused, with a pattern for each of them."""
 
 import re
-from collections import defaultdict
-from urllib.parse import unquote
 
 from streammix.catalog.lakes import refuse_versioned_tables
 from streammix.catalog.partitions import is_partition
-from streammix.catalog.suggesting import SPLIT, pattern_for
+from streammix.catalog.splits import by_split
+from streammix.catalog.suggesting import pattern_for
 from streammix.errors import ConfigError
 from streammix.formats.impostors import WHAT_IS_READ
 from streammix.formats.protocol import ShardFormat
@@ -25,6 +24,7 @@ _MOST_FOLDERS_SEARCHED = 1000
 _MOST_FILES_SEARCHED = 100_000
 _FOLDERS_AT_ONCE = 32
 
+_HUB_METADATA = re.compile(r"/dataset_infos?\.json$", re.IGNORECASE)
 _PLAIN_JSON = re.compile(r"(?<!/dataset_info)(?<!/dataset_infos)\.json$", re.IGNORECASE)
 
 
@@ -34,30 +34,47 @@ def shards_in_folder(folder: Match, store: Store, allowed: list[Format]) -> list
     Args:
         allowed: all formats, or just the one that the user named.
     """
+    root = folder.root
     below = _files_below(folder, store)
-    inside = _by_format(folder.root, folder.files, allowed)
-    deeper = _by_format(folder.root, below, allowed)
-    if not inside and not deeper and [format.name for format in allowed] == ["jsonl"]:
+    files = folder.files + below
+    shards = _by_format(root, files, allowed)
+    metadata = _names_below(root, [file for file in files if _HUB_METADATA.search(file.shown)])
+    if [format.name for format in allowed] == ["jsonl"]:
         # By itself, the name .json does not tell lines from a single document. Here the user has told.
-        inside = _by_format(folder.root, folder.files, allowed, _PLAIN_JSON)
-        deeper = _by_format(folder.root, below, allowed, _PLAIN_JSON)
-    if not inside and not deeper:
+        plain = _by_format(root, files, allowed, _PLAIN_JSON)
+        if shards and plain:
+            raise _json_refusal(root, shards[allowed[0]], plain[allowed[0]], metadata)
+        shards = shards or plain
+    if not shards:
         raise _no_shards(folder, below, allowed)
 
-    present = list(inside or deeper)
-    format = present[0]
-    if format.has_rows and len(present) > 1:
-        formats = " and ".join(format.name for format in present)
-        raise ConfigError(f"The folder {show(folder.root)} holds {formats} files. Pass format=, or use a pattern.")
-    direct, nested = inside.get(format, []), deeper.get(format, [])
-    refuse_versioned_tables(folder.root, direct + nested, store)
+    at_top = set(folder.files)
+    format = _the_format(root, shards, at_top)
+    direct = [file for file in shards[format] if file in at_top]
+    nested = [file for file in shards[format] if file not in at_top]
+    refuse_versioned_tables(root, direct + nested, store)
 
-    names = _names_below(folder.root, direct + nested)
-    is_table = format.has_rows and not direct and all(_lies_in_partitions(folder.root, file) for file in nested)
-    _refuse_several_splits(folder.root, names)
+    names = _names_below(root, direct + nested)
+    is_table = format.has_rows and not direct and all(_lies_in_partitions(root, file) for file in nested)
+    _refuse_several_splits(root, names, metadata)
     if nested and not is_table:
-        raise _subfolder_refusal(folder.root, names)
+        raise _subfolder_refusal(root, names, metadata)
     return direct or nested
+
+
+def _the_format(root: str, shards: dict[Format, list[File]], at_top: set[File]) -> Format:
+    """The only one, or tars at the top, since rows beside those are their metadata. A partitioned table is not."""
+    first, *others = shards
+    if not others:
+        return first
+    has_tars_at_top = not first.has_rows and not at_top.isdisjoint(shards[first])
+    rows_below = [file for format in others for file in shards[format] if file not in at_top]
+    if has_tars_at_top and not any(_lies_in_partitions(root, file) for file in rows_below):
+        return first
+
+    choices = [_choices(root, _names_below(root, files), format.name, []) for format, files in shards.items()]
+    formats = " and ".join(format.name for format in shards)
+    raise ConfigError(f"The folder {show(root)} holds {formats} files. Pass format=, or {', or '.join(choices)}.")
 
 
 def _files_below(folder: Match, store: Store) -> list[File]:
@@ -119,29 +136,45 @@ def _names_below(root: str, files: list[File]) -> list[str]:
     return [file.url.split("/", depth)[-1] for file in files]
 
 
-def _refuse_several_splits(root: str, names: list[str]) -> None:
-    """Held-out files, such as `test-0.parquet`, beside any others."""
-    splits = defaultdict(list)
-    for name in names:
-        split = SPLIT.search(unquote(name))  # a link may spell split=test as split%3Dtest
-        splits[split[0].lower() if split else "the rest"].append(name)
-    is_any_held_out = any(not split.startswith(("train", "the rest")) for split in splits)
-    if is_any_held_out and len(splits) > 1:
-        choices = [f"{pattern_for(root, wanted, names)} for {split}" for split, wanted in splits.items()]
+def _choices(root: str, names: list[str], meaning: str, unwanted: list[str]) -> str:
+    """A pattern for the names, or one for each of their splits, so that no advice mixes those unawares."""
+    known = names + unwanted
+    splits = by_split(names)
+    if not splits:
+        return f"{pattern_for(root, names, known)} for {meaning}"
+    return ", ".join(f"{pattern_for(root, wanted, known)} for {meaning} ({split})" for split, wanted in splits.items())
+
+
+def _json_refusal(root: str, lines: list[File], plain: list[File], metadata: list[str]) -> ConfigError:
+    line_names = _names_below(root, lines)
+    plain_names = _names_below(root, plain)
+    return ConfigError(
+        f"The folder {show(root)} holds .json files beside its JSON Lines, such as {printable(plain_names[0])}, which "
+        f"may be data or metadata. Pass {_choices(root, line_names, 'the JSON Lines alone', metadata)}, or "
+        f"{_choices(root, line_names + plain_names, 'both', metadata)}."
+    )
+
+
+def _refuse_several_splits(root: str, names: list[str], metadata: list[str]) -> None:
+    splits = by_split(names)
+    if splits:
+        known = names + metadata
+        choices = [f"{pattern_for(root, wanted, known)} for {split}" for split, wanted in splits.items()]
         raise ConfigError(
             f"The folder {show(root)} holds several splits, so held-out samples would be trained on. Pass "
-            f"{', '.join(choices)}, or {pattern_for(root, names, names)} for all."
+            f"{', '.join(choices)}, or {pattern_for(root, names, known)} for all."
         )
 
 
-def _subfolder_refusal(root: str, names: list[str]) -> ConfigError:
+def _subfolder_refusal(root: str, names: list[str], metadata: list[str]) -> ConfigError:
+    known = names + metadata
     direct = [name for name in names if "/" not in name]
     example = printable(next(name for name in names if "/" in name))
-    everything = pattern_for(root, names, names)
+    everything = pattern_for(root, names, known)
     if direct:
         return ConfigError(
             f"The folder {show(root)} has shards both in it and below it, such as {example}. Pass {everything} for "
-            f"all of them, or {pattern_for(root, direct, names)} for those directly in it."
+            f"all of them, or {pattern_for(root, direct, known)} for those directly in it."
         )
     return ConfigError(
         f"The folder {show(root)} has shards only in its sub-folders, such as {example}. Pass {everything} for all of "
@@ -154,7 +187,8 @@ def _no_shards(folder: Match, below: list[File], allowed: list[Format]) -> Confi
     if not files:
         return ConfigError(f"The folder {show(root)} holds no files. Check the path.")
     json_names = _names_below(root, [file for file in files if _PLAIN_JSON.search(file.url)])
-    last = _names_below(root, files)[-1:]
+    data = [file for file in files if not _HUB_METADATA.search(file.shown)]
+    last = _names_below(root, data or files)[-1:]
     if allowed != FORMATS:
         return ConfigError(
             f"No file in {show(root)} is named like {allowed[0].name}. If they are named otherwise, use a pattern, "

@@ -6,13 +6,9 @@ import posixpath
 import re
 from fnmatch import fnmatchcase
 
+from streammix.catalog.splits import SPLIT
 from streammix.formats.registry import FORMATS
 from streammix.storage.files import is_http, is_local, printable, show
-
-# The name of a split, as a word of a path: `train-0.parquet`, `c4-validation.json.gz`, `split=test/`.
-SPLIT = re.compile(
-    r"(?<![^-_./= ])(train(ing)?|test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![^-_./ 0-9])", re.IGNORECASE
-)
 
 
 def pattern_for(root: str, wanted: list[str], names: list[str]) -> str:
@@ -28,8 +24,10 @@ def pattern_for(root: str, wanted: list[str], names: list[str]) -> str:
         common = os.path.commonprefix(folders)  # noqa: RUF071 (commonpath would drop the last slash)
         folder_choices[:0] = [["**/"], [glob.escape(common[: common.rfind("/") + 1]) + "**/"]]
     start = re.sub(r"[0-9].*", "", os.path.commonprefix(bases))  # noqa: RUF071 (these are not paths)
-    split = SPLIT.search(bases[0])
-    stem_choices = ["*", glob.escape(start) + "*", "[0-9]*", f"*{split[0] if split else ''}*"]
+    stem_choices = ["*", glob.escape(start) + "*", "[0-9]*"]
+    for split in SPLIT.finditer(bases[0]):
+        with_separator = bases[0][max(split.start() - 1, 0) : split.end()]
+        stem_choices += [f"*{split[0]}*", f"*{with_separator}*"]
 
     for folder_parts in folder_choices:
         for stem in stem_choices:

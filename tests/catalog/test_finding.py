@@ -39,10 +39,10 @@ def names_in(urls, **options):
     return [text.decode() if isinstance(text, bytes) else text for text in texts]
 
 
-def advised(urls):
+def advised(urls, **options):
     with pytest.raises(ConfigError) as refusal:
-        Shards(urls)
-    return [names_in(pattern) for pattern in re.findall("'(.*?)'", str(refusal.value))]
+        Shards(urls, **options)
+    return [names_in(pattern, **options) for pattern in re.findall("'(.*?)'", str(refusal.value))]
 
 
 def bare(rows):
@@ -104,6 +104,65 @@ def test_an_ambiguous_folder_is_refused_with_a_pattern_for_each_meaning(stored, 
 )
 def test_a_clear_folder_means_its_shards(stored, names, others):
     assert names_in(stored(*names, *others)) == names
+
+
+@pytest.mark.parametrize(
+    "meanings",
+    [
+        [["data/train-0.parquet"], ["metadata.jsonl"]],
+        [["shards/0.tar"], ["metadata.parquet"]],
+        [["lang=de/0.parquet"], ["log.jsonl"]],
+        [["code.tgz"], ["lang=de/0.parquet"]],
+        [["assets/demo.tar"], ["data/0.parquet"]],
+        [["data/test-0.parquet"], ["data/train-0.parquet"], ["metadata.jsonl"]],
+    ],
+)
+def test_a_stray_file_of_another_format_does_not_hide_the_data_below(stored, meanings):
+    assert advised(stored(*(name for names in meanings for name in names))) == meanings
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ("training_data_train", "training_data_test"),
+        ("code_eval-train", "code_eval-test"),
+        ("dev_docs-train", "dev_docs-validation"),
+        ("test_data-train", "test_data-test"),
+        ("training_data/train", "training_data/test"),
+        ("trainset", "valset"),
+        ("train", "testset"),
+        ("train", "train_dev"),
+        ("TrainData", "TestData"),
+        ("mnistTrainImages", "mnistTestImages"),
+        ("train", "holdout"),
+        ("source=c4_train/0", "source=c4_test/0"),
+        ("use=train data/0", "use=test data/0"),
+    ],
+)
+def test_splits_are_told_apart_however_they_are_spelled(tmp_path, stems):
+    names = sorted(f"{stem}.jsonl" for stem in stems)
+    put(tmp_path, *names)
+    *each, both = advised(tmp_path)
+    assert each == [[name] for name in names]
+    assert sorted(both) == names
+
+
+def test_words_in_a_partitions_text_or_in_all_names_are_no_splits(stored):
+    names = [f"topic={topic}/code_eval-0.jsonl" for topic in ("art", "dev tools", "unit%20test")]
+    assert names_in(stored(*names)) == names
+
+
+@pytest.mark.parametrize(
+    "meanings",
+    [
+        [["a.jsonl"], ["b.json", "a.jsonl"]],
+        [["test.json"], ["train.json"], ["test.json", "train.json"]],
+        [["part-0.json", "sub/part-1.json"], ["part-0.json"]],
+    ],
+)
+def test_advice_on_json_files_drops_no_data_and_serves_no_metadata(stored, meanings):
+    folder = stored(*max(meanings, key=len), "dataset_info.json")
+    assert list(map(sorted, advised(folder, format="jsonl"))) == list(map(sorted, meanings))
 
 
 def test_the_rule_holds_for_random_access_and_the_commands(tmp_path, capsys):
