@@ -27,7 +27,7 @@ class SpreadPass(NamedTuple):
 
 @lru_cache(16)
 def spread_pass(weight_schedule: WeightSchedule, samples: tuple[int, ...], world_size: int, lanes: int) -> SpreadPass:
-    """`samples` has the size of each of the recipe's sources."""
+    """`samples` has the size of each source."""
     sizes = [
         size if weight_schedule.largest_share(name) else 0
         for name, size in zip(weight_schedule.names, samples, strict=True)

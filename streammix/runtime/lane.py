@@ -2,13 +2,11 @@
 
 from typing import Protocol
 
-from streammix.batching.raw_batch import Names, RawBatch
+from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.state import State
 from streammix.mixing.live_weights import WeightChange
 from streammix.plan import MixPlan
 from streammix.readers.thread_pools import ThreadPools
-
-__all__ = ["Lane", "LaneFactory", "Names", "RawBatch", "ReweightableLane"]
 
 
 class Lane(Protocol):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streammix import randomness
 from streammix.batching.batcher import Batcher
 from streammix.batching.counts import BatchCounts
+from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
 from streammix.errors import placed
@@ -21,7 +22,7 @@ from streammix.plan import MixPlan
 from streammix.readers.reader import LaneContext
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.function_digest import digest_in_this_process
-from streammix.runtime.lane import Lane, RawBatch
+from streammix.runtime.lane import Lane
 from streammix.stages.ending import Ending
 from streammix.stages.feed import Feed, open_feed
 from streammix.stages.items import Picked

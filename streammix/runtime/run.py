@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from streammix.batching.collator import Collator
 from streammix.batching.layouts import Layouts
+from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.state import LaneCursors, State
 from streammix.errors import StreamMixError
 from streammix.hashing import derive
@@ -21,7 +22,7 @@ from streammix.media.batch_allocator import BatchAllocator
 from streammix.mixing.live_weights import WeightChange
 from streammix.plan import Topology
 from streammix.readers.thread_pools import ThreadPools
-from streammix.runtime.lane import Lane, LaneFactory, RawBatch, ReweightableLane
+from streammix.runtime.lane import Lane, LaneFactory, ReweightableLane
 from streammix.runtime.weight_mailbox import WeightMailbox
 from streammix.shared_memory.handover import allocate_bytes
 from streammix.storage.arena import keep_freed_batches

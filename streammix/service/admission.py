@@ -85,7 +85,7 @@ class Admission:
         if start.mix_id not in (None, self._mix_id):
             raise OtherMixError(
                 f"This server has another mix ({self._mix_id}) than the one that the stream began on "
-                f"({start.mix_id!a:.18}). Give every replica the same recipe, stages, shards and --tag."
+                f"({start.mix_id!a:.18}). Give every replica the same counts, stages, shards and --tag."
             )
         in_cursor = {"lane": start.lane, "lanes": start.state.lanes, "world_size": start.state.world_size}
         for name, value in in_cursor.items():

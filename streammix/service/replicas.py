@@ -99,7 +99,7 @@ def describe(replicas: list[Endpoint]) -> Description:
     if len({description.id for description in described.values()}) > 1:
         ids = ", ".join(f"{url} has {description.id[:16]!a}" for url, description in described.items())
         raise ConfigError(
-            f"Replicas must serve the same mix, but {ids}. Give every replica the same recipe, stages, shards and "
+            f"Replicas must serve the same mix, but {ids}. Give every replica the same counts, stages, shards and "
             "--tag, or list only those of the mix that you mean."
         )
     return next(iter(described.values()))

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_digest
 
+from streammix.batching.raw_batch import RawBatch
 from streammix.errors import StreamMixError
 from streammix.order.cursor import Cursor
-from streammix.runtime.lane import RawBatch
 from streammix.service import compact
 from streammix.service.protocol import Failure
 from streammix.stages.ledger import Skip, Tally

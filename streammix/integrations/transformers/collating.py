@@ -9,10 +9,10 @@ from msgspec import structs
 
 from streammix.batching.collator import CollateFn, Collator
 from streammix.batching.layouts import Layouts
+from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError
 from streammix.integrations.transformers.packed_rows import PackedRows
 from streammix.runtime.batch_stream import BatchStream, job_of
-from streammix.runtime.lane import RawBatch
 from streammix.runtime.local_lane import LocalLaneFactory
 
 
