@@ -1,4 +1,4 @@
-"""Read what earlier releases stored. Nothing else knows formats 1 and 2, and nothing writes them.
+"""Read what earlier releases stored. Only this file knows how formats 1 and 2 are laid out. Nothing writes them.
 
 Both are nested JSON with a checksum. Format 2 only added fields to format 1, so one set of structs reads both. Cursors,
 ranges of work and spans are arrays, which have not changed since.

@@ -8,8 +8,8 @@ A job can have several loaders, and each must meet only its own counterparts on 
 - The *group* of a loader is what its counterparts surely share: the plan, the stages' names and the starting step.
 - Its *signature* tells apart the loaders of one group: their functions, with the values that those hold.
 
-Each rank lists its signatures in a group, in the order in which they began. A counterpart has the same signature.
-Where none has, since a function holds something of its rank's own, it has the same place in a list of the same length.
+A counterpart has the same signature. Where none has, since a function holds something of its rank's own, it is the one
+that began in the same turn: each rank lists its signatures in a group, in the order in which they began.
 """
 
 from collections.abc import Mapping
@@ -54,20 +54,19 @@ class CursorExchange:
         self._signature = signature
         # Only one lane moves at each step, so the others' cursors stay encoded.
         self._encoded = {lane: _encode(of_lane) for lane, of_lane in cursors.items()}
-        self._counterparts: dict[int, int] = {}  # by rank: the place in its list
+        self._counterparts: dict[int, str] = {}  # their signatures, by rank
 
         self._own_list = store.own.lists[group]
-        self._own_list.append(signature)
-        self._position = len(self._own_list) - 1
-        # Loaders with one signature reach the same cursors, so they share the entries of the first.
-        self._place = self._own_list.index(signature)
+        if signature not in self._own_list:
+            self._own_list.append(signature)
+        store.set(self._begun_key(store.rank), b"1")
         store.set(self._list_key(store.rank), " ".join(self._own_list).encode())
 
     def post(self, step: int, weights: str, lane: int, cursors: Mapping[str, Cursor]) -> None:
         """After the batch that has brought the run to `step`, and its lane to `cursors`."""
         self._encoded[lane] = _encode(cursors)
         entry = msgspec.json.encode(_Entry(step, weights, self._encoded))
-        self._store.set(self._entry_key(self._store.rank, self._place, step), entry)
+        self._store.set(self._entry_key(self._store.rank, self._signature, step), entry)
 
     def collect(self, step: int, weights: str, wait_seconds: float) -> Collected:
         others = set(range(self._store.world_size)) - {self._store.rank}
@@ -77,8 +76,8 @@ class CursorExchange:
 
     def _look(self, step: int, weights: str, collected: Collected) -> bool:
         """Add the entries that are there by now. Returns whether there is nobody left to wait for."""
-        places = self._places_of(collected.waiting_for)
-        ranks = {self._entry_key(rank, place, step): rank for rank, place in places.items()}
+        counterparts = self._counterparts_on(collected.waiting_for)
+        ranks = {self._entry_key(rank, signature, step): rank for rank, signature in counterparts.items()}
         for key, value in self._store.get_present(list(ranks)).items():
             rank = ranks[key]
             entry = _ENTRY_DECODER.decode(value)
@@ -90,43 +89,41 @@ class CursorExchange:
                 continue
             for lane, encoded in entry.lanes.items():
                 collected.cursors[lane] = _CURSORS_DECODER.decode(encoded)
-            self._counterparts[rank] = places[rank]
+            self._counterparts[rank] = counterparts[rank]
             collected.waiting_for.remove(rank)
             collected.other_weights.discard(rank)
         return not collected.waiting_for
 
-    def _places_of(self, ranks: set[int]) -> dict[int, int]:
-        """Where this loader's counterpart stands in each rank's list, for the ranks on which it has begun."""
-        places = {rank: self._counterparts[rank] for rank in ranks if rank in self._counterparts}
-        unknown = {self._list_key(rank): rank for rank in ranks if rank not in places}
-        for key, value in self._store.get_present(list(unknown)).items():
-            signatures = value.decode().split()
-            counterpart = self._counterpart_among(signatures)
-            if counterpart is not None:
-                places[unknown[key]] = signatures.index(counterpart)
-        return places
+    def _counterparts_on(self, ranks: set[int]) -> dict[int, str]:
+        """The signature of this loader's counterpart, for the ranks on which it has begun."""
+        found = {rank: self._counterparts[rank] for rank in ranks if rank in self._counterparts}
 
-    def _counterpart_among(self, theirs: list[str]) -> str | None:
-        if self._signature in theirs:
-            return self._signature
-        # Without its repeats, a list is the same even if only that rank has had a look at the data first.
-        their_distinct = list(dict.fromkeys(theirs))
-        own_distinct = list(dict.fromkeys(self._own_list))
-        if len(theirs) == len(self._own_list):
-            candidate = theirs[self._position]
-        elif len(their_distinct) == len(own_distinct):
-            candidate = their_distinct[own_distinct.index(self._signature)]
-        else:
+        # The lists alone would not do: processes of independent runs may have one rank, and overwrite each other's.
+        keys = {self._begun_key(rank): rank for rank in ranks if rank not in found}
+        for key in self._store.get_present(list(keys)):
+            found[keys[key]] = self._signature
+
+        keys = {self._list_key(rank): rank for rank in ranks if rank not in found}
+        for key, value in self._store.get_present(list(keys)).items():
+            signature = self._in_the_same_turn(value.decode().split())
+            if signature is not None:
+                found[keys[key]] = signature
+        return found
+
+    def _in_the_same_turn(self, theirs: list[str]) -> str | None:
+        position = self._own_list.index(self._signature)
+        if position >= len(theirs) or theirs[position] in self._own_list:  # the latter is another loader's counterpart
             return None
-        if candidate in self._own_list:  # it is another loader's counterpart
-            return None
-        return candidate
+        return theirs[position]
 
     def _list_key(self, rank: int) -> str:
         return f"{self._group}/{rank}"
 
-    def _entry_key(self, rank: int, place: int, step: int) -> str:
-        return f"{self._group}/{rank}/{place}/{step % RING}"
+    def _begun_key(self, rank: int) -> str:
+        return f"{self._group}/{rank}/{self._signature}"
+
+    def _entry_key(self, rank: int, signature: str, step: int) -> str:
+        return f"{self._group}/{rank}/{signature}/{step % RING}"
 
 
 def _encode(cursors: Mapping[str, Cursor]) -> msgspec.Raw:

@@ -11,6 +11,7 @@ import argparse
 import dataclasses
 import hashlib
 import inspect
+import math
 import operator
 import re
 import secrets
@@ -32,10 +33,12 @@ import torch
 
 from streammix.readers.dataset import DatasetData
 from streammix.readers.shards import ShardData
+from streammix.readers.stream import StreamData
 from streammix.settings import Limits
 from streammix.stages.source import Source
 
 _DEPTH = 40
+_MOST_VALUES_IN_THIS_PROCESS = 20_000  # that are looked into; a blocklist may have millions
 # Their code counts by its name alone, so that stored cursors outlive an upgrade.
 _LIBRARIES = sys.stdlib_module_names | {"streammix", "webdataset", "numpy", "torch", "PIL"}
 _ATOMS = (type(None), str, bytes, bytearray, Number, range, slice, date, timedelta, np.dtype, np.generic, torch.dtype)
@@ -50,7 +53,7 @@ def digest_of(value: object) -> str:
 
 
 def digest_in_this_process(value: object) -> str:
-    """It also tells apart the objects that cannot be looked into, by their identity. So it is not for storing."""
+    """It tells by their identity the objects that cannot be looked into, or are large. So it is not for storing."""
     try:
         return _Digester(by_identity=True).digest(value, "", _DEPTH)
     except Exception:  # looking at a user's objects runs their code, and that must not fail a batch
@@ -95,6 +98,7 @@ class _Referenced:
 class _Digester:
     def __init__(self, by_identity: bool = False) -> None:
         self._by_identity = by_identity
+        self._values_left = _MOST_VALUES_IN_THIS_PROCESS
         self._known: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds the value, so that its id stays its own
 
     def digest(self, value: Any, home: str, depth: int) -> str:
@@ -109,6 +113,8 @@ class _Digester:
             return self._known[key][1]
         if not depth:
             return "deep"
+        if self._by_identity and self._is_too_large(value):
+            return f"at {id(value)}"
 
         self._known[key] = value, "itself"  # for a value that holds itself
         if isinstance(value, FunctionType) and not is_referenced:
@@ -120,11 +126,24 @@ class _Digester:
         self._known[key] = value, digest
         return digest
 
+    def _is_too_large(self, value: object) -> bool:
+        size = 1
+        if isinstance(value, set | frozenset | tuple | list | deque | dict):
+            size = len(value)
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            size = math.prod(value.shape)
+        if size > self._values_left:
+            return True
+        self._values_left -= size
+        return False
+
     def _parts(self, value: Any, home: str, depth: int) -> Iterator[object]:
         kind = type(value)
         yield _name_of(kind)
         if isinstance(value, Source):
             yield from _source_parts(value)
+            if self._by_identity and isinstance(value.data, StreamData):  # it has no fingerprint to tell its data
+                yield value.data.origin
         elif _is_ours(kind) and isinstance(getattr(value, "_source", None), Source):  # such as a joined Shards
             yield vars(value)["_source"]
         elif isinstance(value, set | frozenset):
@@ -144,7 +163,7 @@ class _Digester:
         elif isinstance(value, re.Pattern):
             yield from (value.pattern, value.flags)
         elif isinstance(value, PurePath):
-            yield value.name
+            yield str(value) if self._by_identity else value.name
         elif isinstance(value, _GETTERS):
             yield value.__reduce__()
         elif isinstance(value, CodeType):

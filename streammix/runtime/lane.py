@@ -32,5 +32,6 @@ class LaneFactory(Protocol):
     def stage_names(self) -> list[list[str]]:
         """By source. They are equal on all ranks."""
 
+    @property
     def signature(self) -> str:
         """Differs for mixes whose functions differ. It may differ between ranks too."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -64,7 +65,9 @@ class LocalLaneFactory:
     def stage_names(self) -> list[list[str]]:
         return [source.pipeline.labels for source in self.sources.values()]
 
+    @cached_property
     def signature(self) -> str:
+        """Taken once, since what a function holds may change as it runs."""
         return digest_in_this_process(list(self.sources.values()))
 
     def _ending(self) -> Ending:

@@ -10,8 +10,8 @@ from streammix.hashing import digest
 from streammix.plan import MixPlan, Topology
 from streammix.runtime.job_store import DEFAULT_WAIT_SECONDS, JobStore
 
-# A look at a batch or two on one rank is harmless, so a mix is held against the other ranks' only from here on.
-_FIRST_COMPARED_BATCH = 3
+# A look at a few batches on one rank is harmless, so a mix is held against the other ranks' only from here on.
+_FIRST_COMPARED_BATCH = 12
 
 
 class _Sharing(msgspec.Struct, frozen=True):
@@ -19,6 +19,7 @@ class _Sharing(msgspec.Struct, frozen=True):
 
     seed: int
     lanes: int
+    buffer: int
     fingerprints: list[str]  # by source
 
 
@@ -43,7 +44,7 @@ class RankChecks:
         self._names = list(plan.sources)
         self._has_equal_steps = plan.pad
         self._wait_seconds = wait_seconds
-        self._sharing = _Sharing(plan.seed, plan.lane_count(topology), fingerprints)
+        self._sharing = _Sharing(plan.seed, plan.lane_count(topology), plan.buffer, fingerprints)
         self._sharing_digest = digest(self._sharing)
         self._outline = digest(weights.steps, weights.shares, plan.until, plan.steps_per_epoch, topology.world_size)
         self._epochs_key = f"{self._outline}/epochs/{digest(fingerprints)}"
@@ -133,6 +134,11 @@ class RankChecks:
                 f"All ranks need the same seed, or their samples overlap, but rank {rank} has seed={own.seed} and "
                 f"rank {other_rank} has seed={other.seed}. Pass one seed: each rank gets its own samples and random "
                 "numbers from it. For runs that are independent, pass world_size=1."
+            )
+        if other.buffer != own.buffer:
+            return ConfigError(
+                f"All ranks need the same buffer, or their samples overlap, but rank {rank} has {own.buffer:,} bytes "
+                f"and rank {other_rank} has {other.buffer:,}. Give all the smallest."
             )
         return ConfigError(
             f"All ranks need the same number of lanes, or their samples overlap, but rank {rank} has {own.lanes} and "

@@ -37,17 +37,17 @@ class WholeState:
         self._has_tracked_sources = any(one.tracking != Tracking.BY_STEP for one in run.state().sources.values())
         # Under pad=False the ranks' steps differ, so each saves its own progress.
         self._uses_store = start.world_size > 1 and not (gather or start.ends)
+        if self._needs_other_ranks() and has_process_group():
+            _ = run.lane_factory.signature  # now, before any function has run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_exchange": None}
 
     def post(self, message: BatchMessage) -> None:
         """Call it when the run has advanced by this message, before its batch is handed out."""
-        if not self._needs_other_ranks():
-            return
-        self._exchange = self._exchange or self._open_exchange()
-        if self._exchange is not None:
-            self._exchange.post(self._run.step, self._run.weights_at_last_batch, message.lane, message.raw.cursors)
+        exchange = self._needed_exchange()
+        if exchange is not None:
+            exchange.post(self._run.step, self._run.weights_at_last_batch, message.lane, message.raw.cursors)
 
     def get(self) -> State:
         """Only this rank's own, where the others cannot be reached."""
@@ -59,9 +59,15 @@ class WholeState:
             return _gathered(own)
         if not self._run.steps and self._uses_store and has_process_group():
             return self._at_start(own)
-        if self._exchange is None:
+        exchange = self._needed_exchange()
+        if exchange is None:
             return own
-        return self._collected(own, self._exchange)
+        return self._collected(own, exchange)
+
+    def _needed_exchange(self) -> CursorExchange | None:
+        if self._exchange is None and self._needs_other_ranks():
+            self._exchange = self._open_exchange()
+        return self._exchange
 
     def _needs_other_ranks(self) -> bool:
         return self._uses_store and (self._has_tracked_sources or self._run.has_running_totals)
@@ -97,7 +103,7 @@ class WholeState:
         factory = self._run.lane_factory
         # Ranks that loaded their own states have other cursors, so those count only in the signature.
         group = digest(factory.plan, factory.stage_names(), report_of(start).run, start.step)
-        signature = digest(factory.signature(), start)
+        signature = digest(factory.signature, start)
         return CursorExchange(store, group, signature, self._run.state().cursors_by_lane())
 
 

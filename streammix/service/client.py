@@ -121,6 +121,7 @@ class _RemoteLaneFactory:
     def stage_names(self) -> list[list[str]]:
         return []
 
+    @property
     def signature(self) -> str:
         """A transform cannot move a cursor, so the server's stages alone count."""
         return self.mix_id

@@ -13,7 +13,7 @@ from tests.support.shards import write_source
 def refusal_of(batches):
     """The ranks meet after each batch, as at an all-reduce of gradients, and all stop once one is refused."""
     batches = iter(batches)
-    for _ in range(10):
+    for _ in range(20):
         refusals = [None] * dist.get_world_size()
         try:
             next(batches)
@@ -36,15 +36,17 @@ def test_ranks_with_other_seeds_data_or_lanes_are_refused_and_the_remedies_work(
             refusal_of(numbers(seed=10 + rank)),
             refusal_of(Loader(numbers(size=2000 + rank))),
             refusal_of(Loader(numbers(lanes=4 + 2 * rank))),
+            refusal_of(Loader(numbers(buffer=10**6 + rank))),
             refusal_of(Loader(numbers(seed=20 + rank, world_size=1))),
             refusal_of(Loader(numbers(seed=30))),
         ]
 
-    seeds, seeds_without_a_loader, data, lanes, *remedies = on_ranks(2, work)[0]
+    seeds, seeds_without_a_loader, data, lanes, buffer, *remedies = on_ranks(2, work)[0]
     assert "same seed" in seeds
     assert "same seed" in seeds_without_a_loader
     assert "same data" in data
     assert "same number of lanes" in lanes
+    assert "same buffer" in buffer
     assert remedies == [None, None]
 
 
@@ -86,7 +88,7 @@ def test_a_look_at_other_data_on_one_rank_is_harmless(tmp_path):
 
     def work(rank):
         if rank == 0:
-            take(Loader(numbers(77, seed=5)), 2)
+            take(Loader(numbers(77, seed=5)), 8)
             take(Loader(numbers(40)), 1)
             next(iter(Shards(tmp_path)))
         loader = Loader(numbers(40))

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from streammix import Loader, Mix, Shards
+from streammix import Loader, Mix, Shards, Stream
 from streammix.errors import ConfigError, StateError
 from tests.support.ranks import on_ranks
 from tests.support.runs import keys_of, run_ranks, take
@@ -188,6 +188,46 @@ def test_loaders_that_differ_only_in_a_function_do_not_meet(shards, kind):
         return [resumes_here(*three) for three in zip(loaders, mixes, states, strict=True)]
 
     assert on_ranks(2, work) == [[True, True]] * 2
+
+
+def test_two_streams_with_the_same_stages_do_not_meet():
+    def work(rank):
+        mixes = [mix_of(Stream([{"__key__": n} for n in range(size)], split=True)) for size in (30_000, 10)]
+        loaders = [Loader(mix, wait_seconds=20) for mix in mixes]
+        for loader in loaders:
+            take(loader, 6)
+        dist.barrier()
+        return resumes_here(loaders[0], mixes[0], from_rank_0(loaders[0].state_dict()))
+
+    assert on_ranks(2, work) == [True, True]
+
+
+def test_independent_runs_in_one_process_group_do_not_meet(shards):
+    def work(rank):
+        mix = filtered(shards, multiple_of(2 + rank // 2), rank=rank % 2, world_size=2)
+        loader, states = Loader(mix, wait_seconds=20), [None] * 4
+        take(loader, 6)
+        dist.barrier()
+        dist.all_gather_object(states, loader.state_dict())
+        return resumes_here(loader, mix, states[rank ^ 1])
+
+    assert on_ranks(4, work) == [True] * 4
+
+
+def test_a_look_at_the_data_and_a_rank_that_has_gone_on_to_evaluate_leave_a_save_whole(shards):
+    def work(rank):
+        seen = [rank]
+        mix = filtered(shards, lambda sample: seen.append(1) or number_of(sample) % 2)
+        if rank == 0:
+            take(Loader(mix), 1)
+        loader = Loader(mix, wait_seconds=20)
+        take(loader, 6)
+        if rank == 1:
+            take(Loader(filtered(shards)), 2)
+        dist.barrier()
+        return resumes_here(loader, mix, from_rank_0(loader.state_dict() if rank == 0 else None))
+
+    assert on_ranks(2, work) == [True, True]
 
 
 def test_a_rollback_with_other_weights_does_not_find_the_first_rounds_cursors(shards):

@@ -133,7 +133,7 @@ import pytest
 from torch.utils.data import DataLoader, default_collate
 from streammix import Loader
 from streammix.errors import ConfigError
-from tests.runtime.test_handover import check, pictures
+from tests.shared_memory.test_handover import check, pictures
 
 check(islice(Loader(pictures(), num_workers=2), 10))
 assert len(list(islice(Loader(pictures(collate_fn=list), num_workers=2), 10))) == 10
