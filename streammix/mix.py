@@ -25,6 +25,7 @@ class Mix(BatchStream):
 
     The same arguments and number of lanes give the same batches.
 
+    >>> from streammix import Shards
     >>> sources = {"written": Shards("shards/handwritten"), "printed": Shards("shards/printed")}
     >>> batch = next(iter(Mix(sources, {"written": 84, "printed": 42})))
     >>> batch["__source__"].count("written"), batch["__source__"].count("printed")
