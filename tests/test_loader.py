@@ -111,6 +111,7 @@ def test_large_and_small_batches_arrive_whole_through_reused_memory():
         assert batch["data"] == [items[number]["data"] for number in batch["x"][:, 0]]
 
 
+@pytest.mark.slow
 def test_closing_frees_the_workers_shared_memory_while_another_loader_goes_on(shards):
     def mapped():
         return sum("streammix-batch" in region.path for region in psutil.Process().memory_maps(grouped=False))

@@ -37,6 +37,7 @@ TOPOLOGIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "workers"), TOPOLOGIES)
 def test_counted_sources_are_exact_fair_and_reproducible(data, world_size, workers):
     root, keys = data
@@ -122,6 +123,7 @@ def test_once_gives_tuples_the_mark_as_their_last_item(data, fields):
     assert (labels.tolist(), pads.tolist()) == ([0] * 8, [False] * 5 + [True] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "persistent"),
     [
@@ -203,6 +205,7 @@ def test_the_first_batch_of_a_large_source_needs_no_scan(tmp_path):
         assert bucket.bytes_sent < 6_000_000
 
 
+@pytest.mark.slow
 def test_weights_give_full_batches_and_fair_passes():
     sources = {f"s{number}": [{"__key__": f"{number}-{n}"} for n in range(7)] for number in range(100)}
     make = partial(Mix, sources, weights=[1 + number % 9 for number in range(100)], batch_size=32, collate_fn=list)

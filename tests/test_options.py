@@ -44,6 +44,7 @@ def test_steps_per_epoch_wins_over_until_with_a_warning_at_the_users_line():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.slow
 def test_workers_that_are_not_persistent_start_anew_and_give_the_same_batches():
     def epochs(**options):
         mix = Mix([Shards("a").map(lambda sample: (sample["__key__"], os.getpid()))], [8], collate_fn=list)

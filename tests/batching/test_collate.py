@@ -140,6 +140,7 @@ def test_entry_i_is_sample_is_list_whatever_the_lengths():
     assert collate(lists[:2]) == lists[:2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", [Loader, partial(DataLoader, batch_size=None)])
 @pytest.mark.parametrize("odd", [{"captions": ("a",)}, {"other": 1}])
 def test_a_layout_that_changes_is_an_error_also_between_workers(loader, odd):
@@ -157,6 +158,7 @@ def test_where_any_sample_names_its_source_all_do():
     assert list(next(iter(Mix({"a": made}, [2], steps_per_epoch=1)))) == ["x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collate_fn", [None, Collate()])
 def test_a_group_that_is_a_tuple_stays_whole(collate_fn):
     keys = [(3, 4), ("en", "text"), (), None]

@@ -58,6 +58,7 @@ def mix_of(root, name, index, counts=(9, 2), stage="raw", **options):
     return partial(Mix, {"a": STAGES[stage](source), "b": small}, counts, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("index", [True, False])
 @pytest.mark.parametrize("name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gz", "mixed"))])
@@ -67,11 +68,13 @@ def test_every_kind_of_source_and_stage_resumes_at_every_step(data, name, index,
     assert_resumes_at_every_step(lambda: Loader(make()), 10, repr)
 
 
+@pytest.mark.slow
 def test_workers_that_prefetch_resume_after_the_last_batch_received(data):
     make = mix_of(data[0], "plain", False, stage="augmented")
     assert_resumes_at_every_step(lambda: Loader(make(), num_workers=2), 3)
 
 
+@pytest.mark.slow
 def test_weights_and_schedules_resume_at_every_step(data):
     weights = Schedule({0: [1, 2], 3: [0, 1], 5: [5, 0.3]})
     make = mix_of(data[0], "plain", True, None, weights=weights, batch_size=7, lanes=3)
@@ -106,6 +109,7 @@ def test_packed_rows_lose_no_token_across_topologies(tmp_path, index):
     assert Counter(tokens + rest["ids"].flatten().tolist()) == dict.fromkeys(everything, passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [True, False])
 def test_pinned_lanes_give_the_same_batches_on_any_topology_up_to_a_change_of_counts(data, index):
     make = mix_of(data[0], "large", index, Schedule({0: [9, 2], 30: [3, 3]}), "augmented", lanes=6)
@@ -191,6 +195,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(data):
             Loader(mix).load_state_dict(given_state)
 
 
+@pytest.mark.slow
 def test_a_state_is_small_plain_and_does_not_grow(data):
     loader, sizes = Loader(mix_of(data[0], "plain", False, lanes=8)()), []
     for steps in (8, 200):

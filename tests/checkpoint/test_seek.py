@@ -17,6 +17,7 @@ def keys(tmp_path):
     return write_source(tmp_path / "a", [14, 10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "step"), [(0, 0), (0, 5), (0, 13), (2, 13)])
 def test_counted_sources_arrive_at_the_unbroken_runs_batches_draws_and_epoch(tmp_path, keys, workers, step):
     sources = [Shards(tmp_path / "a").map(lambda one: one | {"noise": random.random()}), range(7)]

@@ -53,6 +53,7 @@ def test_a_recorded_state_repeats_and_skips_nothing_on_other_ranks(version, name
         assert set(Counter(keys[: 3 * len(set(keys))]).values()) == {3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "name"), [(1, "packed"), (2, "cut"), (2, "shuffled"), (2, "whole"), (2, "steered")]
 )

@@ -25,6 +25,7 @@ def test_it_measures_every_part_through_workers(run, report):
     assert "decoding" not in told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "owner", "name"),
     [("storage", backends, "read_local"), ("decoding", Decode, "__call__"), ("hand-over", runs, "collate")],

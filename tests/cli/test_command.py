@@ -24,6 +24,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_help_check_index_and_plan_do_without_torch(tmp_path):
     write_source(tmp_path / "a", [8])
     ran = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path, capture_output=True, text=True)

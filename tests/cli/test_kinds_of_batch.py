@@ -102,6 +102,7 @@ def test_plan_counts_a_pools_memory(report):
     assert memory(110) - memory(10) == pytest.approx(100 * 10_000, rel=0.2)
 
 
+@pytest.mark.slow
 def test_plan_warns_of_uncounted_shards_whose_samples_differ_in_size(run, report, monkeypatch):
     for module in (lengths, survey):
         monkeypatch.setattr(module, "COUNTED_FREELY", 0)
@@ -123,6 +124,7 @@ def test_plan_warns_of_uncounted_shards_whose_samples_differ_in_size(run, report
     assert unseen('urls = ["a", "b"]\nindex = true') == (0, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [pytest.param("true", marks=pytest.mark.slow), "false"])
 def test_plan_counts_the_asked_columns_and_the_sidecars(report, index):
     rng = random.Random(0)

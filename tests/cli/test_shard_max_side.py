@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.cli.test_shard import put, read
@@ -8,6 +9,7 @@ from tests.media.test_images import saved, scene, with_alpha
 from tests.media.test_pixels import decoded, encoded, grey_tiff
 
 
+@pytest.mark.slow
 def test_large_images_are_shrunk_and_all_else_is_copied(report):
     mask = Image.fromarray(np.asarray(scene())[..., 0] // 128 * 7)
     files = {

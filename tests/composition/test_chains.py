@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
 )
 
-QUICK_SEEDS = range(24)
+QUICK_SEEDS = range(8)
 SLOW_SEEDS = range(len(QUICK_SEEDS), int(os.environ.get("SEEDS", 200)))
 
 

@@ -89,6 +89,7 @@ def test_a_pass_fetches_little_more_than_the_asked_column(tmp_path, index, row_g
         assert own <= bucket.bytes_sent <= 1.3 * own
 
 
+@pytest.mark.slow
 def test_counting_reads_only_footers_and_many_files_start_without_it(tmp_path):
     [path] = write_rows(tmp_path, [texts(60)], ".parquet")
     for number in range(1, 1100):

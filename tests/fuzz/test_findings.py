@@ -16,6 +16,7 @@ from tests.support.shards import tar_bytes
 from tests.support.states import closed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", targets.TARGETS)
 def test_the_seeds_pass(target):
     check, seeds = targets.TARGETS[target]

@@ -38,6 +38,7 @@ def leg(make, world_size, steps, state):
 counts = st.tuples(st.integers(1, 4), st.integers(0, 3))
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(
     st.tuples(st.integers(1, 60), st.integers(1, 9)),
@@ -104,6 +105,7 @@ def stateful(world_size=1, rank=0, torch_sampler=False, **options):
     return StatefulDataLoader(dataset, batch_sampler=sampler, collate_fn=list, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "sets_epoch"),
     [

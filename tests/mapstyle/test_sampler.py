@@ -91,6 +91,7 @@ def test_drawing_ahead_leaves_the_trainers_generators_alone():
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     sizes=st.lists(st.integers(1, 300) | st.just(5000), min_size=2, max_size=2),

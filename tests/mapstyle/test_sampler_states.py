@@ -66,6 +66,7 @@ def test_every_kind_of_source_resumes_at_every_step_however_far_it_was_drawn_ahe
         assert take(again, 4) == batches[step + 1 : step + 5]
 
 
+@pytest.mark.slow
 def test_a_resume_through_a_prefetching_dataloader_gives_the_very_next_batch():
     def make():
         sampler = FixedCountSampler([RandomSampler(range(60)), 9], [4, 2])

@@ -34,6 +34,7 @@ def crops_in(batches):
     ]
 
 
+@pytest.mark.slow
 def test_a_crop_depends_on_the_seed_the_pass_and_the_sample_alone(tmp_path):
     def crops(world_size=1, workers=0, threads=1, seed=0):
         source = Shards(write(tmp_path)).decode_image("jpg;png", (64, 48), threads=threads, **RANDOM)

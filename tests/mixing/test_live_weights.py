@@ -175,6 +175,7 @@ def test_the_live_weights_of_an_older_state_stay_when_an_idle_source_is_added():
     assert list(take(resumed, 1)[0]) == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("live", [False, True])
 def test_rare_sources_get_their_shares_over_many_lanes(live):
     weights, rare = [0.99, 0.006, 0.004], [0.0, 0.0]
@@ -218,6 +219,7 @@ def test_an_older_state_keeps_its_rounding_on_many_lanes():
     assert not load(loader.state_dict()).live_weights.over_lanes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [(2, 4), (9, 12)])
 def test_what_is_owed_is_carried_through_changes_of_lanes(lanes):
     ramp, state, rare = Schedule({0: [0.99, 0.01, 0], 10**6: [0.99, 0.01, 0]}, ramp=True), None, 0
@@ -266,6 +268,7 @@ def test_balance_refuses_what_cannot_be_had(options, message):
         balance({"a": 15, "b": 5}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "lanes", "prefetch"), [(0, 6, None), (2, None, 1), (2, 12, 3)])
 def test_every_lane_of_every_rank_follows_each_change_also_through_a_restart(workers, lanes, prefetch):
     for rank in (0, 2):

@@ -17,6 +17,7 @@ def quotas(weight_schedule, lanes, world_size=1):
     return [Quota(weight_schedule.spans(name, 0, 0, world_size), lanes) for name in weight_schedule.names]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(weights, weights, st.integers(1, 30), st.integers(1, 9), st.sampled_from([1, 2, 6]))
 def test_closed_forms_agree_with_counting(first, second, change, size, lanes):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -65,6 +66,7 @@ amounts = st.sampled_from([[1, 1], [7, 1], [1, 2], [1, 30], Schedule({0: [1, 1],
 legs = st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(0, 9), amounts), min_size=1, max_size=5)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.integers(1, 200), legs, st.booleans())
 def test_a_computable_source_is_fair_at_every_step_of_any_history(size, legs, only_rank_zero):
@@ -78,6 +80,7 @@ def test_a_computable_source_is_fair_at_every_step_of_any_history(size, legs, on
             assert max(times.values()) - min(times.values()) <= 1
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.integers(1, 60), st.booleans(), legs)
 def test_an_uncounted_source_neither_repeats_nor_skips_in_any_history(shards, whole, legs):

@@ -31,6 +31,7 @@ def after(make, world_size, steps, state=None):
         return stored(loader.state_dict())
 
 
+@pytest.mark.slow
 def test_three_changes_of_8192_lanes_leave_a_state_under_four_times_its_size():
     def mix(**ranks):
         return Mix([range(10**9)], [32], steps_per_epoch=10**6, **ranks)
@@ -62,6 +63,7 @@ def test_a_filtered_source_keeps_a_few_bytes_for_each_earlier_lane(tmp_path):
     assert size_of(after(mix, 120, 1, states)) < 2 * size_of(states[0]) + 32 * 128
 
 
+@pytest.mark.slow
 def test_a_schedule_of_2000_entries_stays_out_of_the_state_and_resumes():
     def mix(weights=None, **ranks):
         weights = weights or Schedule({3 * entry: [1 + entry % 5, 2] for entry in range(2000)})

@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from streammix import Loader, Mix, Shards
 from streammix.formats.parquet import footer
@@ -10,6 +11,7 @@ from tests.support.runs import take
 FILES = 700
 
 
+@pytest.mark.slow
 def test_a_window_opens_only_some_of_the_files_and_a_pass_serves_them_all(tmp_path, monkeypatch):
     for number in range(FILES):
         pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number:03}.parquet")

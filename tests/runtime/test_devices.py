@@ -52,6 +52,7 @@ def test_the_state_stands_at_what_the_trainer_received(options):
                 assert (moved.state_dict(), moved.origins()) == (plain.state_dict(), plain.origins())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_resumes(workers):
     def loader():

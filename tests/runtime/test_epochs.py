@@ -61,6 +61,7 @@ def test_on_one_rank_each_iteration_is_the_next_epoch(make, kind, options):
     assert expected[0] != expected[2]
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_arrives_and_other_numbers_of_workers_leave_the_count_right(make):
     def second_fails(worker):
         if worker:
@@ -72,6 +73,7 @@ def test_a_worker_that_never_arrives_and_other_numbers_of_workers_leave_the_coun
     assert [list(DataLoader(source, batch_size=None, num_workers=3))] == chosen(make("source"), [2], num_workers=3)
 
 
+@pytest.mark.slow
 def test_overlapping_iterations_keep_their_own_epochs(make):
     source = make("source")
     late = DataLoader(source, batch_size=None, num_workers=2, worker_init_fn=lambda worker: time.sleep(0.3 * worker))
@@ -105,6 +107,7 @@ def test_on_several_ranks_a_mix_refuses_a_second_iteration(make, workers):
     assert next(iter(loader)) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_on_several_ranks_a_source_goes_on_only_after_a_whole_pass(make, options):
     loader = DataLoader(make("source", **RANK_0_OF_2), batch_size=None, **options)
@@ -120,6 +123,7 @@ def test_on_several_ranks_a_source_refuses_epochs_that_are_always_cut_short(make
         next(iter(source))
 
 
+@pytest.mark.slow
 def test_workers_that_cycle_over_a_source_get_a_new_epoch_each_time(make):
     class Thrice(IterableDataset):
         source = make("source", **RANK_0_OF_2)

@@ -48,6 +48,7 @@ def test_the_remedy_for_a_pass_without_a_length_works(tmp_path, keys, kind):
     assert len(list(Mix([source], [8], steps_per_epoch=9, collate_fn=list))) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_plain_dataloader_serves_one_pass_each_time_as_a_loader_does(tmp_path, keys, workers):
     sources = {
@@ -126,6 +127,7 @@ def test_any_mix_serves_each_sample_once_in_equal_steps(seed):
     assert sum(map(len, batches)) == max(len(numbers), len(batches))
 
 
+@pytest.mark.slow
 def test_a_pass_with_short_batches_resumes_at_every_step_and_runs_on_workers(tmp_path, keys):
     make = partial(Mix, [Shards(tmp_path / "a"), range(7)], [4, 1], until="once", collate_fn=list, world_size=3)
     assert_resumes_at_every_step(lambda: Loader(make(rank=2)), steps=7)

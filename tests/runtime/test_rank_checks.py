@@ -29,6 +29,7 @@ def numbers(size=1000, **options):
     return Mix([range(size)], [4], collate_fn=list, **options)
 
 
+@pytest.mark.slow
 def test_ranks_with_other_seeds_data_or_lanes_are_refused_and_the_remedies_work():
     def work(rank):
         return [

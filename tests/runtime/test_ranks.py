@@ -89,6 +89,7 @@ def loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("loopback")
 @pytest.mark.parametrize(("shape", "names"), [((2, 2), ("dp", "tp")), ((1, 2), ("data", "Pipeline_Parallel"))])
 def test_a_mesh_that_splits_the_model_asks_for_the_data_parallel_rank(tmp_path, shape, names):

@@ -230,6 +230,7 @@ def test_a_look_at_the_data_and_a_rank_that_has_gone_on_to_evaluate_leave_a_save
     assert on_ranks(2, work) == [True, True]
 
 
+@pytest.mark.slow
 def test_a_rollback_with_other_weights_does_not_find_the_first_rounds_cursors(shards):
     def work(rank):
         mix = mix_of(Shards(shards).select(multiple_of(2)), Shards(shards))
@@ -261,6 +262,7 @@ def test_ranks_with_other_weights_are_found_out_at_a_save(shards):
     assert on_ranks(2, work) == [True, True]
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_share_their_entries_and_dcp_loads_them(shards, tmp_path):
     def work(rank):
         make = partial(filtered, shards, rank=rank // 2, world_size=2)
@@ -286,6 +288,7 @@ def test_a_gathered_state_is_the_same_as_one_through_the_store(shards):
     assert [posted, gathered] == others == [posted, posted]
 
 
+@pytest.mark.slow
 def test_a_rank_that_took_its_place_from_another_ranks_state_may_not_drop_samples(shards):
     make = partial(mix_of, Shards(shards).map(lambda sample: sample if number_of(sample) % 50 else None))
     _, states = run_ranks(make, 2, 1)

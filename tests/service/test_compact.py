@@ -37,6 +37,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(values, min_size=1, max_size=5), st.integers(1, 2))
 def test_any_samples_come_back_the_same(samples, times):

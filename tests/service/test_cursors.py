@@ -127,6 +127,7 @@ def numbers_in(value):
             yield value, key
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*give other items")
 @pytest.mark.parametrize("kind", ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)])
 def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind):
@@ -151,6 +152,7 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind
     assert served >= 5
 
 
+@pytest.mark.slow
 def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_gets_a_400(folder):
     def bits(size, waiting):
         return [size, base64.b64encode(pack_bits(np.arange(size) < waiting)).decode()]

@@ -54,6 +54,7 @@ def test_each_sources_length_arrives(folder):
         assert stats[f"{name}/length"] == sum(len(one["txt"]) for one in samples if one["__source__"] == name) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [True, False])
 def test_few_long_documents_are_shared_among_more_lanes(tmp_path, index):
     write_source(tmp_path / "books", [2], payload=(50_000, 90_000))
@@ -96,6 +97,7 @@ def test_a_mix_of_100_sources_resumes_from_1016_lanes_on_1024():
     assert_one_rank_resumes(partial(Mix, sources, [4] * 100, steps_per_epoch=1000, collate_fn=list), (1016, 1024))
 
 
+@pytest.mark.slow
 def test_a_schedule_of_2000_entries_is_served():
     counts = Schedule({step: [1 + (step + number) % 3 for number in range(3)] for step in range(2000)})
     assert_one_rank_resumes(partial(Mix, [range(10**6)] * 3, counts, steps_per_epoch=9, collate_fn=list), (8, 6))

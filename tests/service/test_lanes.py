@@ -64,6 +64,7 @@ def test_stages_with_rng_run_in_all_lanes_at_once_and_the_others_keep_their_draw
     assert got == run_ranks(local, 3, 4)[0]
 
 
+@pytest.mark.slow
 def test_one_clients_stalled_storage_holds_up_no_other(folder, monkeypatch):
     local = partial(make_mix, folder, stage=lambda source: source.map(with_a_draw))
     expected, gate, stalled = batches_of(local(), 20), threading.Event(), []

@@ -26,6 +26,7 @@ def augment(sample):
     return sample | {"noise": (random.random(), np.random.rand(), torch.rand(1).item())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (3, 0), (2, 2)])
 def test_batches_and_states_equal_the_local_ones(folder, url, world_size, workers):
     local = run_ranks(partial(make_mix, folder), world_size, 35, workers=workers)
@@ -53,6 +54,7 @@ def test_a_state_moves_to_other_ranks_as_it_does_locally(folder, options):
             states = expected[1]
 
 
+@pytest.mark.slow
 def test_it_resumes_at_every_step(url):
     assert_resumes_at_every_step(lambda: Loader(remote(url)), 12)
 
@@ -71,6 +73,7 @@ def test_a_rank_without_its_cursors_is_replayed(folder, url):
         assert run_ranks(partial(remote, url), 2, 5, state=states[0])[0] == batches[14:]
 
 
+@pytest.mark.slow
 def test_compressed_shards_in_a_bucket_are_served(tmp_path):
     write_source(tmp_path / "a", [30, 40], compress="gz")
     write_source(tmp_path / "b", [30, 40], compress=["gz", None])
@@ -211,6 +214,7 @@ def test_origins_skips_and_statistics_are_the_local_ones(folder):
     assert "a/seconds/select" in stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_pass_without_padding_ends_where_it_does_locally(folder, workers):
     def stage(source):
@@ -272,6 +276,7 @@ def test_a_replica_with_another_mix_is_refused(folder, other):
         batches_of(mix, 1)
 
 
+@pytest.mark.slow
 def test_a_slow_batch_is_not_taken_for_a_stall(folder):
     pauses = [1.2]  # in the trial batch
     local = make_mix(folder, stage=lambda source: source.map(lambda one: (pauses and time.sleep(pauses.pop())) or one))

@@ -18,6 +18,7 @@ def bulky(source):
     return source.map(lambda one: one | {"filler": bytes(50_000)})
 
 
+@pytest.mark.slow
 def test_lanes_are_spread_and_those_of_a_dead_replica_are_spread_again(folder):
     local = make_mix(folder, stage=bulky, lanes=6)
     with ExitStack() as first, serving(local) as second, serving(local) as third:
@@ -35,6 +36,7 @@ def test_lanes_are_spread_and_those_of_a_dead_replica_are_spread_again(folder):
             assert loader.state_dict() == expected.state_dict()
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_away_or_full_is_named_and_passed_over(folder, url, caplog):
     local = make_mix(folder)
     with nobody() as away, serving(local, streams=1) as full, opened(full, "/v1/stream"):
@@ -45,6 +47,7 @@ def test_a_replica_that_is_away_or_full_is_named_and_passed_over(folder, url, ca
             batches_of(remote([away, full], limits=ONE_TRY), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pause", "why"), [(5, "timed out"), (0.02, "too slow")], ids=["silent", "trickling"])
 def test_a_lane_leaves_a_connection_that_stalls(folder, url, pause, why, caplog):
     held = bytearray()
@@ -80,6 +83,7 @@ def gated_mix(dataset):
     return Mix([dataset], [1], collate_fn=list)
 
 
+@pytest.mark.slow
 def test_a_lane_leaves_a_replica_that_lives_but_makes_no_batch(caplog):
     hung, gate = Gated(), threading.Event()
 

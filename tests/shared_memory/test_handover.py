@@ -118,6 +118,7 @@ def odd_tensors(samples):
     ]
 
 
+@pytest.mark.slow
 def test_any_tensor_arrives_as_it_was_made():
     expected = odd_tensors([])
     with Loader(pictures(collate_fn=odd_tensors), num_workers=1, prefetch_factor=1) as loader:

@@ -236,6 +236,7 @@ def test_a_pickled_copy_reads_without_the_cached_index(folder):
     assert pickle.loads(pickled)["a-003-00000"] == 3
 
 
+@pytest.mark.slow
 def test_in_a_mix_it_is_counted_and_its_stages_see_the_source(folder):
     def make(**ranks):
         indexed = IndexedShards(folder).map(lambda sample: sample | {"seen": sample["__source__"]})

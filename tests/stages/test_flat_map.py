@@ -104,6 +104,7 @@ def test_a_stage_that_keeps_giving_nothing_ends_in_an_error(shards, monkeypatch,
         take(loader_of(BARREN[stages](source)), 1)
 
 
+@pytest.mark.slow
 def test_nested_outputs_resume_at_every_step(shards):
     source = shards.flat_map(thirds).flat_map(lambda one, rng: [(*one, rng.random())] * one[1], rng=True, threads=2)
     assert_resumes_at_every_step(lambda: loader_of(source, 2), 12)

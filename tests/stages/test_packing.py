@@ -21,6 +21,7 @@ def chats(sizes):
     return Stream(samples, split=True)
 
 
+@pytest.mark.slow
 def test_whole_documents_fill_the_rows_and_keep_their_labels():
     sizes = np.random.default_rng(0).lognormal(5.35, 0.6, 3000).astype(int).clip(1, 2048)
     source = chats(sizes).pack_tokens(2048, field="ids", also={"labels": -100}, whole=True, pad_token=-7)
@@ -95,6 +96,7 @@ def library(folder, sizes, format, index):
 LIBRARIES = [(".tar", True), (".tar", False), (".jsonl", False), (".jsonl.gz", True), (".parquet", True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "index"), LIBRARIES[:2])
 def test_40_books_give_128_ranks_128_different_rows_a_step(tmp_path, format, index):
     books = library(tmp_path, [20_000] * 40, format, index)
@@ -113,6 +115,7 @@ def test_few_uneven_books_are_nearly_all_seen_after_a_pass_s_worth_of_rows(tmp_p
     assert len(torch.cat([batch["npy"] for batch in batches]).unique()) >= 0.97 * sizes.sum()
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.lists(st.sampled_from([1, 300, 900, 9000]), min_size=1, max_size=9),

@@ -58,6 +58,7 @@ def test_batch_length_pads_little_and_keeps_the_shares_of_length(speech):
     assert short / (short + stats["long/length"]) == pytest.approx(0.75, abs=0.0075)
 
 
+@pytest.mark.slow
 def test_ranks_get_like_lengths_at_a_step(speech):
     batches, _ = run_ranks(lambda **ranks: by_length(speech, **ranks), 8, 200)
     longest = np.array([max(map(seconds, batch)) for batch in batches]).reshape(-1, 8)
@@ -110,6 +111,7 @@ def test_the_default_pool_fits_the_buffer(tmp_path):
     assert 500_000 < len(made) * 10_000 < 4_000_000
 
 
+@pytest.mark.slow
 def test_a_rare_key_is_served_in_every_pass_and_nearly_all_batches_are_full(tmp_path):
     rows = [{"kind": "rare" if number % 1000 == 7 else number % 5} for number in range(12_000)]
     served, full = Counter(), []
@@ -122,6 +124,7 @@ def test_a_rare_key_is_served_in_every_pass_and_nearly_all_batches_are_full(tmp_
     assert np.mean(full) >= 0.95
 
 
+@pytest.mark.slow
 def test_sources_with_other_keys_keep_their_shares_as_running_totals():
     sources = [streamed("kind", keys * 1000).group_by(kind, pool=256) for keys in ([1, 2, 3], [3, 4])]
     batches = list(Mix(sources, [6, 2], steps_per_epoch=1000, collate_fn=list))

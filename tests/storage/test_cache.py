@@ -48,6 +48,7 @@ def stored_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_second_pass_makes_no_request_though_its_blocks_fall_to_other_lanes(bucket, tmp_path):
     with loader_of(bucket.url, workers=2, cache=tmp_path / "cache") as loader:
         batches = take(loader, 32)
@@ -80,6 +81,7 @@ def test_processes_share_a_cache_within_its_bound(tmp_path):
     assert 0 < stored_bytes(tmp_path) <= 6_000_000
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_run_uncached(bucket, tmp_path, monkeypatch, caplog):
     expected, write = run(tmp_path), Path.write_bytes
 

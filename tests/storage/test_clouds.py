@@ -147,6 +147,7 @@ def test_googles_failed_renewal_is_retried():
     assert token.failures < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", [S3, pytest.param(Gcs, marks=pytest.mark.slow)])
 def test_a_policy_may_allow_only_what_lies_under_a_prefix(store):
     def policy(asked):

@@ -42,6 +42,7 @@ def test_two_workers_give_the_same_batches_while_a_fifth_of_requests_fail(bucket
     assert not any(stats[f"{name}/skipped"] for name in KINDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stall", "stall-body"])
 def test_a_stall_is_retried(bucket, tmp_path, fault):
     bucket.set(fail_share=0.05, faults=[fault], stall_seconds=600)
@@ -161,6 +162,7 @@ def test_the_parent_and_its_forked_workers_all_go_on_reading(bucket, tmp_path):
     assert list(source) == before
 
 
+@pytest.mark.slow
 def test_a_signed_url_is_sent_as_spelled_and_shown_nowhere(bucket, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     query = "X-Amz-Credential=a%2Fb&X-Amz-Signature=SECRET%2B%3D"

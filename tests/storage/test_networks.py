@@ -113,6 +113,7 @@ def test_a_redirect_is_followed_as_it_is_spelled(location):
         assert keys(f"{server.url}/0.tar") == KEYS
 
 
+@pytest.mark.slow
 @EACH_STORE
 def test_a_pause_that_the_server_asks_for_is_kept_outside_the_budget(kind, caplog):
     moments = []

@@ -34,6 +34,7 @@ def keys(urls, **options):
     return [sample["__key__"] for sample in Shards(urls, shuffle=False, index=False, **options)]
 
 
+@pytest.mark.slow
 def test_forked_workers_give_the_batches_of_the_disk(server, data):
     assert run(server.url, 6, workers=2, storage_options=server.options) == run(data, 6, workers=2)
 

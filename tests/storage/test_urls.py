@@ -148,6 +148,7 @@ def test_a_cache_that_cannot_work_as_it_is_spelled_says_so(tmp_path, monkeypatch
         Cache(tmp_path, "1kB")
 
 
+@pytest.mark.slow
 def test_a_mounted_path_is_cached_too(tmp_path, monkeypatch):
     write_kinds(mount := tmp_path / "mount")
     expected, read, reads = run(mount, 40), backends.read_local, []

@@ -49,6 +49,7 @@ def reference(data):
     return list(group_by_keys(tar_file_expander([{"url": URL, "stream": io.BytesIO(data)}])))
 
 
+@pytest.mark.slow
 @EXAMPLES
 def test_every_way_of_reading_gives_webdatasets_samples(examples):
     @settings(max_examples=examples)
