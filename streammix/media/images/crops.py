@@ -1,7 +1,7 @@
 """Which part of a picture is taken, and how that part lies in a file that is stored turned or mirrored."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,17 @@ class Box(NamedTuple):
         bottom = math.ceil((self.top + self.height) / shrink)
         right = math.ceil((self.left + self.width) / shrink)
         return Box(top, left, bottom - top, right - left)
+
+    def within(self, outer: "Box") -> "Box":
+        """Its place in a copy of `outer`."""
+        return Box(self.top - outer.top, self.left - outer.left, self.height, self.width)
+
+
+class View(NamedTuple):
+    """What is shown of an upright picture."""
+
+    box: Box
+    flipped: bool
 
 
 class Orientation(NamedTuple):
@@ -77,6 +88,15 @@ EXIF_ORIENTATIONS = {
     7: Orientation(transposed=True, upside_down=True, mirrored=True),
     8: Orientation(transposed=True, upside_down=True),
 }
+
+
+def around(boxes: Sequence[Box]) -> Box:
+    """The smallest box that holds them all."""
+    top = min(box.top for box in boxes)
+    left = min(box.left for box in boxes)
+    bottom = max(box.top + box.height for box in boxes)
+    right = max(box.left + box.width for box in boxes)
+    return Box(top, left, bottom - top, right - left)
 
 
 def middle_box(size: Size, ratio: float) -> Box:
