@@ -41,12 +41,19 @@ class ByteFormat(ShardFormat):
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)
+        contents = self.contents_of(file, self.entries(source))
+        if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
+            contents = contents._replace(samples=0, table=b"")
+        return contents._replace(extent=source.position, compressed=source.compressed)
+
+    def contents_of(self, file: File, chunks: Iterator[Parsed]) -> Contents:
+        """Of a plain shard with these entries."""
         bounds: list[int] = []
         keys: list[str] = []
         problems: list[str] = []
         prefix_length = len(self.prefix(file))
         follows_sample = False
-        for parsed in self.entries(source):
+        for parsed in chunks:
             problems += parsed.problems()
             for entry, start, end in zip(*parsed, strict=True):
                 if type(entry) is not dict:
@@ -58,11 +65,8 @@ class ByteFormat(ShardFormat):
                 bounds += start, end
                 keys.append(entry["__key__"][prefix_length:] + "\0")
                 follows_sample = True
-        if source.corrupt:  # a compressor's checksum comes last, and does not tell which bytes are wrong
-            bounds.clear()
-            keys.clear()
         table = np.array(bounds, "<i8").tobytes() + "".join(keys).encode("utf-8", "surrogateescape")
-        return Contents(len(keys), table, source.position, source.compressed, problems)
+        return Contents(len(keys), table, file.size, False, problems)
 
     def open(self, context: ReadContext, file: File) -> Opened:
         return _Opened(self, context, file)

@@ -59,3 +59,18 @@ def write_rows(folder, files, suffix, **options):
             with xopen(path, "wb", threads=0) as file:
                 file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     return paths
+
+
+def sparse_tar(path, members):
+    """A member is a name and a size. Its payload is nearly all zeros, which take no space on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb") as file:
+        for name, size in members:
+            info = tarfile.TarInfo(name)
+            info.size = size
+            file.write(info.tobuf(tarfile.USTAR_FORMAT))
+            end = file.tell() + size + -size % 512
+            file.write(b"x")
+            file.seek(end)
+        file.write(bytes(1024))
+    return path

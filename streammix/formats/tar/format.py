@@ -7,9 +7,10 @@ from typing import Any
 
 from streammix.formats.bytewise import SCAN_CHUNK, ByteFormat
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Advance, Block, BlockResult, Note, Parsed, ReadContext
+from streammix.formats.protocol import Advance, Block, BlockResult, Contents, Note, Parsed, ReadContext
 from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
 from streammix.formats.tar.headers import RECORD, Buffer, decode_name, first_member
+from streammix.formats.tar.hopping import hop_through, worth_a_hop
 from streammix.formats.tar.offsets import Fetched, in_groups, with_offsets
 from streammix.formats.tar.probe import probe
 from streammix.formats.tar.samples import SampleParser
@@ -76,6 +77,15 @@ class Tar(ByteFormat):
         for place, parsed in zip(unparsed, context.each(parse_at, unparsed), strict=True):
             results[place] = parsed
         return [[result] for result in results]
+
+    def count(self, store: Store, file: File, advance: Advance) -> Contents:
+        """Large payloads are not fetched. Around damage they have a say, so a damaged shard is read in full."""
+        if file.size <= worth_a_hop(file) or is_whole(store, file):
+            return super().count(store, file, advance)
+        contents = self.contents_of(file, hop_through(store, file, advance))
+        if contents.problems:
+            return super().count(store, file, lambda _: None)
+        return contents
 
     def parse(self, store: Store, file: File, data: Buffer, start: int) -> Parsed:
         parser = SampleParser(file.shown, store.limits, offset=start, remember=0)

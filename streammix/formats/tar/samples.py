@@ -6,7 +6,7 @@ Neighbours with one key are a sample, whose fields are their suffixes in lower c
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from streammix.errors import ShardError
 from streammix.formats.expanding import Damage
 from streammix.formats.protocol import Parsed, Problem, Sample
 from streammix.formats.tar.headers import Buffer, decode_name
-from streammix.formats.tar.walk import Boundary, Files, Unreadable, Upcoming, Walker, ZeroedRange
+from streammix.formats.tar.walk import Boundary, Event, Files, Unreadable, Upcoming, Walker, ZeroedRange
 from streammix.settings import Limits
 from streammix.storage.files import printable
 
@@ -71,7 +71,14 @@ class SampleParser:
         return len(self.parsed.entries) - 1
 
     def feed(self, chunk: Buffer, skip: int = 0) -> None:
-        for event in self.walker.feed(chunk, skip):
+        self._note(self.walker.feed(chunk, skip))
+
+    def pass_payload(self) -> None:
+        """Go on without the rest of the walker's `upcoming` member. Its field is left empty."""
+        self._note(self.walker.pass_payload())
+
+    def _note(self, events: Iterable[Event]) -> None:
+        for event in events:
             if isinstance(event, Files):
                 self._add(event)
             elif isinstance(event, Upcoming):

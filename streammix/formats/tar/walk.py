@@ -132,6 +132,19 @@ class Walker:
         if at < len(data):
             self._held.append(data[at:])
 
+    def pass_payload(self) -> list[Event]:
+        """Go on after the `upcoming` member without its payload, which the events show as empty."""
+        data = b"".join(self._held)  # from its header on
+        header = parse_header(data[:RECORD])
+        assert header is not None
+        end = len(data) + self.wanted
+        events = self._events_of(header, data, 0, 0, end)
+        self._held = []
+        self._base += end
+        self.upcoming = None
+        self.wanted = RECORD
+        return events
+
     def finish(self) -> Damage | None:
         """What is wrong with the shard ending here, if anything."""
         rest = b"".join(self._held)
@@ -245,15 +258,19 @@ class Walker:
                 self._extended[b"sparse"] = records.get(b"GNU.sparse.name", b"")
         return end
 
-    def _member(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
+    def _name_and_kind(self, header: Header) -> tuple[bytes, bytes]:
+        """As the extended headers have amended them."""
         extended = self._extended
         name = (extended.get(b"sparse") or extended.get(b"path", header.name)).partition(b"\0")[0]
-        kind = header.kind
         if b"sparse" in extended:
-            kind = b"S"
+            return name, b"S"
+        return name, header.kind
+
+    def _member(self, header: Header, data: Buffer, at: int, events: list[Event]) -> int:
+        name, kind = self._name_and_kind(header)
         size = header.size
         if kind in _REGULAR:
-            size = int(extended.get(b"size", size))
+            size = int(self._extended.get(b"size", size))
         if size > self._limits.member_bytes:
             self._refuse_over("member_bytes", size, f"member {printable(decode_name(name))}", self._base + at)
         end = at + RECORD + padded(size)
@@ -263,6 +280,13 @@ class Walker:
             if kind in _REGULAR:
                 events.append(Upcoming(name))
             return at
+        events += self._events_of(header, data, at, size, end)
+        return end
+
+    def _events_of(self, header: Header, data: Buffer, at: int, size: int, end: int) -> list[Event]:
+        """Finish the member whose header lies at `at`, with `size` bytes of its payload."""
+        name, kind = self._name_and_kind(header)
+        events: list[Event] = []
         if kind in _REGULAR:
             run = Run(name + b"\0", [at + RECORD], [at + RECORD + size], [end])
             events.append(Files(data, self._base, self._member_start, run))
@@ -270,7 +294,7 @@ class Walker:
             events.append(Unreadable(name, self._member_start, self._base + end, _UNREADABLE[kind]))
         self._extended = {}
         self._member_start = self._base + end
-        return end
+        return events
 
     def _refuse_over(self, limit: str, size: int, what: str, offset: int) -> None:
         most = getattr(self._limits, limit)
