@@ -8,5 +8,5 @@
     hedging.py                    a second request beside a slow one, and the end of one that stalls
     backends.py                   one attempt: see also http.py, clouds.py, hub.py and synchronous.py
 
-`listing.py` looks up the paths, folders and patterns that a user gave.
+`listing.py` looks up the paths, folders and patterns that a user gave. `ranged_file.py` makes a file object of a range.
 """

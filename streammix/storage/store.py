@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from streammix.errors import ConfigError, StreamMixError
+from streammix.errors import ConfigError, StorageError, StreamMixError
 from streammix.settings import Cache, Limits
 from streammix.storage import backends
 from streammix.storage.arena import ArenaBuffer
@@ -93,6 +93,7 @@ class Store:
         self.limits = access.limits
         self.cache = DiskCache(access.cache) if access.cache else None
         self.fetched = 0  # bytes
+        self.lazy_fault: StorageError | None = None  # the last that one of its `RangedFile`s met
         self._closed = threading.Event()
         self._pid = os.getpid()
         self._backends: dict[tuple[int, bool], tuple[Any, Backend]] = {}  # see `_backend`
@@ -108,6 +109,11 @@ class Store:
     @property
     def retries(self) -> int:
         return self._retries.count + self._requests.hedges_sent
+
+    @property
+    def is_open(self) -> bool:
+        """False once it is closed, and in a forked child."""
+        return os.getpid() == self._pid and not self._closed.is_set()
 
     def close(self) -> None:
         """Abandon the requests in flight. Their threads get `CancelledError`."""
@@ -305,3 +311,13 @@ class Store:
             backend = Synchronous(fs)
         # The filesystem is kept with it, so that no other can get the same id.
         return self._backends.setdefault(key, (fs, backend))[1]
+
+
+# By process and access. Those inherited through fork are kept, but never used.
+_shared_stores: dict[tuple[int, str], Store] = {}
+
+
+def shared_store(access: Access) -> Store:
+    """This process's store for reads that belong to no lane. It is never closed."""
+    key = os.getpid(), repr((access.options, access.cache, access.limits))
+    return _shared_stores.get(key) or _shared_stores.setdefault(key, Store(access))
