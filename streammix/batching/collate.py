@@ -1,15 +1,18 @@
 """Turn a list of samples into a batch: by `Collate`, or by default as torch does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
 
+import torch
+
 from streammix.batching.layouts import FieldLayout, Layouts
-from streammix.batching.stacking import all_are, padded, stacked
+from streammix.batching.stacking import all_are, padded, stacked, unstacked
 from streammix.errors import ConfigError, SampleError
 from streammix.fields import field_in
 from streammix.storage.files import printable
+from streammix.token_rows import cu_seqlens_of
 
 _NESTED = (Mapping, tuple, list)
 _MOST_DEPTH = 200
@@ -26,31 +29,71 @@ class Collate:
 
     Args:
         pad: for each field that is to be padded along its last axis, the filler. The batch gains `FIELD_length`.
+        cu_seqlens: for attention kernels of variable length, add `cu_seqlens`, the int32 bounds of the documents in
+            the flattened batch, and the int `max_seqlen`. They follow from `document_ids`.
+        lists: fields that are never stacked. A sample that lacks one, or has None there, gets an empty list.
     """
 
-    def __init__(self, pad: Mapping[str, float] | None = None) -> None:
+    def __init__(
+        self, pad: Mapping[str, float] | None = None, *, cu_seqlens: bool = False, lists: str | Iterable[str] = ()
+    ) -> None:
         fillers = {} if pad is None else pad
         if not _are_fillers(fillers):
             raise ConfigError(f'pad must be a dict of field name to number, such as {{"ids": 0}}, but is {pad!r:.80}.')
+        if not isinstance(cu_seqlens, bool):
+            raise ConfigError(f"cu_seqlens must be True or False, but is {cu_seqlens!r:.80}.")
         self._pad = dict(fillers)
+        self._cu_seqlens = cu_seqlens
+        self._lists = _checked_names(lists)
+        for field in self._lists:
+            if field in self._pad:
+                raise ConfigError(f"{field!r} is in pad, which stacks it, and in lists. Leave it out of one.")
 
     def __repr__(self) -> str:
-        if self._pad:
-            return f"Collate(pad={self._pad})"
-        return "Collate()"
+        options = {"pad": self._pad, "cu_seqlens": self._cu_seqlens, "lists": list(self._lists)}
+        given = ", ".join(f"{name}={value}" for name, value in options.items() if value)
+        return f"Collate({given})"
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether arrays that are stacked already need nothing but `finish`."""
+        return not self._pad and not self._lists
 
     def __call__(self, samples: list[Any]) -> Any:
+        if self._lists:
+            samples = [self._with_lists(sample) for sample in samples]
         columns = _columns(samples)
         if columns is None and not self._pad:
-            return _collate_without_names(samples)
+            return self.finish(_collate_without_names(samples))
         padded_fields = self._padded_fields(samples[0], columns)
         batch = {}
         for field, values in (columns or {}).items():
             if field in padded_fields:
                 batch[field] = padded_fields[field]
+            elif field in self._lists:
+                batch[field] = unstacked(values)
             else:
                 batch[field] = stacked(values, exact=True)
-        return batch | padded_fields  # the lengths come last
+        return self.finish(batch | padded_fields)  # the lengths come last
+
+    def finish(self, batch: Any) -> Any:
+        """Add the fields that follow from a whole collated batch."""
+        if not self._cu_seqlens:
+            return batch
+        bounds = cu_seqlens_of(_document_ids_in(batch).numpy())
+        longest = int((bounds[1:] - bounds[:-1]).max())
+        return batch | {"cu_seqlens": torch.from_numpy(bounds), "max_seqlen": longest}
+
+    def _with_lists(self, sample: Any) -> Mapping[Any, Any]:
+        if not isinstance(sample, Mapping):
+            raise SampleError(
+                f"Collate has lists={list(self._lists)}, but a sample is a {type(sample).__name__}, which has no field "
+                "names. Serve dicts, or leave lists out."
+            )
+        lacking = [field for field in self._lists if sample.get(field) is None]
+        if not lacking:
+            return sample
+        return {**sample, **{field: [] for field in lacking}}
 
     def _padded_fields(self, first: Any, columns: dict[Any, list[Any]] | None) -> dict[str, Any]:
         """Each field of `pad`, and its `FIELD_length`."""
@@ -69,6 +112,31 @@ class Collate:
                     + " Every sample must be a dict with a list or array of numbers there."
                 ) from error
         return fields
+
+
+def _document_ids_in(batch: Any) -> torch.Tensor:
+    if not isinstance(batch, dict) or "document_ids" not in batch:
+        raise SampleError(
+            "Collate(cu_seqlens=True) needs dicts with document_ids, and these samples have none. Make rows with "
+            "pack_tokens, or give Tokens a separator, and keep that field in later stages."
+        )
+    for field in ("cu_seqlens", "max_seqlen"):
+        if field in batch:
+            raise SampleError(f"The samples have a field {field!r} of their own. Rename it, or leave cu_seqlens out.")
+    document_ids = batch["document_ids"]
+    if not isinstance(document_ids, torch.Tensor) or document_ids.ndim != 2 or not document_ids.numel():
+        raise SampleError(
+            "Collate(cu_seqlens=True) needs document_ids that stack to [rows, length], and these do not. Give all "
+            'sources rows of one length, or pad them: pad={"document_ids": -1, ...}.'
+        )
+    return document_ids
+
+
+def _checked_names(lists: object) -> tuple[str, ...]:
+    names = tuple(lists) if isinstance(lists, Iterable) and not isinstance(lists, str) else (lists,)
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(f'lists takes field names, such as ["images"], but is {lists!r:.80}.')
+    return names
 
 
 def _are_fillers(given: object) -> bool:
@@ -118,7 +186,8 @@ def _columns(samples: list[Any]) -> dict[Any, list[Any]] | None:
         if _fields_or_length(sample) != shape:
             raise SampleError(
                 f"A batch's samples must have the same fields, but {_describe(first)} and {_describe(sample)}. Make "
-                "them alike with rename, map or to_tuple, or pass a collate_fn, or by_source=True for unlike sources."
+                "them alike with rename, map or to_tuple, or pass a collate_fn, or by_source=True for unlike sources. "
+                "Collate(lists=[...]) gives an empty list for a field that only some have."
             )
     if not isinstance(first, Mapping):
         return None

@@ -32,6 +32,10 @@ def stacked(values: list[Any], exact: bool) -> Any:
             return _stack_numbers(values, exact)
         if all_are(values, _ARRAYS) and len({tuple(value.shape) for value in values}) == 1:
             return _stack_arrays([as_tensor(value) for value in values], exact)
+    return unstacked(values)
+
+
+def unstacked(values: list[Any]) -> list[Any]:
     return [_sendable(value) if isinstance(value, torch.Tensor) else value for value in values]
 
 

@@ -13,10 +13,11 @@ from streammix.stages.pool import Pool
 from streammix.stages.stage import POOLED_ROWS
 
 _REFILLED_AT = 8  # rows' worth of tokens
+_FEWEST_ROWS = 4  # that are chosen from, however large the kept fields are
 
 
 class WholeRows(PoolRule):
-    """It has one pool, so an entry is a slot. Its measures are the documents' numbers of tokens."""
+    """It has one pool, so an entry is a slot. Each measure is a `DocumentSize`."""
 
     def __init__(self, pools: Mapping[str, Pool], packing: Packing) -> None:
         super().__init__(pools)
@@ -39,7 +40,7 @@ class WholeRows(PoolRule):
 
     def _pop_row(self) -> list[int]:
         """Take the next row's documents off the list. Those of a finished pass go in first, while they fit."""
-        sizes = self._measures
+        sizes = [size.tokens for size in self._measures]
         free_tokens = self._packing.length
         in_turn = 0
         while in_turn < max(1, self._late) and sizes[in_turn] <= free_tokens:
@@ -58,13 +59,13 @@ class WholeRows(PoolRule):
         """The next pass is opened only to complete this one's last row."""
         pool = self._pool
         row_length = self._packing.length
-        tokens = sum(self._measures)
+        tokens = sum([size.tokens for size in self._measures])
         if tokens >= _REFILLED_AT * row_length:
             return
-        wanted = max(POOLED_ROWS, pool.pooling.least) * row_length
+        kept_bytes = sum([size.kept_bytes for size in self._measures])
         current_pass = pool.last_pass
         any_came = False
-        while tokens < wanted:
+        while self._has_room(tokens, kept_bytes):
             next_pass = pool.next_pass()
             if next_pass is None:
                 break
@@ -72,11 +73,20 @@ class WholeRows(PoolRule):
                 break
             if not any_came:  # it renumbers the slots, so the list must be arranged anew afterwards
                 pool.trim()
-            tokens += sum(pool.admit(1 + pool.held // 16))
+            for size in pool.admit(1 + pool.held // 16):
+                tokens += size.tokens
+                kept_bytes += size.kept_bytes
             current_pass = next_pass
             any_came = True
         if any_came:
             self._arrange()
+
+    def _has_room(self, tokens: int, kept_bytes: int) -> bool:
+        """Whether the pool takes more documents. Where the fields of `keep` fill its budget, it holds fewer rows."""
+        rows = POOLED_ROWS
+        if self._packing.keep and kept_bytes >= self._pool.budget:
+            rows = _FEWEST_ROWS
+        return tokens < max(rows, self._pool.pooling.least) * self._packing.length
 
 
 def best_fit(sizes: Sequence[int], capacity: int) -> list[int]:

@@ -19,7 +19,7 @@ from streammix.sources.planning import traits_of
 from streammix.sources.staged import Staged, stage_method
 from streammix.spec.mix_spec import MixSpec
 from streammix.spec.planning import unchecked_plan
-from streammix.stages.packing import Document, Packing
+from streammix.stages.packing import DocumentSize, Packing
 from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pooling, Stage
 
@@ -88,6 +88,8 @@ class Streamed(Staged, IterableDataset[Any]):
         also: Mapping[str, float] | None = None,
         whole: bool = False,
         pad_token: int = 0,
+        targets: str | None = None,
+        keep: str | Iterable[str] = (),
     ) -> Self:
         """Join the token sequences in `field` into rows of exactly `length`, so that counts are exact token shares.
 
@@ -102,14 +104,18 @@ class Streamed(Staged, IterableDataset[Any]):
 
         Args:
             separator: a token to put after each document.
-            also: fields that are aligned with `field`, each with its filler for padding and for the separator.
+            also: fields whose last axis is aligned with `field`, each with its filler for padding and the separator.
             whole: split no document that fits a row, and pad instead.
             pad_token: what `field` is padded with.
+            targets: a field for each token's next token, which is -100 at a document's end and in padding. If it
+                names a field of `also`, that field is shifted instead.
+            keep: with `whole=True`, fields such as images that stay with their document. A row has one list of each:
+                its documents' values in order, with lists joined. A document that exceeds a row is then an error.
         """
-        packing = Packing.of(length, field, separator, also, whole, pad_token)
+        packing = Packing.of(length, field, separator, also, whole, pad_token, targets, keep)
         stages = [Stage("pack_tokens", packing.document, "packed", settings=packing)]
         if whole:
-            stages.append(Stage("fit_rows=", _tokens_in, "pooled", settings=Pooling("whole=True")))
+            stages.append(Stage("fit_rows=", DocumentSize.of, "pooled", settings=Pooling("whole=True")))
         return self._then(*stages)
 
     @stage_method
@@ -149,10 +155,6 @@ class Streamed(Staged, IterableDataset[Any]):
             pool = Pooling.checked_size(pool)
         stage = Stage.of(rule, function, "pooled", custom=False)
         return self._then(dataclasses.replace(stage, settings=Pooling(rule, pool)))
-
-
-def _tokens_in(document: Document) -> int:
-    return document.size
 
 
 def _nothing(sample: Any) -> None:

@@ -17,7 +17,7 @@ from streammix.global_rng_watch import GlobalRngWatch
 from streammix.stages.apply import Apply, ApplyInPhases, ApplyOnThreads
 from streammix.stages.flat_map import Flatten
 from streammix.stages.items import Context, Gap, Item, Operator
-from streammix.stages.packing import packer
+from streammix.stages.packer import packer
 from streammix.stages.stage import Pipeline, Stage, StageKind
 from streammix.stages.step import Step
 from streammix.storage.files import printable

@@ -1,17 +1,13 @@
-"""Join documents of tokens into rows of one length.
+"""The settings of `pack_tokens`: how a sample becomes a document of tokens, and documents become a row.
 
-With rows of 8, documents of 5, 7 and 4 tokens give the rows [5 + 3] and [4 + 4]. The second document is cut into two
-*segments*. It owns the cursor's `tokens`: after the first row the cursor stays on that document and has `tokens=3`.
-
-With whole=True, only documents longer than a row are cut. They go into a pool, and `batching/whole_rows.py` makes rows.
+`packer.py` and `batching/whole_rows.py` choose which documents share a row.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
-from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,43 +15,65 @@ import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from streammix.errors import ConfigError
-from streammix.fields import field_in
-from streammix.hashing import derive
+from streammix.errors import ConfigError, SampleError, about
+from streammix.fields import Fields, field_in
 from streammix.settings import whole_number
-from streammix.stages.items import Context, Gap, Item, Operator
-from streammix.stages.step import Step
+from streammix.stages.items import Context, Item
+from streammix.stages.measures import memory_of
+from streammix.storage.files import printable
+from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, positions_in, targets_of_document
 
-_ADDED_FIELDS = ("document_ids", "position_ids")
 _ORIGIN_FIELDS = ("__key__", "__url__", "__source__")
+_NEARLY_THE_SAME = 0.9  # as "image" and "images" are, by difflib's ratio
 
 
 class Document(NamedTuple):
-    fields: list[NDArray[Any]]  # the tokens, then those that are aligned with them
+    size: int  # in tokens
+    fields: list[NDArray[Any]]  # the tokens, then those whose last axis is aligned with them
     origin: dict[str, Any]  # `__key__` and the like
+    kept: Sequence[list[Any]] = ()  # the values of each field of `keep`
     offset: int = 0  # of its first token, in the document that it was cut from
 
-    @property
-    def size(self) -> int:
-        return len(self.fields[0])
-
     def cut(self, start: int, stop: int) -> "Document":
-        return Document([field[start:stop] for field in self.fields], self.origin, self.offset + start)
+        fields = [field[..., start:stop] for field in self.fields]
+        return Document(len(fields[0]), fields, self.origin, self.kept, self.offset + start)
+
+
+class DocumentSize(NamedTuple):
+    """What a pool of whole documents goes by."""
+
+    tokens: int
+    kept_bytes: int
+
+    @classmethod
+    def of(cls, document: Document) -> "DocumentSize":
+        return cls(document.size, sum(map(memory_of, document.kept)))
+
+
+class _Aligned(NamedTuple):
+    """A field with a value for each token."""
+
+    name: str
+    dtype: type  # of its filler, so that all rows agree
+    end: float | None  # its value at the separator, if there is one
+    padding: float
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The settings of `pack_tokens`."""
-
     length: int
     field: str
     separator: int | None
     also: tuple[tuple[str, float], ...] = ()  # each aligned field with its filler
     whole: bool = False
     pad_token: int = 0
+    targets: str | None = None
+    keep: tuple[tuple[str, ...], ...] = ()  # each field's choice of names; a row has the first
 
     @classmethod
-    def of(cls, length: Any, field: Any, separator: Any, also: Any, whole: Any, pad_token: Any) -> Self:
+    def of(
+        cls, length: Any, field: Any, separator: Any, also: Any, whole: Any, pad_token: Any, targets: Any, keep: Any
+    ) -> Self:
         """From the public arguments."""
         if not isinstance(field, str):
             raise ConfigError(f"field must be the name of the tokens' field, but is {field!r}.")
@@ -63,52 +81,147 @@ class Packing:
             also = {}
         if not _has_a_filler_for_each_field(also):
             raise ConfigError(f'also takes a filler for each field, as in {{"labels": -100}}, but is {also!r:.80}.')
-        for name in also:
-            if name == field or name in _ADDED_FIELDS:
-                raise ConfigError(f"A row has {name!r} already. Leave it out of also=, or rename it first.")
+        if not isinstance(targets, str | None):
+            raise ConfigError(f'targets must be the name of a field, such as "targets", but is {targets!r:.80}.')
         if not isinstance(whole, bool):
             raise ConfigError(f"whole must be True or False, but is {whole!r}.")
         if separator is not None:
             separator = whole_number("separator", separator, 0)
         pad_token = whole_number("pad_token", pad_token, -(2**63))
         length = whole_number("length", length, 1)
-        return cls(length, field, separator, tuple(also.items()), whole, pad_token)
+        kept = () if keep in ((), [], None) else Fields.of(keep, "keep").choices
+        packing = cls(length, field, separator, tuple(also.items()), whole, pad_token, targets, kept)
+        packing.check()
+        return packing
+
+    def check(self) -> None:
+        also = dict(self.also)
+        if self.keep and not self.whole:
+            raise ConfigError(
+                "keep needs whole=True, or a document could be split from the fields that it keeps. Pass whole=True."
+            )
+        if self.targets in also and _dtype_of(also[self.targets]) is not np.int64:
+            raise ConfigError(
+                f"targets names {self.targets!r}, whose filler in also is {also[self.targets]!r}. Targets are "
+                "integers, so give it a filler such as -100."
+            )
+        added = [("also", name) for name in also] + [("keep", choice[0]) for choice in self.keep]
+        if self.targets is not None and self.targets not in also:
+            added.append(("targets", self.targets))
+        names = {self.field, *ID_FIELDS, *_ORIGIN_FIELDS}
+        for option, name in added:
+            if name in names:
+                raise ConfigError(f"A row has {name!r} already. Leave it out of {option}=, or use another name.")
+            names.add(name)
+
+    @cached_property
+    def _read_fields(self) -> list[_Aligned]:
+        """Those that come from the sample: the tokens, and then those of `also`."""
+        fields = [_Aligned(self.field, np.int64, self.separator, self.pad_token)]
+        for name, filler in self.also:
+            end = None if self.separator is None else filler
+            padding = NO_TARGET if name == self.targets else filler
+            fields.append(_Aligned(name, _dtype_of(filler), end, padding))
+        return fields
+
+    @cached_property
+    def _row_fields(self) -> list[_Aligned]:
+        if self.targets is None or self._shifted_place:
+            return self._read_fields
+        return [*self._read_fields, _Aligned(self.targets, np.int64, None, NO_TARGET)]
+
+    @cached_property
+    def _shifted_place(self) -> int:
+        """Of the field that the targets are made from. It is 0 for the tokens."""
+        for place, (name, _) in enumerate(self.also, start=1):
+            if name == self.targets:
+                return place
+        return 0
 
     def document(self, sample: dict[str, Any]) -> Document | None:
         """The stage's function. A sample without tokens is rejected."""
-        tokens = _flat_array(sample, self.field, filler=0)
-        aligned = [_flat_array(sample, name, filler) for name, filler in self.also]
-        for (name, _), values in zip(self.also, aligned, strict=True):
-            if len(values) != len(tokens):
-                raise ValueError(f"{name!r} has {len(values):,} entries, but {self.field!r} has {len(tokens):,}")
+        arrays = [_numbers_in(sample, field) for field in self._read_fields]
+        tokens = arrays[0]
+        if tokens.ndim != 1:
+            raise TypeError(f"{self.field!r} must be a flat sequence of integers, but has the shape {tokens.shape}")
+        for (name, _), values in zip(self.also, arrays[1:], strict=True):
+            if values.shape[-1] != len(tokens):
+                axis = " on its last axis" * (values.ndim > 1)
+                raise ValueError(
+                    f"{name!r} has {values.shape[-1]:,} entries{axis}, but {self.field!r} has {len(tokens):,}"
+                )
         if not len(tokens):
             return None
-        fields = [tokens, *aligned]
-        if self.separator is not None:
-            ends = [self.separator, *(filler for _, filler in self.also)]
-            fields = [np.append(values, values.dtype.type(end)) for values, end in zip(fields, ends, strict=True)]
+
+        fields = list(map(_copy_with_end, arrays, self._read_fields))
+        size = len(fields[0])
+        if self.targets is not None:
+            self._add_targets(fields, sample)
         origin = {name: sample[name] for name in _ORIGIN_FIELDS if name in sample}
-        return Document(fields, origin)
+        if not self.keep:
+            return Document(size, fields, origin)
+        if size > self.length:
+            raise ValueError(
+                f"it has {size:,} tokens for a row of {self.length:,}, and keep= lets no document be split; shorten "
+                "it, or raise the length"
+            )
+        return Document(size, fields, origin, [self._kept_values(sample, choice) for choice in self.keep])
+
+    def _add_targets(self, fields: list[NDArray[Any]], sample: dict[str, Any]) -> None:
+        """They are made before the document is cut, so a row's last target is the next row's first token."""
+        place = self._shifted_place
+        if place:
+            fields[place] = targets_of_document(fields[place])
+            return
+        if self.targets in sample:
+            raise ValueError(
+                f"it has a field {self.targets!r} of its own, which targets= would replace; to have that shifted, "
+                f"pass also={{{self.targets!r}: -100}}, or else give targets another name"
+            )
+        fields.append(targets_of_document(fields[0]))
+
+    def _kept_values(self, sample: dict[str, Any], choice: tuple[str, ...]) -> list[Any]:
+        present = [name for given in choice for name in (given, given.lower()) if name in sample]
+        if not present:
+            _refuse_misspelling(choice[0], tuple(sample), self.keep)
+            return []
+        value = sample[present[0]]
+        if value is None:
+            return []
+        if isinstance(value, list):
+            return list(value)
+        return [value]
 
     def row(self, segments: Sequence[Item], context: Context) -> Item:
         """It has the place of its last segment, for the cursor, and the name of its first."""
         first = segments[0]
-        documents = [segment.value for segment in segments]
-        sizes = [document.size for document in documents]
-        padding = self.length - sum(sizes)
+        documents: list[Document] = [segment.value for segment in segments]
+        sizes = np.array([document.size for document in documents])
+        tokens = int(sizes.sum())
 
         row = dict(first.value.origin)
-        for place, (name, filler) in enumerate([(self.field, self.pad_token), *self.also]):
+        for place, field in enumerate(self._row_fields):
             arrays = [document.fields[place] for document in documents]
-            arrays.append(np.full(padding, filler, arrays[0].dtype))
-            row[name] = torch.from_numpy(np.concatenate(arrays))
-        document_ids = np.repeat([*range(len(segments)), -1], [*sizes, padding])
-        position_ids = np.concatenate([*map(np.arange, sizes), np.zeros(padding, np.int64)])
-        row["document_ids"] = torch.from_numpy(document_ids)
-        row["position_ids"] = torch.from_numpy(position_ids)
+            try:
+                row[field.name] = self._joined(arrays, tokens, field.padding)
+            except ValueError:
+                raise _unlike_shapes(field.name, segments, arrays) from None
+        row["document_ids"] = self._joined([np.arange(len(sizes)).repeat(sizes)], tokens, PADDING)
+        row["position_ids"] = self._joined([positions_in(sizes)], tokens, 0)
+        for place, choice in enumerate(self.keep):
+            row[choice[0]] = [value for document in documents for value in document.kept[place]]
 
         tag = first.identity(context.folder), first.value.offset
-        return replace(segments[-1], value=row, url=first.url, key=first.key, tag=tag, length=sum(sizes))
+        return replace(segments[-1], value=row, url=first.url, key=first.key, tag=tag, length=tokens)
+
+    def _joined(self, arrays: list[NDArray[Any]], tokens: int, padding: float) -> torch.Tensor:
+        """The arrays end to end along their last axis, where they have `tokens` entries, and padded to a row."""
+        first = arrays[0]
+        row = np.empty((*first.shape[:-1], self.length), first.dtype)
+        np.concatenate(arrays, axis=-1, out=row[..., :tokens])
+        if tokens < self.length:
+            row[..., tokens:] = padding
+        return torch.from_numpy(row)
 
 
 def _has_a_filler_for_each_field(also: Any) -> bool:
@@ -117,138 +230,50 @@ def _has_a_filler_for_each_field(also: Any) -> bool:
     return all(isinstance(name, str) and isinstance(filler, Real) for name, filler in also.items())
 
 
-def _flat_array(sample: dict[str, Any], name: str, filler: float) -> NDArray[Any]:
-    """A field in the type of its filler, so that all rows agree."""
+def _dtype_of(filler: float) -> type:
+    if isinstance(filler, bool):
+        return bool
+    if isinstance(filler, Integral):
+        return np.int64
+    return np.float32
+
+
+def _numbers_in(sample: dict[str, Any], field: _Aligned) -> NDArray[Any]:
+    name = field.name
     value = sample[field_in(sample, name)]
     values = np.asarray(value)
-    dtype: type
-    if isinstance(filler, bool):
-        dtype = bool
-    elif isinstance(filler, Integral):
-        dtype = np.int64
-    else:
-        dtype = np.float32
-
-    has_numbers = not values.size or values.dtype.kind in "biuf"
-    if values.ndim != 1 or not has_numbers:
+    kind = values.dtype.kind if values.size else "i"
+    if not values.ndim or kind not in "biuf":
         raise TypeError(f"{name!r} must be a flat sequence of integers, not {value!r:.40}; decode it first")
-    has_floats = values.size and values.dtype.kind == "f"
-    if has_floats and dtype is not np.float32:
+    if kind == "f" and field.dtype is not np.float32:
         raise TypeError(f"{name!r} must be a flat sequence of integers; only a filler such as 0.0 allows floats")
-    return values.astype(dtype)
+    return values
 
 
-def packer(upstream: Operator, step: Step) -> Operator:
-    """The operator of `pack_tokens`. Upstream, each item's value has become a `Document`."""
-    packing: Packing = step.stage.settings
-    segments = _Segments(upstream, packing)
-    if packing.whole:
-        return segments
-    return _Rows(segments, step)
+def _copy_with_end(values: NDArray[Any], field: _Aligned) -> NDArray[Any]:
+    """A copy, since the values may be a view of a whole block, or of an array that a stage fills again."""
+    if field.end is None:
+        return values.astype(field.dtype)
+    *leading, size = values.shape
+    copy: NDArray[Any] = np.empty((*leading, size + 1), field.dtype)
+    copy[..., :size] = values
+    copy[..., size] = field.end
+    return copy
 
 
-def _tokens_packed(item: Item) -> int:
-    """How many of this document's tokens were served before a resume. Only a window's first one can have any."""
-    work = item.window.work
-    if item.number == 0 and item.path == work.outputs:
-        return work.tokens
-    return 0
+@lru_cache(64)
+def _refuse_misspelling(name: str, fields: tuple[Any, ...], keep: tuple[tuple[str, ...], ...]) -> None:
+    """A kept field may be absent, so a misspelled one would otherwise leave every row without its values."""
+    others = {str(field) for field in fields} - {kept for choice in keep for kept in choice}
+    for near in get_close_matches(name, others, 1, _NEARLY_THE_SAME):
+        raise LookupError(f"it has no field {name!r} to keep, but has {near!r}; keep that, or give it {name}=None")
 
 
-class _Segments:
-    """Cuts documents into segments of at most `free_tokens`. A segment's `tokens` tell where its document goes on."""
-
-    def __init__(self, upstream: Operator, packing: Packing) -> None:
-        self._upstream = upstream
-        self._packing = packing
-        self._document: Item | None = None  # that is being cut; its `tokens` are where the next segment begins
-        self.free_tokens = packing.length  # in the row that is being made
-
-    def take(self, most: int) -> list[Item] | None:
-        """One segment at most, after the gaps before it."""
-        if self._document is not None:
-            return [self._next_segment(self._document)]
-        items = self._upstream.take(1)
-        if not items or type(items[-1].value) is Gap:
-            return items
-        *gaps, item = items
-        if item.part:
-            item.value = self._own_part(item.value, *item.part)
-        item.tokens = _tokens_packed(item)
-        if item.tokens >= item.value.size:
-            return gaps
-        return [*gaps, self._next_segment(item)]
-
-    def _own_part(self, document: Document, start: Fraction, stop: Fraction) -> Document:
-        """This lane's fraction of a document that lanes share. With whole=True, it is cut only where a row ends."""
-        unit = self._packing.length if self._packing.whole else 1
-        first_token = math.ceil(start * document.size / unit) * unit
-        end_token = math.ceil(stop * document.size / unit) * unit
-        return document.cut(first_token, end_token)
-
-    def _next_segment(self, item: Item) -> Item:
-        start = item.tokens
-        stop = start + self.free_tokens
-        if stop < item.value.size:
-            item.tokens = stop
-            self._document = item
-        else:
-            item.tokens = 0
-            self._document = None
-            if start == 0:  # it fits uncut
-                return item
-        return replace(item, value=item.value.cut(start, stop))
-
-
-class _Rows:
-    """Fills each row with segments in their order."""
-
-    def __init__(self, upstream: _Segments, step: Step) -> None:
-        self._upstream = upstream
-        self._step = step
-        self._segments: list[Item] = []  # of the row that is being made
-        self._batch = -1  # for which the last row was made
-        self._rows_in_batch = 0
-
-    def take(self, most: int) -> list[Item] | None:
-        """One row at most. It returns at each gap, so that whoever counts them can give up."""
-        upstream = self._upstream
-        while True:
-            items = upstream.take(1)
-            if items is None:
-                return self._last_row()
-            if items and type(items[-1].value) is not Gap:
-                segment = items.pop()  # only gaps are left
-                self._segments.append(segment)
-                upstream.free_tokens -= segment.value.size
-            if not upstream.free_tokens:
-                return [*items, self._row()]
-            if items:
-                return items
-
-    def _last_row(self) -> list[Item] | None:
-        if self._segments and self._step.context.finishes_rows:
-            return [self._row()]
-        return None
-
-    def _row(self) -> Item:
-        packing: Packing = self._step.stage.settings
-        context = self._step.context
-        began = perf_counter()
-        row = packing.row(self._segments, context)
-        self._segments = []
-        self._upstream.free_tokens = packing.length
-        if context.draws:
-            row.random_state = self._next_seed(row, context)
-        self._step.add_time_since(began)
-        return row
-
-    def _next_seed(self, row: Item, context: Context) -> int:
-        """For the stages after this one: by the row's number in its batch or, if a pool comes first, by its place."""
-        if context.pooled:
-            return derive(context.seed, "row", row.seed(0), row.tokens)
-        if context.batch != self._batch:
-            self._batch = context.batch
-            self._rows_in_batch = 0
-        self._rows_in_batch += 1
-        return derive(context.seed, "row", self._batch, self._rows_in_batch)
+def _unlike_shapes(name: str, segments: Sequence[Item], arrays: list[NDArray[Any]]) -> SampleError:
+    place = next(place for place, array in enumerate(arrays) if array.shape[:-1] != arrays[0].shape[:-1])
+    odd = segments[place]
+    text = (
+        f"pack_tokens cannot join {name!r}: only its last axis may differ, but it has the shape {arrays[0].shape} in "
+        f"sample {segments[0].key} and {arrays[place].shape} in sample {odd.key}. Make them alike with map."
+    )
+    return about(SampleError(printable(text)), odd.url, odd.key)

@@ -68,7 +68,7 @@ class Pool:
 
         self._slots: list[Item] = []
         self._waiting = bytearray()  # by slot: 1 until its item is served
-        self.measures: list[Any] = []  # by slot: a length, a key or a document's tokens
+        self.measures: list[Any] = []  # by slot: a length, a key or a document's size
         self.held = 0  # how many items wait
         self._ahead: list[Item] = []  # read, but without a slot yet
         self._source_ended = False
@@ -95,6 +95,11 @@ class Pool:
     def pass_size(self) -> float:
         """About how many samples this lane gets in a pass."""
         return self._lane.state.layout.samples / self._lane.state.assignment.lanes
+
+    @property
+    def budget(self) -> int:
+        """The bytes that its items may take."""
+        return self._lane.state.assignment.memory.pool_bytes
 
     # Saving and restoring
 
@@ -196,7 +201,7 @@ class Pool:
         stride = math.ceil(self.held / _ITEMS_WEIGHED)
         weighed = self.waiting()[::stride].tolist()
         memory = sum(memory_of(self._slots[slot].value) for slot in weighed)
-        return min(DEFAULT_POOL, self._lane.state.assignment.memory.pool_bytes * len(weighed) // memory)
+        return min(DEFAULT_POOL, self.budget * len(weighed) // memory)
 
     def _read(self, most: int) -> list[Item]:
         if not self._remainders.all_read:

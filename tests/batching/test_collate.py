@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from streammix import Collate, Loader, Mix, Stream
 from streammix.batching.collate import collate
-from streammix.errors import SampleError
+from streammix.errors import ConfigError, SampleError
 
 
 def test_what_torch_can_stack_is_stacked_alike():
@@ -175,3 +175,36 @@ def test_a_group_that_is_a_tuple_stays_whole(collate_fn):
 def test_an_error_names_a_sample_by_what_it_holds(known, name):
     with pytest.raises(SampleError, match=f"in the batch of {name}: only the last axis"):
         Collate(pad={"b": 0})([known | {"b": torch.zeros(rows, 4)} for rows in (1, 2)])
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_cu_seqlens_bound_each_document_and_each_row_s_padding(workers):
+    rows = Stream([{"ids": [1] * size} for size in (3, 6, 1)], split=True).pack_tokens(4, field="ids")
+    mix = Mix([rows], [3], until="once", pad=False, collate_fn=Collate(cu_seqlens=True))
+    with Loader(mix, num_workers=workers, device="meta") as loader:
+        [moved] = loader
+    [batch] = mix
+    assert batch["cu_seqlens"].tolist() == [0, 3, 4, 8, 9, 10, 12]
+    assert (moved["cu_seqlens"].is_meta, moved["cu_seqlens"].dtype, moved["max_seqlen"]) == (True, torch.int32, 4)
+
+
+def test_cu_seqlens_need_document_ids_of_one_length():
+    samples = [{"document_ids": [0, 0, 1]}, {"document_ids": [0]}]
+    with pytest.raises(SampleError, match="give Tokens a separator"):
+        Collate(cu_seqlens=True)([{"ids": np.ones(3)}])
+    with pytest.raises(SampleError, match="or pad them"):
+        Collate(cu_seqlens=True)(samples)
+    assert Collate({"document_ids": -1}, cu_seqlens=True)(samples)["cu_seqlens"].tolist() == [0, 2, 3, 4, 6]
+
+
+def test_lists_are_never_stacked_and_may_be_absent():
+    image = torch.ones(3, 2, 2)
+    assert Collate(lists="image")([{"image": image}, {"image": image}]) == {"image": [image, image]}
+    batch = Collate(lists=["image"])([{"n": 1}, {"n": 2, "image": [image]}, {"n": 3, "image": None}])
+    assert (batch["n"].tolist(), batch["image"]) == ([1, 2, 3], [[], [image], []])
+
+
+@pytest.mark.parametrize("options", [{"cu_seqlens": "yes"}, {"lists": 3}, {"lists": ["a"], "pad": {"a": 0}}])
+def test_wrong_options_of_collate_are_refused(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        Collate(**options)

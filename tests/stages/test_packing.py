@@ -70,9 +70,55 @@ def test_aligned_fields_of_different_lengths_name_the_sample_and_obey_on_error(t
     assert skipping.skips()[0].key == "000.parquet:3"
 
 
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("separator", [None, 999])
+def test_a_target_is_the_document_s_next_token_also_in_the_next_row(whole, separator):
+    sizes = [3, 21, 1, 8, 4]
+    source = chats(sizes).pack_tokens(8, field="ids", targets="next", separator=separator, whole=whole)
+    [batch] = Mix([source], [20], until="once", pad=False)
+    expected = {token: token + 1 for token in range(1, sum(sizes))} | {0: -100, 999: -100}
+    expected |= dict.fromkeys(np.cumsum(sizes).tolist(), separator or -100)
+    assert batch["next"].tolist() == [[expected[token] for token in row] for row in batch["ids"].tolist()]
+
+
+def test_targets_that_name_an_aligned_field_shift_it():
+    source = chats([5, 2]).pack_tokens(4, field="ids", also={"labels": 0}, targets="labels")
+    [batch] = Mix([source], [2], until="once", pad=False)
+    assert batch["labels"].tolist() == [[-2, -3, -4, -5], [-100, -7, -100, -100]]
+
+
+def test_targets_do_not_replace_the_samples_own_labels():
+    with pytest.raises(SampleError, match="'labels' of its own"):
+        list(chats([4]).pack_tokens(4, field="ids", targets="labels"))
+
+
+def test_an_aligned_field_may_have_leading_axes():
+    source = chats([3, 2]).map(lambda one: one | {"rope": np.stack([one["ids"], -one["ids"]])})
+    [batch] = Mix([source.pack_tokens(5, field="ids", also={"rope": 0}, separator=9)], [2], until="once", pad=False)
+    assert batch["rope"].tolist() == [[[1, 2, 3, 0, 4], [-1, -2, -3, 0, -4]], [[5, 0, 0, 0, 0], [-5, 0, 0, 0, 0]]]
+
+
+def test_unlike_leading_axes_name_both_samples():
+    source = chats([3, 2]).map(lambda one: one | {"rope": [one["ids"]] * len(one["ids"])})
+    with pytest.raises(SampleError, match=r"\(3, 3\) in sample k0 and \(2, 2\) in sample k1"):
+        list(source.pack_tokens(5, field="ids", also={"rope": 0}))
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"also": ["labels"]}, {"also": {"ids": 0}}, {"also": {"labels": None}}, {"whole": 1}, {"pad_token": 0.5}],
+    [
+        {"also": ["labels"]},
+        {"also": {"ids": 0}},
+        {"also": {"labels": None}},
+        {"whole": 1},
+        {"pad_token": 0.5},
+        {"targets": True},
+        {"targets": "ids"},
+        {"targets": "weights", "also": {"weights": 0.0}},
+        {"keep": ["images"]},
+        {"keep": [3], "whole": True},
+        {"keep": ["labels"], "also": {"labels": 0}, "whole": True},
+    ],
 )
 def test_wrong_options_are_refused(options):
     with pytest.raises(ConfigError, match=next(iter(options))):

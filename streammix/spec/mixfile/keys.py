@@ -90,6 +90,8 @@ STAGES = {
             "also": ValueType(dict[str, float], "a table with a filler for each field, such as { labels = -100 }"),
             "whole": FLAG,
             "pad_token": ValueType(int, "a whole number"),
+            "targets": FIELD_NAME,
+            "keep": TEXTS,
         },
         ("length", "field"),
         'length = 4096, field = "ids"',
