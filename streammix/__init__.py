@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from streammix.loader import Loader
     from streammix.mapstyle.dataset import TupleIndexDataset
     from streammix.mapstyle.sampler import FixedCountSampler
+    from streammix.media.images.shapes import image_shape
     from streammix.mix import Mix
     from streammix.mixing.balancing import balance
     from streammix.mixing.weights import Schedule
@@ -37,6 +38,7 @@ __all__ = [
     "StreamMixError",
     "TupleIndexDataset",
     "balance",
+    "image_shape",
 ]
 
 # Loaded on first use, so that the command line starts without importing torch.
@@ -55,6 +57,7 @@ _HOMES = {
     "StreamMixError": "errors",
     "TupleIndexDataset": "mapstyle.dataset",
     "balance": "mixing.balancing",
+    "image_shape": "media.images.shapes",
 }
 
 

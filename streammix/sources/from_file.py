@@ -67,8 +67,8 @@ def _with_stages(source: Shards, stages: StageTables) -> Shards:
         source = source.sort_by(_Length(pooled["field"]), pool=pooled.get("pool"))
     elif pooled:
         source = source.group_by(_Plain(pooled["field"]), pool=pooled.get("pool"))
-    if "decode_image" in stages:
-        source = _with_image_decoded(source, **stages["decode_image"])
+    for arguments in stages.get("decode_image", ()):
+        source = _with_image_decoded(source, **arguments)
     if decode_after_pool is not None:
         source = _decoded(source, **decode_after_pool)
     return source
@@ -80,7 +80,7 @@ def _decoded(source: Shards, specs: Any = (), **options: Any) -> Shards:
     return source.decode(*specs, **options)
 
 
-def _with_image_decoded(source: Shards, size: Any, **options: Any) -> Shards:
+def _with_image_decoded(source: Shards, size: Any = None, **options: Any) -> Shards:
     if isinstance(size, str):
         size = _Plain(size)
     return source.decode_image(size=size, **options)

@@ -11,7 +11,8 @@ from streammix.errors import ConfigError
 from streammix.fields import Fields
 from streammix.formats.rows import sound
 from streammix.media.decode import Decode, Handler
-from streammix.media.images.decoder import RATIO, SCALE, DecodeImage, Sides
+from streammix.media.images.decoder import DecodeImage
+from streammix.media.images.framing import RATIO, SCALE, Sides
 from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Limits
 from streammix.stages.fields import MapFields, Rename
@@ -141,9 +142,14 @@ class Staged:
     def decode_image(
         self,
         field: str,
-        size: Sides | Callable[[Any], Sides],
+        size: Sides | Callable[[Any], Sides] | None = None,
         *,
         to: str = "image",
+        max_pixels: int | None = None,
+        multiple: int = 1,
+        views: int | None = None,
+        keep: bool = False,
+        mask: str | None = None,
         box: str | None = None,
         crop: Literal["center", "random"] = "center",
         scale: Sequence[float] = SCALE,
@@ -154,21 +160,43 @@ class Staged:
     ) -> Self:
         """Replace the image file in `field` with `to`: an upright, antialiased uint8 RGB tensor [3, height, width].
 
+        A list of files gives a list.
+
         >>> from streammix import IndexedShards
         >>> IndexedShards("shards/printed").decode_image("jpg;png", 32, crop="random", flip=True)[0]["image"].shape
         torch.Size([3, 32, 32])
 
         Args:
-            size: a side, (height, width), or a function of the sample alone that gives either.
+            size: a side, (height, width), or a function of the sample alone that gives either. Without it the image
+                keeps its shape, shrunk to `max_pixels`, with its sides rounded down to `multiple`.
+            views: so many random crops from one decode, as [views, 3, height, width].
+            keep: leave `field` in the sample, for a further stage.
+            mask: the field of a label image. It gets the same crop and flip, and becomes int64 [height, width].
             box: a field for [height, width, top, left, crop height, crop width, flipped] in the upright original.
             crop: "center" takes the largest middle part of that shape. "random" takes a share of the area within
                 `scale`, whose width over its height is within `ratio`.
             flip: mirror half of the images. The draws are those of `map(rng=True)`.
             threads, on_error: as for `map`.
         """
-        most_pixels = self._source.pipeline.limits.image_pixels
+        pipeline = self._source.pipeline
+        earlier_masks = [call.arguments.get("mask") for call in pipeline.calls if call.method == "decode_image"]
+        if mask is not None and mask in earlier_masks:
+            raise ConfigError(f"The mask {mask!r} is cropped already. Copy it to a second field in a map before that.")
         decode = DecodeImage(
-            field, size, to=to, box=box, crop=crop, scale=scale, ratio=ratio, flip=flip, most_pixels=most_pixels
+            field,
+            size,
+            to=to,
+            max_pixels=max_pixels,
+            multiple=multiple,
+            views=views,
+            keep=keep,
+            mask=mask,
+            box=box,
+            crop=crop,
+            scale=scale,
+            ratio=ratio,
+            flip=flip,
+            most_pixels=pipeline.limits.image_pixels,
         )
         stage = Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
         return self._then(replace(stage, phases=decode.phases))

@@ -145,7 +145,7 @@ def test_a_mix_file_decodes_as_the_stage_does(tmp_path):
     source = Shards(tmp_path).decode_image("jpg;png", (24, 32), scale=(0.5, 1), **RANDOM)
     assert crops_in(Loader(Mix.from_file(path))) == crops_in(Loader(Mix({"a": source}, [4])))
     for wrong, message in [
-        ('field = "jpg"', "decode_image needs size"),
+        ("size = 8", "decode_image needs field"),
         ('field = "jpg", size = 8, crop = "centre"', "Did you mean 'center'"),
         ('field = "jpg", size = "8"', "decode_image.size must be a side"),
         ('field = "jpg", size = 8, scale = [0.5, 1]', 'a: .*Add crop="random"'),

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from streammix.cli.payloads import DEFAULT_LIMITS, extension, files_in, is_image, payloads, preview
 from streammix.errors import ConfigError
-from streammix.media.images.crops import Box
+from streammix.media.images.crops import Box, View
 from streammix.media.images.pictures import open_picture
 from streammix.storage.files import printable
 
@@ -96,7 +96,7 @@ def _picture(sample: Sample) -> Image.Image | None:
                 picture = open_picture(data, DEFAULT_LIMITS.image_pixels, extension(field, data))
                 scale = min(1, _LARGE_TILE / max(picture.size))
                 height, width = (max(1, round(side * scale)) for side in picture.size)
-                planes = picture.part(Box(0, 0, *picture.size), (height, width), False)()
+                planes = picture.parts([View(Box(0, 0, *picture.size), flipped=False)], (height, width))()[0]
                 return Image.fromarray(planes.transpose(1, 2, 0))
     return None
 

@@ -1,9 +1,7 @@
 """The function behind the `decode_image` stage."""
 
-import math
 from collections.abc import Callable, Generator, Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,23 +9,38 @@ import torch
 from streammix.errors import ConfigError
 from streammix.fields import Fields, field_in
 from streammix.media.batch_allocator import empty_image
-from streammix.media.images.crops import Size, middle_box, random_box
+from streammix.media.files import file_bytes
+from streammix.media.images.crops import Size, View
+from streammix.media.images.framing import RATIO, SCALE, Framing, Sides
+from streammix.media.images.masks import mask_view, read_mask
 from streammix.media.images.pictures import open_picture
+from streammix.media.images.shapes import OwnShape
+from streammix.settings import whole_number
 
-Sides = int | Sequence[int]
-SCALE = (0.08, 1.0)
-RATIO = (3 / 4, 4 / 3)
+
+class _Planned(NamedTuple):
+    """One image, whose crops are chosen and not yet decoded."""
+
+    original: Size
+    size: Size
+    views: list[View]
+    decode: Callable[[], list[np.ndarray]]
 
 
 class DecodeImage:
-    """Replaces a sample's image file with a uint8 tensor [3, height, width]. Threads may share it."""
+    """Replaces a sample's image file, or each of a list, with a uint8 tensor. Threads may share it."""
 
     def __init__(
         self,
         field: str,
-        size: Sides | Callable[[Any], Sides],
+        size: Sides | Callable[[Any], Sides] | None = None,
         *,
         to: str = "image",
+        max_pixels: int | None = None,
+        multiple: int = 1,
+        views: int | None = None,
+        keep: bool = False,
+        mask: str | None = None,
         box: str | None = None,
         crop: str = "center",
         scale: Sequence[float] = SCALE,
@@ -35,27 +48,27 @@ class DecodeImage:
         flip: bool = False,
         most_pixels: int,
     ) -> None:
-        if not isinstance(field, str) or len(Fields.of(field, "decode_image").choices) > 1:
-            raise ConfigError(f'decode_image takes one field, such as "jpg;png", but got {field!r}. Call it for each.')
-        box_is_valid = box is None or _is_name(box)
-        if not _is_name(to) or not box_is_valid or box == to:
-            raise ConfigError(f"decode_image's to and box must be two field names, but are {to!r} and {box!r}.")
-        if crop not in ("center", "random"):
-            raise ConfigError(f'decode_image\'s crop must be "center" or "random", but is {crop!r}.')
-        if not isinstance(flip, bool):
-            raise ConfigError(f"decode_image's flip must be True, which mirrors half, or False, but is {flip!r}.")
-        self._scale = _bounds("scale", scale, 1)
-        self._ratio = _bounds("ratio", ratio, math.inf)
-        if crop == "center" and (self._scale, self._ratio) != (SCALE, RATIO):
-            raise ConfigError('decode_image\'s scale and ratio shape a random crop. Add crop="random", or drop them.')
-        self._size = size if callable(size) else _size(size, most_pixels)
+        _check_names(field, to, box, mask, keep)
+        self._framing = Framing(
+            "decode_image", size, crop=crop, scale=scale, ratio=ratio, flip=flip, most_pixels=most_pixels
+        )
+        self._own_shape = OwnShape.of(max_pixels, multiple)
+        if size is not None and self._own_shape != OwnShape(None, 1):
+            raise ConfigError("decode_image's max_pixels and multiple are for images that keep their shape. Drop size.")
+        if size is None and crop == "random":
+            raise ConfigError('decode_image\'s crop="random" needs the size to which a crop is scaled. Pass size.')
+        if views is not None:
+            views = whole_number("decode_image's views", views, 1)
+            if views > 1 and crop != "random":
+                raise ConfigError('decode_image\'s views would all show the same part. Add a size and crop="random".')
         self._field = field
         self._to = to
+        self._views = views
+        self._keep = keep
+        self._mask = mask
         self._box = box
-        self._crop = crop
-        self._flip = flip
         self._most_pixels = most_pixels
-        self.is_random = crop == "random" or flip
+        self.is_random = self._framing.is_random
 
     def __call__(self, sample: Mapping[str, Any], rng: np.random.Generator | None = None) -> dict[str, Any]:
         phases = self.phases(sample, rng)
@@ -68,86 +81,109 @@ class DecodeImage:
     def phases(
         self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
     ) -> Generator[None, None, dict[str, Any]]:
-        """Decode in three phases: choose the crop, do the work on pixels, and build the sample.
+        """Decode in three phases: choose the crops, do the work on pixels, and build the sample.
 
         It pauses between them, and holds no whole picture meanwhile.
         """
         field = field_in(sample, self._field)
-        taken = [name for name in (self._to, self._box) if name in sample and name != field]
-        if taken:
-            raise ValueError(f"it has a field {taken[0]!r} already; name another in decode_image's to= or box=")
-        size = _size(self._size(sample), self._most_pixels) if callable(self._size) else self._size
-        picture = open_picture(_file_in(sample, field), self._most_pixels, field.rpartition(".")[2])
-        if rng is not None and self._crop == "random":
-            box = random_box(picture.size, self._scale, self._ratio, rng)
-        else:
-            box = middle_box(picture.size, size[1] / size[0])
-        flipped = self._flip and rng is not None and rng.random() < 0.5
-        box_numbers = [*picture.size, *box, flipped]
-        decode_crop = picture.part(box, size, flipped)
-        del picture
+        self._check_room(sample, field)
+        size = self._framing.size_for(sample)
+        extension = field.rpartition(".")[2]
+        is_list = isinstance(sample[field], list)
+        planned = [self._plan(file_bytes(*entry), extension, size, rng) for entry in _entries(sample, field)]
         yield
-        pixels = decode_crop()
-        image = empty_image(self._to, pixels.shape)
-        image[...] = pixels
-        del pixels, decode_crop
-        yield
-        decoded = dict(sample)
-        del decoded[field]
-        decoded[self._to] = torch.from_numpy(image)
+
+        arrays = {self._to: [self._pixels(image, is_list) for image in planned]}
+        if self._mask:
+            mask_field = field_in(sample, self._mask)
+            arrays[mask_field] = self._masks(sample, mask_field, planned)
         if self._box:
-            decoded[self._box] = torch.from_numpy(np.array(box_numbers, np.int64))
+            arrays[self._box] = [self._boxes(image) for image in planned]
+        del planned
+        yield
+
+        decoded = dict(sample)
+        if not self._keep:
+            del decoded[field]
+        for name, values in arrays.items():
+            if is_list:
+                decoded[name] = [torch.from_numpy(value) for value in values]
+            else:
+                decoded[name] = torch.from_numpy(values[0])
         return decoded
+
+    def _check_room(self, sample: Mapping[str, Any], field: str) -> None:
+        for name in self._to, self._box:
+            is_freed = name == field and not self._keep
+            if name in sample and not is_freed:
+                raise ValueError(f"it has a field {name!r} already; name another in decode_image's to= or box=")
+
+    def _plan(self, data: bytes, extension: str, size: Size | None, rng: np.random.Generator | None) -> _Planned:
+        picture = open_picture(data, self._most_pixels, extension)
+        views = [self._framing.view(picture.size, size, rng) for _ in range(self._views or 1)]
+        if size is None:
+            size = self._own_shape.fit(picture.size)
+        return _Planned(picture.size, size, views, picture.parts(views, size))
+
+    def _pixels(self, image: _Planned, is_in_list: bool) -> np.ndarray:
+        shape: tuple[int, ...] = (3, *image.size)
+        if self._views:
+            shape = (self._views, *shape)
+        if is_in_list:  # lists are never stacked
+            pixels = np.empty(shape, np.uint8)
+        else:
+            pixels = empty_image(self._to, shape)
+        parts = image.decode()
+        if self._views:
+            np.stack(parts, out=pixels)
+        else:
+            pixels[...] = parts[0]
+        return pixels
+
+    def _masks(self, sample: Mapping[str, Any], field: str, images: list[_Planned]) -> list[np.ndarray]:
+        entries = _entries(sample, field)
+        if len(entries) != len(images):
+            raise ValueError(f"its field {field!r} has {len(entries)} masks for {len(images)} images")
+        masks = []
+        for (value, name), image in zip(entries, images, strict=True):
+            labels = read_mask(value, name, image.original, self._most_pixels)
+            masks.append(self._by_view([mask_view(labels, view, image.size) for view in image.views]))
+        return masks
+
+    def _boxes(self, image: _Planned) -> np.ndarray:
+        return self._by_view([np.array([*image.original, *box, flipped], np.int64) for box, flipped in image.views])
+
+    def _by_view(self, arrays: list[np.ndarray]) -> np.ndarray:
+        if self._views:
+            return np.stack(arrays)
+        return arrays[0]
+
+
+def _entries(sample: Mapping[str, Any], field: str) -> list[tuple[Any, str]]:
+    """The field's one value, or those of its list, each with its name in messages."""
+    value = sample[field]
+    if isinstance(value, list):
+        return [(entry, f"{field}[{place}]") for place, entry in enumerate(value)]
+    return [(value, field)]
+
+
+def _check_names(field: Any, to: Any, box: Any, mask: Any, keep: Any) -> None:
+    if not _is_one_field(field):
+        raise ConfigError(f'decode_image takes one field, such as "jpg;png", but got {field!r}. Call it for each.')
+    box_is_valid = box is None or _is_name(box)
+    if not _is_name(to) or not box_is_valid or box == to:
+        raise ConfigError(f"decode_image's to and box must be two field names, but are {to!r} and {box!r}.")
+    if mask is not None and (not _is_one_field(mask) or mask in (field, to, box)):
+        raise ConfigError(f'decode_image\'s mask must be a field of its own, such as "seg.png", but is {mask!r}.')
+    if not isinstance(keep, bool):
+        raise ConfigError(f"decode_image's keep must be True or False, but is {keep!r:.80}.")
+    if keep and field in (to, box):
+        raise ConfigError(f"With keep=True the file stays in {field!r}. Name another field in decode_image's to=.")
+
+
+def _is_one_field(value: object) -> bool:
+    return isinstance(value, str) and len(Fields.of(value, "decode_image").choices) == 1
 
 
 def _is_name(value: object) -> bool:
     return isinstance(value, str) and value != ""
-
-
-def _file_in(sample: Mapping[str, Any], field: str) -> bytes:
-    value = sample[field]
-    if isinstance(value, dict):  # how Hugging Face's datasets keep an image in Parquet
-        if value.get("bytes") is None and value.get("path"):
-            raise ValueError(
-                f"its field {field!r} holds no bytes, only the path {value['path']!r:.200}; read it in a map"
-            )
-        value = value.get("bytes", value)
-    if value is None:
-        raise ValueError(f"its field {field!r} is empty")
-    if isinstance(value, list):
-        raise TypeError(f'its field {field!r} is a list, not one file; decode("pil") takes a Hub column of lists')
-    if not isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError(
-            f"its field {field!r} is a {type(value).__name__}, not a file's bytes; if decode made it so, "
-            "name the other fields in its only="
-        )
-    return bytes(value)
-
-
-def _size(given: Any, most_pixels: int) -> Size:
-    sides = given
-    if isinstance(sides, np.ndarray | torch.Tensor):
-        sides = sides.tolist()
-    if not isinstance(sides, tuple | list):
-        sides = [sides, sides]
-    if len(sides) != 2 or not all(map(_is_side, sides)):
-        raise ConfigError(f"decode_image's size must be a side or (height, width) in pixels, but is {given!r:.80}.")
-    height, width = map(int, sides)
-    if height * width > most_pixels:
-        raise ConfigError(f"decode_image's size {given} is over Limits(image_pixels={most_pixels}). Raise that.")
-    return height, width
-
-
-def _is_side(value: object) -> bool:
-    return type(value) is not bool and isinstance(value, Integral) and int(value) > 0
-
-
-def _bounds(what: str, given: Any, most: float) -> tuple[float, float]:
-    if isinstance(given, tuple | list) and len(given) == 2 and all(isinstance(bound, Real) for bound in given):
-        low, high = map(float, given)
-        if 0 < low <= high <= most and math.isfinite(high):
-            return low, high
-    rule = "0 < least <= most"
-    if most == 1:
-        rule += " <= 1"
-    raise ConfigError(f"decode_image's {what} must be (least, most) with {rule}, but is {given!r:.80}.")

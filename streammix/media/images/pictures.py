@@ -1,7 +1,7 @@
 """Open an image file of any kind, by what it holds and not by its name."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from streammix.media.images.crops import Box, Orientation, Size
+from streammix.media.images.crops import UPRIGHT, Box, Orientation, Size, View, around
 from streammix.media.images.jpeg import START, Jpeg
 from streammix.media.images.pixels import converted, orientation_of, upright
 from streammix.media.images.png import with_closing_chunk
@@ -33,6 +33,7 @@ _KINDS = {
 }
 # Pillow knows these too. The first two can start Ghostscript, and it cannot decode the others.
 _NEVER_OPENED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_PNG_ORIENTATION_HOLDERS = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp")
 _SCANS_AT_THE_LIMIT = 32  # of a JPEG of the most pixels. Encoders write about 10, and a smaller picture may have more
 
 
@@ -61,19 +62,29 @@ class Picture(NamedTuple):
         """All pixels as they are stored, at 1 / `shrink`."""
         return self.decoder(Box(0, 0, *self.orientation.turn(self.size)).covering(shrink), shrink)()
 
-    def part(self, box: Box, size: Size, flipped: bool) -> Callable[[], np.ndarray]:
-        """A function that gives the upright `box` at `size`, as [RGB, height, width] with any strides."""
+    def parts(self, views: Sequence[View], size: Size) -> Callable[[], list[np.ndarray]]:
+        """A function that decodes once, and gives each view at `size`, as [RGB, height, width] with any strides."""
         orientation = self.orientation
-        stored_box = orientation.stored_box(box, self.size)
         stored_size = orientation.turn(size)
-        most_shrink = max(1, min(stored_box.height // stored_size[0], stored_box.width // stored_size[1]))
-        shrink = max(shrink for shrink in self.shrinks if shrink <= most_shrink)
-        decode = self.decoder(stored_box.covering(shrink), shrink)
-        resize = resizer(stored_box, shrink, stored_size)
-        as_planes = orientation._replace(mirrored=orientation.mirrored != flipped).planes(stored_size)
+        boxes = [orientation.stored_box(view.box, self.size) for view in views]
+        most_shrink = min(min(box.height // stored_size[0], box.width // stored_size[1]) for box in boxes)
+        shrink = max(shrink for shrink in self.shrinks if shrink <= max(1, most_shrink))
+        decoded_box = around([box.covering(shrink) for box in boxes])
+        decode = self.decoder(decoded_box, shrink)
+
+        cuts = []
+        for view, box in zip(views, boxes, strict=True):
+            shown = orientation._replace(mirrored=orientation.mirrored != view.flipped)
+            where = box.covering(shrink).within(decoded_box).slices
+            cuts.append((where, resizer(box, shrink, stored_size), shown.planes(stored_size)))
+
+        def decode_views() -> list[np.ndarray]:
+            pixels = decode()
+            return [as_planes(resize(pixels[where])) for where, resize, as_planes in cuts]
+
         if isinstance(self.stored, Jpeg):
-            return lambda: as_planes(resize(decode()))
-        return as_planes(resize(decode())).view  # resized now, so that the function holds no whole picture
+            return decode_views
+        return decode_views().copy  # resized now, so that the function holds no whole picture
 
 
 @cache
@@ -94,7 +105,7 @@ def image_extension_of(data: bytes) -> str | None:
 
 
 def open_picture(data: bytes, most_pixels: int, extension: str = "") -> Picture:
-    """Raises ValueError for a file that is damaged, too large or no image. `part` may still find damage."""
+    """Raises ValueError for a file that is damaged, too large or no image. `parts` may still find damage."""
     if not data.startswith(START):
         image = loaded(data, most_pixels, extension)
         return _decoded_picture(image, orientation_of(image))
@@ -105,6 +116,22 @@ def open_picture(data: bytes, most_pixels: int, extension: str = "") -> Picture:
     if not jpeg.is_common:
         return _decoded_picture(loaded(jpeg.for_pillow(), most_pixels), jpeg.orientation)
     return Picture(jpeg.orientation.turn(jpeg.size), jpeg.orientation, jpeg)
+
+
+def upright_size(data: bytes, most_pixels: int) -> Size:
+    """The size that `open_picture` finds, from the header where that tells it."""
+    if data.startswith(START):
+        jpeg = Jpeg.of(data)
+        return jpeg.orientation.turn(jpeg.size)
+    kind = _known_kind_of(data, "")
+    image = _reporting_damage(lambda: Image.OPEN[kind][0](io.BytesIO(data), ""))
+    if kind == "PNG":  # its orientation may follow the pixels, so Pillow would load them to look for one
+        may_be_turned = any(holder in data for holder in _PNG_ORIENTATION_HOLDERS)
+    else:
+        may_be_turned = orientation_of(image) != UPRIGHT
+    if may_be_turned:  # Pillow turns some kinds itself, while it loads them
+        return open_picture(data, most_pixels).size
+    return image.height, image.width
 
 
 def read_image(data: bytes, mode: str, most_pixels: int, extension: str = "") -> Image.Image:

@@ -73,7 +73,7 @@ SOURCE = _FILES | {
     "pack_tokens": ValueType(Table, "a table with length and field"),
     "sort_by": _POOLED,
     "group_by": _POOLED,
-    "decode_image": ValueType(Table, "a table with field and size"),
+    "decode_image": ValueType(Table | list[Table], "a table with field and size, or a list of them"),
 }
 JOIN = Signature(
     _FILES | {"on": FIELD_NAME, "missing": one_of("raise", "drop", "keep")},
@@ -110,6 +110,11 @@ STAGES = {
                 int | list[int] | _Word, "a side or [height, width] in pixels, or the field that holds one"
             ),
             "to": FIELD_NAME,
+            "max_pixels": POSITIVE_COUNT,
+            "multiple": POSITIVE_COUNT,
+            "views": POSITIVE_COUNT,
+            "keep": FLAG,
+            "mask": FIELD_NAME,
             "box": FIELD_NAME,
             "crop": one_of("center", "random"),
             "scale": BOUNDS,
@@ -118,7 +123,7 @@ STAGES = {
             "threads": POSITIVE_COUNT,
             "on_error": _ON_ERROR,
         },
-        ("field", "size"),
+        ("field",),
         'field = "jpg;png", size = 224',
     ),
 }

@@ -6,7 +6,8 @@ from streammix.errors import ConfigError
 from streammix.spec.mixfile.checking import checked_arguments
 from streammix.spec.mixfile.keys import STAGES
 
-StageTables = dict[str, dict[str, Any]]  # by stage, its arguments
+StageTables = dict[str, Any]  # by stage, its arguments, or a list of them if it is repeatable
+_REPEATABLE = ("decode_image",)
 
 
 def take_stages(source: dict[str, Any], place: str) -> StageTables:
@@ -18,6 +19,10 @@ def take_stages(source: dict[str, Any], place: str) -> StageTables:
             continue
         given = source.pop(name, False)
         if given is False:
+            continue
+        if name in _REPEATABLE:
+            tables = given if isinstance(given, list) else [given]
+            stages[name] = [checked_arguments(table, signature, f"{place}.{name}") for table in tables]
             continue
         if given is True:
             given = {}
