@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import torch
 
@@ -168,8 +168,20 @@ class Loader:
         """
         return self._stats.flat()
 
-    def origins(self) -> list[Origin]:
-        """`(source, url, key)` of each sample of the batch just received, whatever the stages made of it."""
+    @overload
+    def origins(self, *, documents: Literal[False] = False) -> list[Origin]: ...
+
+    @overload
+    def origins(self, *, documents: Literal[True]) -> list[list[Origin]]: ...
+
+    def origins(self, *, documents: bool = False) -> list[Origin] | list[list[Origin]]:
+        """`(source, url, key)` of each sample of the batch just received, whatever the stages made of it.
+
+        Args:
+            documents: give a list for each sample, of all the documents in it, in the order of its `document_ids`.
+        """
+        if documents:
+            return self._stats.origins_of_documents()
         return self._stats.origins()
 
     def skips(self) -> list[Skip]:

@@ -1,11 +1,11 @@
 """What a lane makes, and a collator takes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streammix.order.cursor import Cursor
+from streammix.stages.items import Names
 from streammix.stages.ledger import Skip, Tally
-
-Names = tuple[list[str | None], list[Any]]  # the urls and the keys of one source's samples
 
 
 class RawBatch(NamedTuple):
@@ -17,3 +17,4 @@ class RawBatch(NamedTuple):
     names: dict[str, Names]
     skips: list[Skip]  # since the batch before
     ended: bool = False  # the lane has no more batches
+    documents: Mapping[str, Sequence[Names]] = {}  # of each sample, where the samples are rows of documents

@@ -130,7 +130,8 @@ class _LocalLane:
         samples = {name: picked.samples for name, picked in asked.items() if picked.samples}
         names = {name: (asked[name].urls, asked[name].keys) for name in samples}
         ended = all(self._feeds[name].ended for name in self._in_use)
-        return RawBatch(samples, self._cursors_with_deficits(), dict(self._tallies), names, skips, ended)
+        documents = {name: asked[name].documents for name in samples if asked[name].documents}
+        return RawBatch(samples, self._cursors_with_deficits(), dict(self._tallies), names, skips, ended, documents)
 
     def close(self) -> None:
         for feed in self._feeds.values():
@@ -152,9 +153,9 @@ class _LocalLane:
         if self._has_other_ranks and kept and not any(kept.values()):
             kept[next(iter(kept))] = 1
         trimmed = {}
-        for name, (samples, urls, keys, _) in asked.items():
+        for name, (samples, urls, keys, _, documents) in asked.items():
             count = kept[name]
-            trimmed[name] = Picked(samples[:count], urls[:count], keys[:count])
+            trimmed[name] = Picked(samples[:count], urls[:count], keys[:count], documents=documents[:count])
             self._feeds[name].ledger.served -= len(samples) - count
         return trimmed
 

@@ -1,11 +1,12 @@
 """What a loader can tell of the batches that it has received."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from streammix.batching.raw_batch import Names, RawBatch
+from streammix.batching.raw_batch import RawBatch
+from streammix.stages.items import Names
 from streammix.stages.ledger import SKIPS_KEPT, Skip, Tally
 
 _CLOSED = -1  # stands for all the lanes that were closed
@@ -23,12 +24,15 @@ class Stats:
     def __init__(self, sources: Iterable[str]) -> None:
         self._tallies: dict[int, dict[str, Tally]] = {_CLOSED: dict.fromkeys(sources, Tally())}  # by lane
         self._names: dict[str, Names] = {}  # of the last batch's samples
+        self._documents: Mapping[str, Sequence[Names]] = {}  # in those samples
         self.skips: deque[Skip] = deque(maxlen=SKIPS_KEPT)
         self.waited = 0.0
 
     def note(self, lane: int, raw: RawBatch) -> None:
         self._tallies[lane] = raw.tallies
-        self._names = raw.names or self._names
+        if raw.names:
+            self._names = raw.names
+            self._documents = raw.documents
         self.skips += raw.skips
 
     def close_lanes(self) -> None:
@@ -37,8 +41,18 @@ class Stats:
 
     def origins(self) -> list[Origin]:
         origins = []
-        for source, (urls, keys) in self._names.items():
-            origins += [Origin(source, url, key) for url, key in zip(urls, keys, strict=True)]
+        for source, names in self._names.items():
+            origins += _origins_of(source, names)
+        return origins
+
+    def origins_of_documents(self) -> list[list[Origin]]:
+        """A sample that is no row of documents is its own only document."""
+        origins = []
+        for source, names in self._names.items():
+            if source in self._documents:
+                origins += [_origins_of(source, in_row) for in_row in self._documents[source]]
+            else:
+                origins += [[origin] for origin in _origins_of(source, names)]
         return origins
 
     def flat(self) -> dict[str, int | float]:
@@ -54,3 +68,7 @@ class Stats:
         for name in self._tallies[_CLOSED]:
             totals[name] = reduce(Tally.plus, (of_lane[name] for of_lane in self._tallies.values()))
         return totals
+
+
+def _origins_of(source: str, names: Names) -> list[Origin]:
+    return [Origin(source, url, key) for url, key in zip(*names, strict=True)]

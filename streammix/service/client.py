@@ -7,7 +7,7 @@ from typing import Any
 
 from streammix import randomness
 from streammix.batching.collator import CollateFn, Collator
-from streammix.batching.raw_batch import Names, RawBatch
+from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, placed
@@ -24,7 +24,7 @@ from streammix.service.protocol import Start
 from streammix.service.replicas import Subscription, describe
 from streammix.settings import Limits
 from streammix.stages.chain import each_through
-from streammix.stages.items import Context, Item
+from streammix.stages.items import Context, Item, Names
 from streammix.stages.stage import Pipeline, Stage
 from streammix.storage.store import Access
 

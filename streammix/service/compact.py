@@ -5,6 +5,8 @@ head and of itself, so that no size is acted on before it is known to be sound.
 """
 
 import struct
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 import msgspec
@@ -12,10 +14,12 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_digest
 
 from streammix.batching.raw_batch import RawBatch
-from streammix.service.columns import Column, pack
+from streammix.integers import Count
+from streammix.service.columns import Buffers, Column, pack
 from streammix.service.protocol import DamagedAnswerError, Failure, check_size
 from streammix.service.values import MALFORMED, Segments, unsendable
 from streammix.shared_memory.handover import allocate_bytes
+from streammix.stages.items import Names
 from streammix.stages.ledger import Skip
 
 CONTENT_TYPE = "application/x-streammix-batches"
@@ -39,6 +43,29 @@ class Reader(Protocol):
     def read_into(self, buffer: memoryview) -> None: ...
 
 
+class _Documents(msgspec.Struct, array_like=True):
+    """The names of the documents in one source's rows, end to end."""
+
+    counts: list[Count]  # by row
+    urls: Column
+    keys: Column
+
+    @classmethod
+    def of(cls, rows: Sequence[Names], buffers: Segments) -> "_Documents":
+        urls = _pack_names([url for urls, _ in rows for url in urls], buffers)
+        keys = _pack_names([key for _, keys in rows for key in keys], buffers)
+        return cls([len(keys) for _, keys in rows], urls, keys)
+
+    def unpack(self, buffers: Buffers) -> list[Names]:
+        urls = self.urls.unpack(buffers)
+        keys = self.keys.unpack(buffers)
+        if not len(urls) == len(keys) == sum(self.counts):
+            raise ValueError("the counts are not those of the documents")
+        rest_of_urls = iter(urls)
+        rest_of_keys = iter(keys)
+        return [(list(islice(rest_of_urls, count)), list(islice(rest_of_keys, count))) for count in self.counts]
+
+
 class _Head(msgspec.Struct, array_like=True):
     batch: int
     counts: dict[str, int]
@@ -47,6 +74,7 @@ class _Head(msgspec.Struct, array_like=True):
     keys: Column
     skips: Column
     rest: bytes  # the rest of `RawBatch`, in JSON as in a state
+    documents: dict[str, _Documents]
 
 
 _head_decoder = msgspec.msgpack.Decoder(_Head)
@@ -89,7 +117,8 @@ def write_batch(batch: int, raw: RawBatch) -> Segments:
         _pack_names(urls, buffers),
         _pack_names(keys, buffers),
         _pack_names([field for skip in raw.skips for field in skip], buffers),
-        msgspec.json.encode(raw._replace(samples={}, names={}, skips=[])),
+        msgspec.json.encode(raw._replace(samples={}, names={}, skips=[], documents={})),
+        {name: _Documents.of(rows, buffers) for name, rows in raw.documents.items()},
     )
     return _frame(_BATCH, msgspec.msgpack.encode(head), buffers)
 
@@ -187,9 +216,11 @@ def _unpack(head: _Head, buffers: _FrameBuffers, batch: int) -> RawBatch:
     urls = head.urls.unpack(buffers)
     keys = head.keys.unpack(buffers)
     skip_fields = head.skips.unpack(buffers)
+    documents = {name: packed.unpack(buffers) for name, packed in head.documents.items()}
     buffers.verify()
     lengths_agree = len(samples) == len(urls) == len(keys) == sum(head.counts.values())
-    if not lengths_agree or any(count <= 0 for count in head.counts.values()):
+    rows_agree = all(len(rows) == head.counts[name] for name, rows in documents.items())
+    if not (lengths_agree and rows_agree) or any(count <= 0 for count in head.counts.values()):
         raise ValueError("the counts are not those of the samples")
 
     samples_by_source = {}
@@ -203,4 +234,5 @@ def _unpack(head: _Head, buffers: _FrameBuffers, batch: int) -> RawBatch:
 
     width = len(Skip._fields)
     skips = [Skip(*skip_fields[first : first + width]) for first in range(0, len(skip_fields), width)]
-    return _rest_decoder.decode(head.rest)._replace(samples=samples_by_source, names=names_by_source, skips=skips)
+    rest = _rest_decoder.decode(head.rest)
+    return rest._replace(samples=samples_by_source, names=names_by_source, skips=skips, documents=documents)

@@ -1,7 +1,7 @@
 """What passes from operator to operator. Each item knows its place, so the cursor is that of the last one consumed."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,8 @@ from streammix.hashing import derive
 from streammix.order.work import Window
 from streammix.randomness import Snapshot
 from streammix.readers.reader import OutputShare
+
+Names = tuple[list[str | None], list[Any]]  # the urls and the keys of some samples
 
 
 class Gap(NamedTuple):
@@ -44,6 +46,7 @@ class Item(msgspec.Struct, gc=False):
     random_state: int | Snapshot | None = None  # its own seed or state of the global generators; see seeding.py
     length: float = 0  # its tokens, or what sort_by measured
     part: OutputShare | None = None  # this lane's fraction of a long sample that several lanes share
+    documents: Names | None = None  # pack_tokens': those in a row
 
     @property
     def pass_number(self) -> int:
@@ -72,13 +75,17 @@ class Picked(NamedTuple):
     urls: list[str | None]
     keys: list[Any]
     repeats: int = 0  # under until="once", how many of the last ones are of a later pass
+    documents: Sequence[Names] = ()  # of each sample, if the samples are rows of documents
 
     @classmethod
     def of(cls, items: list[Item], repeats: int = 0) -> "Picked":
         samples = [item.value for item in items]
         urls = [item.url for item in items]
         keys = [item.key for item in items]
-        return cls(samples, urls, keys, repeats)
+        documents = []
+        if items and items[0].documents:
+            documents = [item.documents for item in items if item.documents]
+        return cls(samples, urls, keys, repeats, documents)
 
 
 class Operator(Protocol):

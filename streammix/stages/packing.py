@@ -212,7 +212,8 @@ class Packing:
             row[choice[0]] = [value for document in documents for value in document.kept[place]]
 
         tag = first.identity(context.folder), first.value.offset
-        return replace(segments[-1], value=row, url=first.url, key=first.key, tag=tag, length=tokens)
+        names = [segment.url for segment in segments], [segment.key for segment in segments]
+        return replace(segments[-1], value=row, url=first.url, key=first.key, tag=tag, length=tokens, documents=names)
 
     def _joined(self, arrays: list[NDArray[Any]], tokens: int, padding: float) -> torch.Tensor:
         """The arrays end to end along their last axis, where they have `tokens` entries, and padded to a row."""

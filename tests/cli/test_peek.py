@@ -29,6 +29,18 @@ def test_it_shows_the_batches_that_training_gets(run, report):
     assert "84 from 4 shards" in run("peek", MIX).out
 
 
+def test_it_names_every_document_of_each_row(run, report):
+    Path("a.jsonl").write_text('{"ids": [1, 2, 3]}\n' * 4)
+    Path("m.toml").write_text(
+        'steps_per_epoch=9\n[sources.a]\nurls="a.jsonl"\ncount=2\nshuffle=false\npack_tokens={length=4, field="ids"}'
+    )
+    [batch] = report("peek", "m.toml", "--batches", 1, "--documents")["batches"]
+    first, second = ([document["key"] for document in row] for row in batch["documents"])
+    assert (len({*first, *second}), first[1]) == (3, second[0])
+    assert second[1] in run("peek", "m.toml", "--batches", 1, "--documents").out
+    assert second[1] not in run("peek", "m.toml", "--batches", 1).out
+
+
 def test_it_shows_a_later_part_of_a_schedule(report):
     write_source("a", [9])
     Path("m.toml").write_text('[sources.a]\nurls="a"\ncount=2\nindex=false\n[[schedule]]\nstep=500\ncounts={a=5}')

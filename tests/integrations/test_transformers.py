@@ -201,7 +201,9 @@ def without(*fields):
     return lambda row: {name: value for name, value in row.items() if name not in fields}
 
 
-@pytest.mark.parametrize("case", ["tokenizer", "collator", "cache", "own mask", "own collate_fn", "no document_ids"])
+@pytest.mark.parametrize(
+    "case", ["tokenizer", "collator", "cache", "own mask", "own collate_fn", "no document_ids", "cu_seqlens"]
+)
 def test_packed_chats_do_not_attend_to_each_other(hf, tmp_path, case):
     from tokenizers import Tokenizer, models
     from transformers import DataCollatorForLanguageModeling, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -211,7 +213,8 @@ def test_packed_chats_do_not_attend_to_each_other(hf, tmp_path, case):
     rows = packed_chats(attention_mask=0) if case.startswith("own") else packed_chats()
     if case == "no document_ids":
         rows = rows.map(without("document_ids"))
-    mix = Mix([rows], [2], steps_per_epoch=2, collate_fn=Collate() if case == "own collate_fn" else None)
+    collate_fns = {"own collate_fn": Collate(), "cu_seqlens": Collate(cu_seqlens=True)}
+    mix = Mix([rows], [2], steps_per_epoch=2, collate_fn=collate_fns.get(case))
     collator = DataCollatorForLanguageModeling(tokenizer, mlm=False) if case == "collator" else None
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model, seen = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)), []
@@ -222,6 +225,8 @@ def test_packed_chats_do_not_attend_to_each_other(hf, tmp_path, case):
     trainer.evaluate(mix)
 
     for inputs in seen[:2]:  # of training and of evaluation
+        if case == "cu_seqlens":
+            assert (inputs["cu_seq_lens_q"].tolist(), inputs["max_length_k"]) == ([0, 6, 12, 16, 22, 28, 32], 6)
         with torch.no_grad():
             second_chat = model(**inputs).logits[:, 6:12]
             torch.testing.assert_close(second_chat, model(inputs["input_ids"][:, 6:12]).logits)

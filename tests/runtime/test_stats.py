@@ -42,6 +42,21 @@ def test_a_packed_row_has_the_origin_of_its_first_document(folder):
     assert [key[-1] for *_, key in loader.origins()] == ["0", "1", "2", "4"]
 
 
+@pytest.mark.parametrize(("whole", "workers"), [(False, 0), (True, 0), pytest.param(True, 2, marks=pytest.mark.slow)])
+def test_origins_name_every_document_of_a_row_in_the_order_of_its_document_ids(folder, whole, workers):
+    keys = [sample["__key__"] for sample in Shards(folder)]
+    documents = Shards(folder).map(lambda one: {"ids": [keys.index(one["__key__"])] * 3})
+    rows = documents.pack_tokens(7, field="ids", whole=whole).select(lambda row: row["ids"][0] != 4)
+    mix = Mix({"rows": rows, "list": [7]}, [3, 1], steps_per_epoch=4, by_source=True)
+    with Loader(mix, num_workers=workers) as loader:
+        for batch in loader:
+            *in_rows, alone = loader.origins(documents=True)
+            assert alone == loader.origins()[-1:]
+            for origins, ids, numbers in zip(in_rows, batch["rows"]["ids"], batch["rows"]["document_ids"], strict=True):
+                expected = [keys[ids[numbers == number][0]] for number in range(numbers.max() + 1)]
+                assert origins == [("rows", f"{folder}/{key[2:5]}.tar", key) for key in expected]
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skips_and_rejections_are_those_of_the_batches_received(folder, workers):
     source = Shards(folder).select(lambda one: one["__key__"][-1] != "0")

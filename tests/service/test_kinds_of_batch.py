@@ -4,8 +4,9 @@ import json
 from functools import partial
 
 import pytest
+import torch
 
-from streammix import Loader, Mix, Schedule, Shards
+from streammix import Collate, Loader, Mix, Schedule, Shards
 from streammix.errors import ConfigError, StateError
 from tests.service.kinds import KINDS, fragments, mix_of
 from tests.service.serving import ask, batches_of, cursors_in, make_mix, members, remote, serving
@@ -107,3 +108,23 @@ def test_a_plan_too_large_for_a_cursor_is_refused_at_start_up(folder, monkeypatc
     monkeypatch.setattr("streammix.service.protocol._LARGEST_EXPANDED", 1000)
     with pytest.raises(StateError, match="Give a Schedule fewer entries"), serving(mix_of("long schedule", folder)):
         pass
+
+
+def test_packed_rows_come_with_their_ragged_images_and_the_names_of_their_documents(folder):
+    def chat(sample):
+        number = int(sample["__key__"][-1])
+        return {"ids": [number] * (2 + number), "images": [torch.full((3, 1 + number, 2), number)] * (number % 3)}
+
+    def served(mix):
+        with Loader(mix) as loader:
+            return [(batch, loader.origins(documents=True)) for batch in loader]
+
+    chats = Shards(folder / "a").map(chat).pack_tokens(16, field="ids", whole=True, targets="next", keep="images")
+    text = Shards(folder / "a").map(chat).pack_tokens(16, field="ids", targets="next")
+    collate = Collate(cu_seqlens=True, lists="images")
+    local = Mix({"chats": chats, "text": text}, [2, 1], steps_per_epoch=3, collate_fn=collate)
+    expected = served(local)
+    with serving(local) as url:
+        assert repr(served(remote(url, collate_fn=collate))) == repr(expected)
+    assert any(len(images) > 1 for batch, _ in expected for images in batch["images"])
+    assert any(len(documents) > 1 for _, rows in expected for documents in rows)

@@ -30,6 +30,7 @@ def peek(
         typer.Option(metavar="STATE.json", help="Go on from it, with its step, ranks and workers. Repeatable."),
     ] = None,
     image: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Draw the first batch there.")] = None,
+    documents: Annotated[bool, typer.Option("--documents", help="Name every document of every sample.")] = False,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -44,13 +45,15 @@ def peek(
     mix = mix_to_replay(words, storage_options_of(storage_option))
     report: Report = {"batches": [], "fields": {}, "image": image and str(image)}
     with closing(batches_from(mix, run)) as served:
-        for number, batch, origins, lengths in islice(served, batches):
+        for number, batch, origins, in_samples, lengths in islice(served, batches):
             by_source = {name: [origin for origin in origins if origin.source == name] for name in batch}
             if image and not report["batches"]:
                 drawn = {name: list(map(as_stored, batch[name], by_source[name])) for name in batch}
                 contact_sheet.draw(drawn).save(image)
             parts = {name: _describe(batch[name], by_source[name], lengths[name]) for name in batch}
             report["batches"].append({"step": number, "sources": parts})
+            if documents:
+                report["batches"][-1]["documents"] = [list(map(_named, in_sample)) for in_sample in in_samples]
             for name, samples in batch.items():
                 _count_fields(report["fields"].setdefault(name, {}), samples)
     finish(report, as_json, _show)
@@ -64,6 +67,10 @@ def _describe(samples: list[Any], origins: "list[Origin]", length: float) -> Rep
     if length:
         part["length"] = length
     return part
+
+
+def _named(origin: "Origin") -> Report:
+    return {"source": origin.source, "url": origin.url, "key": str(origin.key)}
 
 
 def _count_fields(fields: dict[str, Report], samples: list[Any]) -> None:
@@ -86,6 +93,8 @@ def _show(report: Report) -> None:
         rows = [(name, _summary(part), first_few(part["keys"], _KEYS_SHOWN)) for name, part in batch["sources"].items()]
         table(("source", "samples", "keys"), rows, left=3)
         say()
+        if "documents" in batch:
+            _show_documents(batch["documents"])
     say(f"Fields, over {listing(served)}")
     fields = [
         (name, field, seen["example"], f"{seen['samples'] / served[name]:.0%}", size(seen["bytes"] / seen["samples"]))
@@ -96,6 +105,16 @@ def _show(report: Report) -> None:
     if report["image"]:
         say()
         say(f"Drew step {report['batches'][0]['step']:,} in {report['image']}.")
+
+
+def _show_documents(samples: list[list[Report]]) -> None:
+    rows = [
+        (str(place), document["source"], document["key"], document["url"] or "")
+        for place, documents in enumerate(samples)
+        for document in documents
+    ]
+    table(("sample", "source", "document", "shard"), rows, left=4)
+    say()
 
 
 def _summary(part: Report) -> str:

@@ -46,6 +46,7 @@ class Served(NamedTuple):
     step: int
     samples: dict[str, list[Any]]
     origins: list[Origin]
+    documents: list[list[Origin]]  # in each sample
     lengths: dict[str, float]  # by source: tokens packed, or the sum of `sort_by`'s lengths
 
 
@@ -134,7 +135,8 @@ def _read_on(loader: Loader, plan: MixPlan, step: int, first_step: int) -> Gener
             stats = loader.stats()
             sums = {name: stats[f"{name}/length"] for name in plan.sources}
             if step >= first_step:
-                yield Served(step, samples, loader.origins(), {name: sums[name] - sums_before[name] for name in sums})
+                lengths = {name: sums[name] - sums_before[name] for name in sums}
+                yield Served(step, samples, loader.origins(), loader.origins(documents=True), lengths)
             sums_before = sums
         step += 1
     if step <= first_step:

@@ -20,6 +20,7 @@ class PackedRows:
 
     obstacle: str | None  # why it cannot keep documents apart
     takes_use_cache: bool
+    takes_cu_seqlens: bool  # by that name
 
     @classmethod
     def for_model(cls, model: Any, input_names: Collection[str]) -> Self | None:
@@ -30,13 +31,17 @@ class PackedRows:
         """
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
-                return cls(_obstacle_in(module), takes_use_cache="use_cache" in input_names)
+                return cls(_obstacle_in(module), "use_cache" in input_names, "cu_seqlens" in input_names)
         return None
 
     def keep_documents_apart(self, samples: Iterable[Any], batch: Any) -> Any:
         """Returns the model's inputs, given the `batch` that was collated from `samples`."""
         has_tokens = isinstance(batch, dict) and "input_ids" in batch
-        if not has_tokens or not any(map(_is_packed, samples)):
+        if not has_tokens:
+            return batch
+        if "cu_seqlens" in batch and not self.takes_cu_seqlens:
+            batch = _with_bounds_renamed(batch)
+        if not any(map(_is_packed, samples)):
             return batch
         # A mask of more dimensions than rows by tokens is the user's own, which says who attends to whom.
         has_own_mask = getattr(batch.get("attention_mask"), "ndim", 0) > 2
@@ -53,6 +58,15 @@ class PackedRows:
         if self.takes_use_cache:
             inputs["use_cache"] = False
         return inputs
+
+
+def _with_bounds_renamed(batch: dict[str, Any]) -> dict[str, Any]:
+    """`Collate`'s bounds of documents, under the names by which transformers hands them to flash attention."""
+    inputs = dict(batch)
+    inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = inputs.pop("cu_seqlens")
+    if "max_seqlen" in inputs:
+        inputs["max_length_q"] = inputs["max_length_k"] = inputs.pop("max_seqlen")
+    return inputs
 
 
 def _obstacle_in(model: PreTrainedModel) -> str | None:
