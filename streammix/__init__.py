@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from streammix.sources.indexed import IndexedShards
     from streammix.sources.shards import Shards
     from streammix.sources.stream import Stream
+    from streammix.sources.tokens import Tokens
 
 __all__ = [
     "Cache",
@@ -36,6 +37,7 @@ __all__ = [
     "Shards",
     "Stream",
     "StreamMixError",
+    "Tokens",
     "TupleIndexDataset",
     "balance",
     "image_shape",
@@ -55,6 +57,7 @@ _HOMES = {
     "Shards": "sources.shards",
     "Stream": "sources.stream",
     "StreamMixError": "errors",
+    "Tokens": "sources.tokens",
     "TupleIndexDataset": "mapstyle.dataset",
     "balance": "mixing.balancing",
     "image_shape": "media.images.shapes",

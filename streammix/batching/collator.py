@@ -11,6 +11,7 @@ from streammix.batching.collate import Collate, collate
 from streammix.batching.layouts import Layouts
 from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
+from streammix.readers.row_block import RowBlock
 from streammix.shared_memory.dev_shm import explaining_full_shm
 from streammix.shared_memory.tensors import share_early
 from streammix.storage.files import printable
@@ -91,11 +92,17 @@ class Collator:
         return batch, layouts
 
     def _collate_together(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
+        function = self._functions.get(next(iter(groups)))
+        if function is None or (type(function) is Collate and function.only_stacks):
+            block = RowBlock.joined(list(groups.values()))
+            if block is not None:  # rows of tokens, which need not be taken apart to be stacked again
+                batch = block.stacked()
+                return function.finish(batch) if function else batch
+
         samples = list(chain.from_iterable(groups.values()))
         # A stage may have made new dicts. Where none names its source, none gains a field: `model(**batch)` would fail.
         if _only_some_name_their_source(samples):
             samples = [_with_source(sample, name) for name, group in groups.items() for sample in group]
-        function = self._functions.get(next(iter(groups)))
         if function is None:
             return collate(samples, layouts, path)
         return function(samples)

@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     """Raw samples that follow one another in a window. They are the caller's to change."""
 
     window: Window
-    samples: list[Any]
+    samples: Sequence[Any]  # a list, or a `RowBlock`
     tags: Sequence[Any] | None = None  # for samples that need not have a `__key__`: an index, or an item's number
     problems: Sequence[tuple[str | None, str]] = ()  # damage that was met on the way: the shard, and the message
 
@@ -66,6 +66,7 @@ class Data(ABC):
     draws = False  # reading runs users' code, which may use the global random generators
     named = False  # all samples are dicts with a `__key__` and a `__url__`
     folder = ""  # what may change in a sample's `__url__` when the data is moved
+    row_length = 0  # the tokens of each sample, if all are rows of one length
 
     @abstractmethod
     def info(self, counted: bool, skips: bool) -> SourceInfo:

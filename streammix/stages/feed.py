@@ -1,11 +1,14 @@
 """Serve one lane's samples of a source that has no pool: as many as each batch asks for, in their order."""
 
 import copy
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from streammix.readers.reader import LaneContext
+from streammix.readers.row_block import RowBlock
 from streammix.stages.ending import Ending, pads_with_one_sample
 from streammix.stages.items import Item, Picked
 from streammix.stages.ledger import Tally
@@ -27,7 +30,7 @@ class Feed:
 
     def __init__(self, source: Source, lane: LaneContext, ending: Ending) -> None:
         self._runner = StageRunner(source, lane, ending)
-        self._has_lengths = source.pipeline.has("packed")
+        self._has_lengths = source.pipeline.has("packed") or bool(source.data.row_length)
         self.ledger = self._runner.ledger
         self.cursor = self._runner.saved_cursor  # after the last sample that was served
         self.ended = False
@@ -73,23 +76,33 @@ class Feed:
 
 
 class RawFeed(Feed):
-    """For a source with no stage, where an item for each sample would only slow short texts down."""
+    """For a source with no stage, where an item for each sample would only slow short texts and tokens down."""
 
     def take(self, count: int, batch: int) -> Picked:
-        samples: list[Any] = []
-        while len(samples) < count and not self.ended:
-            taken = self._runner.take_raw(count - len(samples))
-            if taken is None:
-                self.ended = True
-                break
-            more, last = taken
-            samples += more
-            if last is not None:
-                self.cursor = self._runner.cursor_after(last)
-        self.ledger.served += len(samples)
+        parts = self._take_parts(count)
+        block = RowBlock.joined(parts)
+        if block is not None:
+            self.ledger.length += len(block) * block.fields.length
+            return Picked(block, block.labels["__url__"], block.labels["__key__"])
+        samples = list(chain.from_iterable(parts))
         urls = [sample["__url__"] for sample in samples]
         keys = [sample["__key__"] for sample in samples]
         return Picked(samples, urls, keys)
+
+    def _take_parts(self, count: int) -> list[Sequence[Any]]:
+        parts = []
+        while count and not self.ended:
+            taken = self._runner.take_raw(count)
+            if taken is None:
+                self.ended = True
+                break
+            samples, last = taken
+            if last is not None:
+                parts.append(samples)
+                count -= len(samples)
+                self.ledger.served += len(samples)
+                self.cursor = self._runner.cursor_after(last)
+        return parts
 
 
 class PaddedFeed(Feed):

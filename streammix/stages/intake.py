@@ -12,6 +12,7 @@ from streammix.catalog.shardset import refusal
 from streammix.order.cursor import Cursor
 from streammix.order.work import Window
 from streammix.readers.reader import OUTPUT_SHARE, Chunk, LaneContext, Reader
+from streammix.readers.row_block import RowBlock
 from streammix.stages.items import WINDOW_START, Context, Gap, Item
 
 
@@ -46,6 +47,9 @@ class Intake:
         items = list(map(Item, chunk.samples, repeat(chunk.window), numbers, urls, keys, tags))
         self._samples_read += len(items)
 
+        if type(chunk.samples) is RowBlock:
+            for item in items:
+                item.length = chunk.samples.fields.length
         if self._lanes_share_samples:
             for item in items:
                 item.part = item.value.pop(OUTPUT_SHARE, None)
@@ -54,7 +58,7 @@ class Intake:
                 item.random_state = item.seed(self._context.seed)
         return gaps + items
 
-    def take_raw(self, most: int) -> tuple[list[Any], list[Item]] | None:
+    def take_raw(self, most: int) -> tuple[Sequence[Any], list[Item]] | None:
         """Bare samples, and as items only the gaps before them and the last of them, which gives the cursor."""
         chunk = self._read(most)
         if chunk is None:
@@ -62,7 +66,7 @@ class Intake:
         items = self._gaps_before(chunk)
         self._samples_read += len(chunk.samples)
         if chunk.samples:
-            items.append(Item(chunk.samples[-1], chunk.window, self._samples_read - 1))
+            items.append(Item(None, chunk.window, self._samples_read - 1))
         return chunk.samples, items
 
     def cursor(self, window: Window, served: int, with_stream_state: bool) -> Cursor:
@@ -81,17 +85,10 @@ class Intake:
         return chunk
 
     def _add_fields(self, chunk: Chunk) -> None:
-        dicts = chunk.samples
-        if chunk.tags is not None:
-            dicts = [sample for sample in chunk.samples if type(sample) is dict]
-        source_name = self._source_name
-        if source_name is not None:
-            for sample in dicts:
-                sample["__source__"] = source_name
+        if self._source_name is not None:
+            _label_all(chunk, "__source__", self._source_name)
         if self._marks_repeats:
-            is_repeat = chunk.window.work.pass_number > 0
-            for sample in dicts:
-                sample["__pad__"] = is_repeat
+            _label_all(chunk, "__pad__", chunk.window.work.pass_number > 0)
 
     def _gaps_before(self, chunk: Chunk) -> list[Item]:
         """One if the chunk begins a window, and one for each damage that the reader met."""
@@ -107,7 +104,18 @@ class Intake:
         return gaps
 
 
-def _urls_and_keys(samples: list[Any], tags: Sequence[Any] | None) -> tuple[list[str | None], list[Any]]:
+def _label_all(chunk: Chunk, field: str, value: Any) -> None:
+    samples = chunk.samples
+    if type(samples) is RowBlock:
+        samples.label_all(field, value)
+        return
+    if chunk.tags is not None:
+        samples = [sample for sample in samples if type(sample) is dict]
+    for sample in samples:
+        sample[field] = value
+
+
+def _urls_and_keys(samples: Sequence[Any], tags: Sequence[Any] | None) -> tuple[list[str | None], list[Any]]:
     """Samples that come with tags may be of any type. Where one has no `__key__`, its tag stands in."""
     if tags is None:
         return [sample["__url__"] for sample in samples], [sample["__key__"] for sample in samples]

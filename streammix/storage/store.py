@@ -163,10 +163,14 @@ class Store:
             target = buffer.claim(size)
         if target is None:
             return self.read(file, start, stop)
-        data = self._read(file, start, start + size, target)
+        self.read_into(file, start, target)
+        return target
+
+    def read_into(self, file: File, start: int, target: memoryview) -> None:
+        """Fill `target` with the bytes from `start` on, all of which the file must have."""
+        data = self._read(file, start, start + len(target), target)
         if data:
             target[:] = data
-        return target
 
     def write(self, url: str, data: bytes, private: bool = False) -> None:
         """Readers see all of `data` or none of it: a bucket's uploads are atomic, and a disk's renames are.

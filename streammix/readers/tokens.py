@@ -1,0 +1,236 @@
+"""Read windows of token files. A row's number tells where it lies, so nothing is looked up and nothing is parsed.
+
+A pass gives a window blocks of rows from all over the files. Each block is one read, of its rows and of the token that
+follows them. The blocks lie end to end in one array, and a batch takes its rows from there in one step.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from streammix import randomness
+from streammix.catalog.fetching import changes, runs
+from streammix.catalog.token_files import TokenFiles
+from streammix.errors import ConfigError
+from streammix.hashing import derive
+from streammix.integers import Numbers
+from streammix.order.permutations import block_order, shuffled
+from streammix.order.sizing import LARGEST_BLOCK
+from streammix.order.source_info import SourceInfo
+from streammix.order.work import Window, WorkRange
+from streammix.readers.reader import Chunk, Data, LaneContext, Reader
+from streammix.readers.row_block import RowBlock, RowFields
+from streammix.storage.arena import Arena
+from streammix.storage.store import Store
+
+_SMALL_READ = 64 << 10  # bytes of a local window, which cost less to read than to hand to threads
+
+
+class TokenData(Data):
+    named = True
+
+    def __init__(self, files: TokenFiles, fields: RowFields, shuffle: bool) -> None:
+        largest = np.iinfo(files.layout.dtype).max
+        if fields.separator is not None and fields.separator > largest:
+            raise ConfigError(
+                f"separator is {fields.separator:,}, but the tokens are {files.layout.dtype.name}, which ends at "
+                f"{largest:,}. Pass the end token of the tokenizer that wrote them."
+            )
+        self.files = files
+        self.fields = fields
+        self.shuffle = shuffle
+        self.folder = files.folder
+        self.row_length = files.length
+
+    def __repr__(self) -> str:
+        return f"Tokens({self.files}, {self.files.settings})"
+
+    def info(self, counted: bool, skips: bool) -> SourceInfo:
+        return self.files.info(self.shuffle)
+
+    def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
+        return _TokenReader(self, context, windows)
+
+
+class _Rows(NamedTuple):
+    """Some of a source's rows."""
+
+    files: Numbers  # each one's file
+    in_file: Numbers  # its number in that file
+    starts: Numbers  # where its tokens begin in the array that holds them
+
+    def at(self, places: Numbers) -> "_Rows":
+        return _Rows(self.files[places], self.in_file[places], self.starts[places])
+
+
+class _LoadedWindow:
+    """A window's tokens, and its rows in serving order."""
+
+    def __init__(self, data: TokenData, window: Window, tokens: NDArray[Any], rows: _Rows) -> None:
+        files = data.files
+        self.window = window
+        self.left = len(rows.files)
+        self._fields = data.fields
+        self._rows = rows
+        self._row_at = sliding_window_view(tokens, files.length + 1)
+        self._ends_file = (rows.in_file + 1) * files.length == files.tokens[rows.files]
+        self._names = files.names
+        self._urls = {number: files.files[number].shown for number in np.unique(rows.files).tolist()}
+
+    def take(self, most: int) -> RowBlock:
+        first = len(self._rows.files) - self.left
+        taken = slice(first, first + most)
+        files = self._rows.files[taken].tolist()
+        in_file = self._rows.in_file[taken].tolist()
+        self.left -= len(files)
+        labels = {
+            "__key__": [f"{self._names[file]}:{row}" for file, row in zip(files, in_file, strict=True)],
+            "__url__": [self._urls[file] for file in files],
+        }
+        stored = self._row_at[self._rows.starts[taken]]
+        return RowBlock(self._fields, stored, self._ends_file[taken].nonzero()[0].tolist(), labels)
+
+
+class _WindowLoader:
+    def __init__(self, data: TokenData, context: LaneContext, store: Store) -> None:
+        self._data = data
+        self._files = data.files
+        self._context = context
+        self._store = store
+        self._arena = Arena()
+        self._checked = set(data.files.checked)
+        # Of a source that fits its budget, all the tokens and which rows they hold yet. So it is fetched only once.
+        self._held: tuple[NDArray[Any], NDArray[np.bool_]] | None = None
+
+    def is_small_read(self, work: WorkRange) -> bool:
+        return self._files.is_local and work.units * self._files.row_bytes <= _SMALL_READ
+
+    def load(self, window: Window) -> _LoadedWindow:
+        work = window.work
+        files = self._files
+        numbers = self._numbers(work)
+        order = self._serving_order(work)
+        file_numbers = files.firsts.searchsorted(numbers, "right") - 1
+        in_file = numbers - files.firsts[file_numbers] + files.skipped[file_numbers]
+        rows_in_a_read = max(1, LARGEST_BLOCK // files.row_bytes)
+        apart = changes(numbers, 1) | changes(file_numbers)
+        is_wanted = np.zeros(len(numbers), bool)
+        is_wanted[order] = True
+
+        # One token of space follows each run of rows, or each file if all are held.
+        if files.rows * self._context.state.layout.typical <= work.budget:
+            tokens, is_held = self._held_tokens()
+            starts = numbers * files.length + file_numbers
+            is_wanted &= ~is_held[numbers]
+            is_held[numbers[is_wanted]] = True
+        else:
+            starts = np.arange(len(numbers)) * files.length + np.append(0, apart.cumsum())
+            tokens = self._array(int(starts[-1]) + files.length + 1, at_least=work.budget)
+
+        rows = _Rows(file_numbers, in_file, starts)
+        reads = []
+        for low, high in runs(apart):
+            wanted = low + is_wanted[low:high].nonzero()[0]
+            if len(wanted):
+                stop = int(wanted[-1]) + 1
+                reads += [(at, min(stop, at + rows_in_a_read)) for at in range(wanted[0], stop, rows_in_a_read)]
+        self._fetch(rows, reads, tokens, work)
+        return _LoadedWindow(self._data, window, tokens, rows.at(order))
+
+    def _numbers(self, work: WorkRange) -> Numbers:
+        """The window's rows, ascending."""
+        if not self._data.shuffle:
+            return np.arange(work.start, work.stop)
+        layout = self._context.state.layout
+        seed = derive(self._context.seed, "pass", work.pass_number)
+        return np.sort(block_order(work.start, work.stop, layout.units, layout.block, seed))
+
+    def _serving_order(self, work: WorkRange) -> Numbers:
+        """The places of the rows that are still to be served."""
+        unserved = work.within(0, work.units)
+        if not self._data.shuffle:
+            return np.arange(work.units)[unserved]
+        seed = derive(self._context.seed, "load", work.pass_number, work.start, work.stop)
+        return shuffled(work.units, seed)[unserved]
+
+    def _held_tokens(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        files = self._files
+        if self._held is None:
+            self._held = self._array(files.rows * files.length + len(files.files)), np.zeros(files.rows, bool)
+        return self._held
+
+    def _array(self, tokens: int, at_least: int = 0) -> NDArray[Any]:
+        """The arena reuses memory only of one size, so windows ask for `at_least` their budget, in bytes."""
+        dtype = self._files.layout.dtype
+        buffer = self._arena.allocate(max(at_least, tokens * dtype.itemsize))
+        return np.frombuffer(buffer.view, dtype, tokens)
+
+    def _fetch(self, rows: _Rows, reads: list[tuple[int, int]], tokens: NDArray[Any], work: WorkRange) -> None:
+        """Each of `reads` is a range of places in `rows`. Files that this lane has not met are checked meanwhile."""
+        files = self._files
+        unchecked = sorted({int(rows.files[low]) for low, _ in reads} - self._checked)
+        tasks: list[Callable[[], None]] = [partial(self._read, rows, low, high, tokens) for low, high in reads]
+        tasks += [partial(files.check, self._store, files.files[number]) for number in unchecked]
+        if self.is_small_read(work):
+            for task in tasks:
+                task()
+        else:
+            list(self._context.thread_pools.read_each(lambda task: task(), tasks, files.is_local))
+        self._checked.update(unchecked)
+
+    def _read(self, rows: _Rows, low: int, high: int, tokens: NDArray[Any]) -> None:
+        files = self._files
+        number = int(rows.files[low])
+        first_token = int(rows.in_file[low]) * files.length
+        count = min((high - low) * files.length + 1, int(files.tokens[number]) - first_token)
+        target = tokens[rows.starts[low] :][:count].view(np.uint8).data
+        start = files.layout.offset + first_token * tokens.itemsize
+        self._store.read_into(files.files[number], start, target)
+
+
+class _TokenReader(Reader):
+    """Serves one window while a thread reads the next. After a small read, the next waits until it is needed."""
+
+    def __init__(self, data: TokenData, context: LaneContext, windows: Iterator[Window]) -> None:
+        self._store = Store(data.files.access)
+        self._thread_pools = context.thread_pools
+        self._loader = _WindowLoader(data, context, self._store)
+        self._loads: Iterator[_LoadedWindow] = map(self._loader.load, windows)
+        self._current: _LoadedWindow | None = None
+        self._next: Future[_LoadedWindow | None] | None = None
+
+    def start(self) -> None:
+        if self._next is None:
+            self._next = self._thread_pools.windows.submit(next, self._loads, None)
+
+    def close(self) -> None:
+        self._store.close()
+        self._loads = iter(())
+        self._next = None
+        self._current = None
+
+    def read(self, most: int) -> Chunk | None:
+        if self._current is None or not self._current.left:
+            self._advance()
+        current = self._current
+        if current is None:
+            return None
+        self.fetched = self._store.fetched
+        self.retries = self._store.retries
+        return Chunk(current.window, current.take(most))
+
+    def _advance(self) -> None:
+        self._current = None  # this frees its memory for the window after the next
+        with randomness.aside():
+            if self._next is None:
+                self._current = next(self._loads, None)
+            else:
+                self._current = self._next.result()
+            self._next = None
+        if self._current is not None and not self._loader.is_small_read(self._current.window.work):
+            self.start()
