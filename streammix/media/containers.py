@@ -1,6 +1,6 @@
 """Open a sound or video file with FFmpeg, through PyAV, so that it reads that file and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import IO, TYPE_CHECKING
@@ -28,8 +28,8 @@ EXTENSIONS = {
     "w64": "w64",
     "wav": "wav",
 }
+VIDEO_EXTENSIONS = ("3gp", "m4v", "mkv", "mov", "mp4", "webm")
 _OPTIONS = {
-    "format_whitelist": ",".join(EXTENSIONS),
     "protocol_whitelist": "none",  # there is none of that name, so no file or URL can be opened
     "max_probe_packets": "1",  # or the search for another codec in a WAV's samples takes ten times the decoding
 }
@@ -40,14 +40,17 @@ def has_pyav() -> bool:
 
 
 @contextmanager
-def open_container(file: IO[bytes]) -> Iterator["InputContainer"]:
+def open_container(
+    file: IO[bytes], demuxers: Mapping[str, str] = EXTENSIONS, options: Mapping[str, str] | None = None
+) -> Iterator["InputContainer"]:
     """FFmpeg tells the kind by the content. Its errors, those inside the block too, are raised as ValueError."""
     import av
 
+    all_options = {"format_whitelist": ",".join(demuxers), **_OPTIONS, **(options or {})}
     try:
-        container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
+        container = av.open(file, "r", container_options=all_options, metadata_errors="replace")
     except av.FFmpegError as error:
-        kinds = ", ".join(sorted(EXTENSIONS.values()))
+        kinds = ", ".join(sorted(demuxers.values()))
         raise ValueError(f"it is damaged, or of no kind that is read ({kinds}): {error.strerror}") from None
     with container:
         for stream in container.streams:

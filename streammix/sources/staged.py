@@ -13,6 +13,8 @@ from streammix.formats.rows import sound
 from streammix.media.decode import Decode, Handler
 from streammix.media.images.decoder import DecodeImage
 from streammix.media.images.framing import RATIO, SCALE, Sides
+from streammix.media.video.decoder import DecodeVideo
+from streammix.media.video.timing import Timing
 from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Limits
 from streammix.stages.fields import MapFields, Rename
@@ -200,6 +202,48 @@ class Staged:
         )
         stage = Stage.of("decode_image", decode, custom=False, rng=decode.is_random, threads=threads, on_error=on_error)
         return self._then(replace(stage, phases=decode.phases))
+
+    @stage_method
+    def decode_video(
+        self,
+        field: str,
+        size: Sides | Callable[[Any], Sides],
+        *,
+        frames: int,
+        fps: float | None = None,
+        start: Literal["first", "center", "random"] | Callable[[Any], float] = "first",
+        to: str = "video",
+        box: str | None = None,
+        crop: Literal["center", "random"] = "center",
+        scale: Sequence[float] = SCALE,
+        ratio: Sequence[float] = RATIO,
+        flip: bool = False,
+        keep: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """Replace the video file in `field` with `to`: an upright uint8 RGB tensor [frames, 3, height, width].
+
+        Frame `i` is the one on screen at `start + i / fps`. A still image gives a clip whose frames all show it.
+
+        >>> from streammix import IndexedShards
+        >>> IndexedShards("shards/printed").decode_video("mp4;png", 32, frames=4, fps=8)[0]["video"].shape
+        torch.Size([4, 3, 32, 32])
+
+        Args:
+            fps: the clip's frames a second. Without it, they are spread evenly over the whole video.
+            start: where the clip lies in the video, or a function of the sample that gives seconds.
+            size, box, crop, scale, ratio, flip, keep: as for `decode_image`, with one crop for the whole clip.
+            threads, on_error: as for `map`.
+        """
+        timing = Timing(frames, fps, start)
+        limits = self._source.pipeline.limits
+        cropping = {"crop": crop, "scale": scale, "ratio": ratio, "flip": flip}
+        decode = DecodeVideo(field, size, timing, to=to, box=box, keep=keep, limits=limits, **cropping)
+        custom = callable(size) or callable(start)
+        return self._then(
+            Stage.of("decode_video", decode, custom=custom, rng=decode.is_random, threads=threads, on_error=on_error)
+        )
 
     @stage_method
     def map(

@@ -98,7 +98,7 @@ class Stage:
     @property
     def remedy(self) -> str:
         """The advice that ends the message when it fails on a sample."""
-        if self.name in ("map", "select", "flat_map", "decode", "decode_image"):
+        if self.name in ("map", "select", "flat_map", "decode", "decode_image", "decode_video"):
             return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
         if self.name == "join":
             return 'Mend the sidecar, or pass missing="drop" or "keep" to join, or give Shards on_error="skip".'

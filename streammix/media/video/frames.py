@@ -1,0 +1,173 @@
+"""Decode the frames that are on screen at given times, and as few others as possible.
+
+Say that a stream is stored as I0 P4 B2 b1 b3, where the numbers are times and no frame refers to a b. For the time 1.5,
+I0, P4, B2 and b1 are decoded. For the time 3.5, b1 is left out and b3 is decoded.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from streammix.media.video.track import Track, time_of
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame
+
+Shown = tuple["VideoFrame", range]  # a frame, and the indices of the times at which it is on screen
+
+_MOST_WAITING = 256  # packets, so that memory does not grow with the distance between keyframes
+_HEVC_LAYERS_BYTE = 21  # in an hvcC record
+
+
+def frames_at(track: Track, seconds: Sequence[float], most_pixels: int) -> Iterator[Shown]:
+    """`seconds` rise, and count from the first frame. Raises ValueError if any frame that they need is damaged."""
+    times = [min(track.ticks_at(second), track.end - 1) for second in seconds]
+    decoder = _Decoder(track, most_pixels)
+    done = 0
+    for run in track.runs(times):
+        yield from _frames_of_run(track, decoder, times, range(done, done + len(run)))
+        done += len(run)
+
+
+def _frames_of_run(track: Track, decoder: "_Decoder", times: Sequence[int], run: range) -> Iterator[Shown]:
+    """Packets wait undecoded until one is wanted, since a keyframe may yet make them needless."""
+    unmatched = list(run)  # the indices of the times whose packet has not come
+    waiting: list[Packet[Any]] = []
+    for packet, until in _with_ends(track, track.packets(times[run[0]], times[run[-1]])):
+        time = time_of(packet)
+        if packet.is_keyframe and time <= times[unmatched[0]] and (waiting or not decoder.has_begun):
+            waiting.clear()
+            yield from decoder.finish()
+            decoder.begin_at(time)
+        waiting.append(packet)
+
+        first = bisect_left(unmatched, time, key=times.__getitem__)
+        stop = bisect_left(unmatched, until, key=times.__getitem__)
+        if first < stop:
+            decoder.want(time, range(unmatched[first], unmatched[stop - 1] + 1))
+            del unmatched[first:stop]
+        if first < stop or len(waiting) > _MOST_WAITING:
+            for needed in waiting:
+                yield from decoder.decode(needed)
+            waiting.clear()
+        if not unmatched:
+            yield from decoder.finish()
+            return
+    raise ValueError("the file is damaged: frames are missing or out of order")
+
+
+def _with_ends(track: Track, packets: Iterator["Packet[Any]"]) -> Iterator[tuple["Packet[Any]", int]]:
+    """Each packet, with the time at which its frame leaves the screen. That takes a look at the packets after it."""
+    is_vp8 = track.stream.codec_context.name == "vp8"
+    starts: list[int] = []  # of the frames so far, in order
+    ahead: deque[tuple[Packet[Any], bool]] = deque()
+    longest = 0
+
+    def next_with_end() -> tuple["Packet[Any]", int]:
+        packet, is_shown = ahead.popleft()
+        if not is_shown:
+            return packet, time_of(packet)
+        later = bisect_right(starts, time_of(packet))
+        if later < len(starts):
+            return packet, starts[later]
+        track.check_ends_at(time_of(packet) + longest)
+        return packet, track.end
+
+    for packet in packets:
+        is_hidden = packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10)
+        ahead.append((packet, not is_hidden))
+        if not is_hidden:
+            insort(starts, time_of(packet))
+            longest = max(longest, packet.duration or 0)
+        while ahead and len(starts) - bisect_right(starts, time_of(ahead[0][0])) > track.reordered:
+            yield next_with_end()
+        if len(ahead) > _MOST_WAITING:
+            raise ValueError("the file is damaged: its frames' times do not rise")
+    while ahead:
+        yield next_with_end()
+
+
+class _Decoder:
+    """Gives the wanted frames, and looks for damage in all that it decodes, since the wanted ones are built on them."""
+
+    def __init__(self, track: Track, most_pixels: int) -> None:
+        self._track = track
+        self._codec = track.stream.codec_context
+        self._most_pixels = most_pixels
+        self._check_size(self._codec.height, self._codec.width)
+        # FFmpeg counts the padding of its rows, so its limit only stops a header that lies from costing memory.
+        self._codec.options = {"max_pixels": str(min(2 * most_pixels + (1 << 16), 2**31 - 1))}
+        if self._codec.name == "h264":
+            self._codec.options["strict"] = "strict"  # or it may drop frames while it learns how far they are reordered
+        else:
+            self._codec.options["err_detect"] = "explode"  # H.264 marks its frames, and would raise for sound files
+        self._can_skip = _can_skip(self._codec.name, self._codec.extradata or b"")
+        self._wanted: dict[int, range] = {}  # by time
+        self._keyframe: int | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._keyframe is not None
+
+    def begin_at(self, keyframe: int) -> None:
+        self._keyframe = keyframe
+
+    def want(self, time: int, indices: range) -> None:
+        self._wanted[time] = indices
+
+    def decode(self, packet: "Packet[Any]") -> Iterator[Shown]:
+        if self._can_skip:
+            self._codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
+        if packet.is_discard:
+            packet = _unflagged(packet)
+        return self._wanted_among(self._codec.decode(packet))
+
+    def finish(self) -> Iterator[Shown]:
+        """The frames that it has held back. After this it can begin at another keyframe."""
+        if not self.has_begun:
+            return
+        yield from self._wanted_among(self._codec.decode(None))
+        self._codec.flush_buffers()
+        self._keyframe = None
+        if self._wanted:
+            raise self._damage_at(min(self._wanted))
+
+    def _wanted_among(self, frames: Sequence["VideoFrame"]) -> Iterator[Shown]:
+        assert self._keyframe is not None
+        for frame in frames:
+            if frame.pts is None or frame.pts < self._keyframe:  # it refers to frames before that keyframe
+                continue
+            if frame.is_corrupt:
+                raise self._damage_at(frame.pts)
+            self._check_size(frame.height, frame.width)
+            if frame.pts in self._wanted:
+                yield frame, self._wanted.pop(frame.pts)
+
+    def _damage_at(self, time: int) -> ValueError:
+        return ValueError(f"the frame at {(time - self._track.origin) * self._track.tick:.2f} s is damaged")
+
+    def _check_size(self, height: int, width: int) -> None:
+        if height * width > self._most_pixels:
+            raise ValueError(
+                f"its frames have {width:,} x {height:,} pixels, over {self._most_pixels:,}; the shards' "
+                "Limits(image_pixels=...) allows more"
+            )
+
+
+def _unflagged(packet: "Packet[Any]") -> "Packet[Any]":
+    """FFmpeg drops a frame that an edit list hides, and with it any sign of damage."""
+    from av import Packet
+
+    copied: Packet[Any] = Packet(bytes(packet))
+    copied.pts = packet.pts
+    for side_data in packet.iter_sidedata():
+        copied.set_sidedata(side_data)
+    return copied
+
+
+def _can_skip(codec: str, extradata: bytes) -> bool:
+    """Whether the frames that FFmpeg takes for unreferenced are so. In HEVC, a higher temporal layer may use them."""
+    if codec == "hevc":
+        return len(extradata) > _HEVC_LAYERS_BYTE and extradata[_HEVC_LAYERS_BYTE] >> 3 & 7 == 1
+    return codec == "h264"

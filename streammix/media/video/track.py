@@ -1,0 +1,209 @@
+"""A video's track in its container: how long it is, and which packets are needed for a stretch of time."""
+
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from typing import IO, TYPE_CHECKING, Any, cast
+
+from streammix.media.containers import open_container
+from streammix.media.video import structure
+from streammix.media.video.reading import VideoFile
+from streammix.storage.ranged_file import RangedFile
+
+if TYPE_CHECKING:
+    from av import Packet, VideoStream
+    from av.container import InputContainer
+
+DEMUXERS = {"mov": "mp4, mov", "matroska": "webm, mkv"}  # each with the kinds of file that it reads
+
+# FFmpeg would decode the first frames to learn what the decoder tells anyway, and before any limit is checked.
+_NO_PROBING = {"probesize": "32", "codec_whitelist": "none"}
+_MOST_REORDERED = 16  # frames that H.264 and HEVC allow to be stored before a frame, and shown after it
+_WORTH_A_SEEK = 1.0  # seconds of video that are passed over
+_SLACK = 0.25  # seconds by which a stated length may exceed the frames'
+_FAR_AHEAD = 1 << 50  # ticks
+
+
+@contextmanager
+def open_track(file: io.BytesIO | RangedFile) -> Iterator["Track"]:
+    """A file that is damaged or no video raises ValueError, inside the block too. A failed read raises as it is."""
+    video = VideoFile(file)
+    with video.raising_faults(), open_container(cast(IO[bytes], video), DEMUXERS, _NO_PROBING) as container:
+        yield Track(video, container)
+
+
+class Track:
+    """Times are in ticks of the container's clock. The first frame is shown at `origin`, which may be above 0."""
+
+    def __init__(self, file: VideoFile, container: "InputContainer") -> None:
+        self.stream = _picture_stream(container)
+        self.tick = float(self.stream.time_base or 1)  # in seconds
+        self.reordered = _MOST_REORDERED if self.stream.codec_context.codec.reorder else 0
+        self._file = file
+        self._container = container
+        self._is_matroska = container.format.name.startswith("matroska")
+        self._check_whole()
+
+        first = self._next_keyframe(self._demux())
+        if first is None:
+            raise ValueError("it holds no picture, or is damaged at its start")
+        self.origin = time_of(first)
+        if first.is_discard:  # an edit list begins the video after this keyframe
+            self.origin = self.stream.start_time or 0
+        self._first_keyframe = time_of(first)
+        self._index_lag = 0  # an mp4's index has the times of decoding, which are earlier than those of showing
+        if self._is_matroska:
+            container.seek(self._first_keyframe, stream=self.stream)  # which loads the index
+        elif first.dts is not None:
+            self._index_lag = time_of(first) - first.dts
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.origin) * self.tick
+
+    @cached_property
+    def end(self) -> int:
+        """When the last frame leaves the screen. Unless the container states that, the last packets tell."""
+        stated = self._stated_end()
+        if stated is not None and stated > self.origin:
+            return stated
+        packets = self.packets(_FAR_AHEAD, _FAR_AHEAD)
+        return max(time_of(packet) + (packet.duration or 1) for packet in packets)
+
+    def check_ends_at(self, last: int) -> None:
+        """For when the packets have run out. `last` is when the last of their frames ends."""
+        if (self.end - last) * self.tick > _SLACK:
+            left = (last - self.origin) * self.tick
+            raise ValueError(f"the file is cut off or damaged: only {left:.2f} s of {self.seconds:.2f} s are left")
+
+    def ticks_at(self, seconds: float) -> int:
+        """Containers round their times, Matroska to milliseconds, so a frame that is about to come counts as shown."""
+        rounding = 0.99 * min(self.tick, 0.001)
+        return self.origin + math.floor((seconds + rounding) / self.tick)
+
+    def runs(self, times: Sequence[int]) -> list[list[int]]:
+        """Rising times, in groups between which it pays to seek."""
+        runs = [[times[0]]]
+        entries = self.stream.index_entries
+        for time in times[1:]:
+            keyframe = entries.search_timestamp(time - self._index_lag)
+            # Where the index is not all read yet, a seek reads the rest.
+            is_beyond_index = entries.search_timestamp(time - self._index_lag, backward=False, any_frame=True) < 0
+            resumes_at = time if is_beyond_index and not self._is_matroska else entries[keyframe].timestamp
+            if keyframe >= 0 and (resumes_at - runs[-1][-1]) * self.tick > _WORTH_A_SEEK:
+                runs.append([])
+            runs[-1].append(time)
+        return runs
+
+    def packets(self, first: int, last: int) -> Iterator["Packet[Any]"]:
+        """From a keyframe that is shown at or before `first`. Those that are needed up to `last` are one range."""
+        target = first
+        step = 1
+        while True:
+            self._plan(target, last)
+            self._container.seek(target, stream=self.stream)
+            self._plan(target, last)  # the seek may have read more of the index
+            packets = self._demux()
+            keyframe = self._next_keyframe(packets)
+            if keyframe is not None and time_of(keyframe) <= first:
+                return self._checked(keyframe, packets)
+            if target <= self._first_keyframe:
+                raise ValueError("the file is damaged: a keyframe is missing")
+            # In an open GOP, frames that are shown before a keyframe are stored after it, and need the one before.
+            target = max(self._first_keyframe, min(target, self._last_indexed()) - step)
+            step = max(2 * step, round(0.25 / self.tick))
+
+    def _last_indexed(self) -> int:
+        return self.stream.index_entries[-1].timestamp + self._index_lag
+
+    def _demux(self) -> Iterator["Packet[Any]"]:
+        return (packet for packet in self._container.demux(self.stream) if packet.size)
+
+    def _next_keyframe(self, packets: Iterator["Packet[Any]"]) -> "Packet[Any] | None":
+        return next((packet for packet in packets if packet.is_keyframe), None)
+
+    def _checked(self, keyframe: "Packet[Any]", rest: Iterator["Packet[Any]"]) -> Iterator["Packet[Any]"]:
+        trail = None
+        if self._is_matroska:
+            entries = self.stream.index_entries
+            trail = structure.MatroskaTrail(self._file, entries[entries.search_timestamp(time_of(keyframe))].pos)
+        for packet in chain([keyframe], rest):
+            if packet.is_corrupt:
+                raise ValueError("the file is cut off inside a frame")
+            if trail:
+                trail.advance_to(packet.pos or 0)
+            yield packet
+        if trail:
+            trail.advance_to(self._file.size)
+
+    def _plan(self, first: int, last: int) -> None:
+        """An mp4's index lists each packet. Matroska's lists the clusters that have a keyframe."""
+        entries = self.stream.index_entries
+        if not len(entries):
+            return
+        start = entries[max(0, entries.search_timestamp(first - self._index_lag))].pos
+        if self._is_matroska:
+            frame_ticks = 1 / (self.tick * float(self.stream.average_rate or 30))
+            after = entries.search_timestamp(last + math.ceil((self._looked_ahead + 1) * frame_ticks), backward=False)
+            end = self._file.size if after < 0 else entries[after].pos
+        else:
+            final = entries.search_timestamp(last, any_frame=True) + self._looked_ahead
+            entry = entries[min(final, len(entries) - 1)]
+            end = entry.pos + entry.size
+        self._file.plan(start, end)
+
+    @property
+    def _looked_ahead(self) -> int:
+        """How many packets are read beyond a clip's last, to be sure that none of them is shown earlier."""
+        return self.reordered + self.reordered // 2 + 1
+
+    def _check_whole(self) -> None:
+        if self._is_matroska:
+            structure.check_matroska_is_whole(self._file)
+            return
+        structure.check_mp4_is_whole(self._file)
+        for entry in self.stream.index_entries[-1:]:
+            if entry.pos + entry.size > self._file.size:
+                raise structure.cut_error(self._file, entry.pos + entry.size)
+
+    def _stated_end(self) -> int | None:
+        stream = self.stream
+        if not self._is_matroska:
+            is_fragmented = stream.frames < len(stream.index_entries) and not stream.index_entries[0].is_discard
+            if is_fragmented or not stream.duration:
+                return None
+            return (stream.start_time or 0) + stream.duration
+        if stream.duration or not self._container.duration:  # if the stream has a length, FFmpeg has guessed it
+            return None
+        seconds = self._container.duration / 1e6  # of the longest stream
+        if len(self._container.streams) > 1:
+            tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
+            if tag is None:
+                return None
+            seconds = min(seconds, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
+        return round(seconds / self.tick)
+
+
+def time_of(packet: "Packet[Any]") -> int:
+    """When its frame is shown."""
+    if packet.pts is None:
+        raise ValueError("a frame has no time")
+    return packet.pts
+
+
+def _picture_stream(container: "InputContainer") -> "VideoStream":
+    """The first, other than a cover. FFmpeg is told to pass over the rest."""
+    from av.stream import Discard, Disposition
+
+    no_film = Disposition.attached_pic | Disposition.timed_thumbnails
+    chosen = next((stream for stream in container.streams.video if not stream.disposition & no_film), None)
+    if chosen is None or chosen.codec_context is None:
+        raise ValueError("it holds no picture that FFmpeg can decode")
+    for stream in container.streams:
+        if stream is not chosen:
+            stream.discard = Discard.all
+    return chosen
