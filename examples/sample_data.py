@@ -52,6 +52,15 @@ def photos(draw: random.Random) -> None:
                 write_lines(f"captions/{number:04d}.jsonl", captions)
 
 
+def segments(draw: random.Random) -> None:
+    """Pictures of digits, each with a mask that labels its ink 1 and its background 0."""
+    with TarWriter(str(new("segments/0000.tar"))) as shard:
+        for digit in IndexedShards(SHARDS / "printed").decode("pil"):
+            picture = digit["png"].resize((draw.randint(200, 400), draw.randint(200, 400)))
+            mask = picture.convert("L").point(lambda level: level > 127)
+            shard.write({"__key__": digit["__key__"], "jpg": picture, "seg.png": mask})
+
+
 def text(draw: random.Random) -> None:
     """Python's reference as Parquet, and this project's examples as JSON Lines."""
     import pyarrow.parquet
@@ -86,7 +95,7 @@ def speech(draw: random.Random) -> None:
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (files, photos, text, chats, speech)}
+    writers = {writer.__name__: writer for writer in (files, photos, segments, text, chats, speech)}
     if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
         sys.exit(f"Name some of: {', '.join(writers)}.")
     for name in sys.argv[1:]:

@@ -31,20 +31,20 @@ def streammix(job: Job) -> Iterator[tuple]:
         yield batch["image"], batch["cls"]
 
 
-def cropped(image):
+def cropped(image, side=SIDE, scale=SCALE):
     """The work of torchvision's RandomResizedCrop and RandomHorizontalFlip on a Pillow image."""
     import numpy as np
     from PIL import Image
 
     for _ in range(10):
-        area = image.width * image.height * random.uniform(*SCALE)
+        area = image.width * image.height * random.uniform(*scale)
         ratio = math.exp(random.uniform(*map(math.log, RATIO)))
         width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if width <= image.width and height <= image.height:
             left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
             image = image.crop((left, top, left + width, top + height))
             break
-    image = image.resize((SIDE, SIDE), Image.BILINEAR)
+    image = image.resize((side, side), Image.BILINEAR)
     return np.asarray(image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
 
 

@@ -16,6 +16,7 @@ from tests.media.test_images import scene
 from tests.support.shards import write_rows, write_source
 
 JPEG = encoded(image=scene(40, 24))
+LABELS = encoded("PNG", "L", scene(40, 24))
 SIZES = [13, 2, 10]
 KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
 
@@ -111,10 +112,15 @@ def fails_on_some(sample):
 
 def cropping(source):
     """Only a digest of the pixels goes on, so that samples can be compared."""
-    source = source.map(lambda one: one | {"jpg": JPEG}).decode_image("jpg", 4, crop="random", flip=True)
-    return source.map(
-        lambda one: {name: one[name] for name in one if name != "image"} | {"sum": int(one["image"].sum())}
-    )
+    source = source.map(lambda one: one | {"jpg": JPEG, "mask": LABELS, "more": [JPEG] * (one["n"] % 2)})
+    source = source.decode_image("jpg", 4, crop="random", flip=True, views=2, mask="mask")
+    return source.decode_image("more", to="more", max_pixels=16, flip=True).map(with_pixels_summed)
+
+
+def with_pixels_summed(sample):
+    sample = dict(sample)
+    pixels = [sample.pop("image"), sample.pop("mask"), *sample.pop("more")]
+    return sample | {"sum": sum(int(part[..., 0].sum()) for part in pixels)}
 
 
 def tokens_of(n):
