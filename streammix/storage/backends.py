@@ -97,6 +97,10 @@ class Backend:
             return None
         return File(url, info["size"], identity_of(info))
 
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        """As `Store.stat_and_read`."""
+        return await self.stat(url), b""
+
     async def listing(self, folder: str) -> Listing:
         found = Listing([], [])
         own_path = clients.path_in(self.fs, folder).strip("/")

@@ -4,25 +4,35 @@ from typing import Any
 
 from streammix.internals import clients
 from streammix.storage.backends import Backend, check_unchanged, copy_into, identity_of, stream_into
-from streammix.storage.faults import CredentialsError, StatusError, names_of
+from streammix.storage.faults import CredentialsError, StatusError, names_of, status_of
 from streammix.storage.files import File
 from streammix.storage.filesystems import forget
 from streammix.storage.hedging import report_progress
-from streammix.storage.responses import ContentRange, RangeReader, request_range, skip_bytes
+from streammix.storage.responses import ContentRange, RangeReader, first_bytes, request_range, skip_bytes
+
+_EMPTY_FILE = 416  # the status for any range of one
 
 
 class S3(Backend):
-    async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
-        bucket, key, version = self.fs.split_path(file.url)
-        arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{start + len(target) - 1}"}
-        if version:
-            arguments["VersionId"] = version
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
         try:
-            response = await clients.get_s3_object(self.fs, **arguments)
+            response = await self._get(url, 0, most)
         except Exception as error:
-            if "NoCredentialsError" in names_of(error):  # a client looks for them only when it is made
-                forget(self.fs)
-            raise
+            if status_of(error) != _EMPTY_FILE:
+                raise
+            return await self.stat(url), b""
+        body, status = response["Body"], response["ResponseMetadata"]["HTTPStatusCode"]
+        try:
+            report_progress(body.tell)
+            content = ContentRange.parse(status, response.get("ContentRange"), response.get("ContentLength"))
+            if content.file_size is None:
+                return await self.stat(url), b""
+            return File(url, content.file_size, identity_of(response)), await first_bytes(body, content, most)
+        finally:
+            body.close()
+
+    async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
+        response = await self._get(file.url, start, start + len(target))
         body, status = response["Body"], response["ResponseMetadata"]["HTTPStatusCode"]
         try:
             report_progress(body.tell)
@@ -33,6 +43,18 @@ class S3(Backend):
             return await stream_into(target, body)
         finally:
             body.close()
+
+    async def _get(self, url: str, start: int, stop: int) -> Any:
+        bucket, key, version = self.fs.split_path(url)
+        arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"}
+        if version:
+            arguments["VersionId"] = version
+        try:
+            return await clients.get_s3_object(self.fs, **arguments)
+        except Exception as error:
+            if "NoCredentialsError" in names_of(error):  # a client looks for them only when it is made
+                forget(self.fs)
+            raise
 
     async def _entries(self, folder: str) -> Any:
         """A long listing takes many pages, and each counts as progress."""
@@ -48,19 +70,19 @@ class Gcs(Backend):
         super().__init__(fs)
         self._reader = RangeReader(self.loop)
 
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        async with await self._get(url, 0, most) as response:
+            content = ContentRange.of(response)
+            generation = response.headers.get("X-Goog-Generation")
+            if generation and content.file_size is not None:
+                return File(url, content.file_size, generation), await first_bytes(response.content, content, most)
+        return await self.stat(url), b""
+
     async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
         generations: list[str] = []  # of the new responses. One that was kept open has been checked
 
         async def request() -> Any:
-            session, options = await clients.gcs_request(self.fs)
-            # Otherwise an object that is stored with Content-Encoding: gzip comes expanded, and whole.
-            options["headers"]["Accept-Encoding"] = "gzip"
-            try:
-                response = await request_range(session, self.fs.url(file.url), start, start + len(target), **options)
-            except StatusError as error:
-                if error.status == 401:
-                    raise CredentialsError(str(error)) from None
-                raise
+            response = await self._get(file.url, start, start + len(target))
             generations.append(response.headers.get("X-Goog-Generation", ""))
             return response
 
@@ -74,6 +96,17 @@ class Gcs(Backend):
     def close(self) -> None:
         self._reader.close()
 
+    async def _get(self, url: str, start: int, stop: int) -> Any:
+        session, options = await clients.gcs_request(self.fs)
+        # Otherwise an object that is stored with Content-Encoding: gzip comes expanded, and whole.
+        options["headers"]["Accept-Encoding"] = "gzip"
+        try:
+            return await request_range(session, self.fs.url(url), start, stop, **options)
+        except StatusError as error:
+            if error.status == 401:
+                raise CredentialsError(str(error)) from None
+            raise
+
     async def _info(self, url: str) -> Any:
         report_progress()
         return await super()._info(url)
@@ -84,8 +117,21 @@ class Gcs(Backend):
 
 
 class Azure(Backend):
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        try:
+            return await self._download(url, 0, most)
+        except Exception as error:
+            if status_of(error) != _EMPTY_FILE:
+                raise
+        return await self.stat(url), b""
+
     async def fill(self, file: File, start: int, target: memoryview, from_front: bool) -> int:
-        container, blob, version = self.fs.split_path(file.url)
+        found, data = await self._download(file.url, start, len(target))
+        check_unchanged(file, found.size, found.identity)
+        return copy_into(target, data)
+
+    async def _download(self, url: str, start: int, size: int) -> tuple[File, bytes]:
+        container, blob, version = self.fs.split_path(url)
 
         def watch_body(response: Any) -> None:
             body = response.http_response.internal_response.content
@@ -93,8 +139,8 @@ class Azure(Backend):
 
         async with self.fs.service_client.get_blob_client(container, blob) as client:
             download = await client.download_blob(
-                start, len(target), version_id=version, decompress=False, retry_total=0, raw_response_hook=watch_body
+                start, size, version_id=version, decompress=False, retry_total=0, raw_response_hook=watch_body
             )
             found = download.properties
-            check_unchanged(file, ContentRange.parse(206, found.content_range, None).file_size, found.etag.strip('"'))
-            return copy_into(target, await download.readall())
+            file_size = ContentRange.parse(206, found.content_range, None).file_size
+            return File(url, file_size or 0, found.etag.strip('"')), await download.readall()

@@ -33,6 +33,16 @@ class MissingError(StorageError):
     """The file does not exist, or these credentials may not see it."""
 
 
+class NotFoundError(MissingError):
+    """The store has said that there is no such file."""
+
+    is_of_bucket = False  # it has said that there is no such bucket either
+
+
+class RefusedError(StorageError):
+    """The server has answered with an error status that has no class of its own."""
+
+
 class DeniedError(MissingError):
     """These credentials may not see it."""
 

@@ -8,7 +8,7 @@ from streammix.storage.backends import Backend, Listing
 from streammix.storage.faults import PageError
 from streammix.storage.files import SHARD_NAME, UNKNOWN_SIZE, File
 from streammix.storage.redirects import secrets_only_for
-from streammix.storage.responses import ContentRange, RangeReader, request_range, unexpected_content
+from streammix.storage.responses import ContentRange, RangeReader, first_bytes, request_range, unexpected_content
 
 # Some servers call any file text/html, so a page must also begin like one.
 _FIRST_BYTE_OF_A_PAGE = (b"", b"<", b" ", b"\t", b"\r", b"\n", b"\xef")
@@ -21,22 +21,27 @@ class Http(Backend):
 
     async def stat(self, url: str) -> File | None:
         """By a GET of one byte, since signed URLs and some servers refuse HEAD."""
-        async with await self._get(url, 0, 1) as response:
+        file, _ = await self.stat_and_read(url, 1)
+        return file
+
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        async with await self._get(url, 0, most) as response:
             if _is_folder(response):
-                return None
+                return None, b""
             content = ContentRange.of(response)
+            if content.file_size is None:
+                data = await response.content.read(1)
+            else:  # reading all of a range also keeps the connection for the next request
+                data = await first_bytes(response.content, content, most)
             is_called_html = response.content_type == "text/html"
-            # Reading a range's one byte also keeps the connection for the next request.
-            if content.stop or is_called_html:
-                first_byte = await response.content.read(1)
-                is_empty_file = response.status == 416
-                if is_called_html and not is_empty_file and first_byte in _FIRST_BYTE_OF_A_PAGE:
-                    raise PageError
+            is_empty_file = response.status == 416
+            if is_called_html and not is_empty_file and data[:1] in _FIRST_BYTE_OF_A_PAGE:
+                raise PageError
             identity = _etag(response) or _last_modified(response)
         size = content.file_size
         if size is None:
-            size = await self._measure(url)
-        return File(url, size, identity, sent_whole=content.is_whole_file)
+            size, data = await self._measure(url), b""
+        return File(url, size, identity, sent_whole=content.is_whole_file), data
 
     async def listing(self, folder: str) -> Listing:
         """The links of its index page. One that does not end in a slash may yet turn out to be a folder."""

@@ -2,7 +2,7 @@
 
 from streammix.errors import StorageError
 from streammix.storage import faults
-from streammix.storage.faults import DeniedError, MissingError, PageError
+from streammix.storage.faults import DeniedError, MissingError, NotFoundError, PageError, RefusedError
 from streammix.storage.files import is_local, show
 
 _ARCHIVED = "is archived. Restore it to a storage class that can be read at once."
@@ -11,6 +11,7 @@ _BY_ERROR_CODE = {
     "BlobArchived": _ARCHIVED,
     "RequestTimeTooSkewed": "was refused, because this machine's clock is too far from the server's. Set the clock.",
 }
+_LOCAL_KINDS: dict[type, type[StorageError]] = {PermissionError: DeniedError, NotADirectoryError: NotFoundError}
 
 
 def error_for_user(url: str, error: BaseException, retry_seconds: float) -> StorageError:
@@ -18,9 +19,11 @@ def error_for_user(url: str, error: BaseException, retry_seconds: float) -> Stor
     shown, cause = show(url), faults.describe(error)
     status, code = faults.status_of(error), faults.code_of(error)
     if status == 404 or isinstance(error, FileNotFoundError):
-        return MissingError(f"{shown} was not found{' (404)' if status else ''}. Check the path or the pattern.")
+        missing = NotFoundError(f"{shown} was not found{' (404)' if status else ''}. Check the path or the pattern.")
+        missing.is_of_bucket = code in ("NoSuchBucket", "ContainerNotFound")
+        return missing
     if is_local(url):
-        kind = DeniedError if isinstance(error, PermissionError) else StorageError
+        kind = _LOCAL_KINDS.get(type(error), StorageError)
         return kind(f"{shown} could not be used ({cause}). Check the path, its permissions and the disk.")
     if code in _BY_ERROR_CODE:
         return StorageError(f"{shown} {_BY_ERROR_CODE[code]}")
@@ -54,4 +57,5 @@ def error_for_user(url: str, error: BaseException, retry_seconds: float) -> Stor
             f"{shown}: access was denied{f' ({status})' if status else ''}. Check the permissions and the credentials "
             "in storage_options, and whether a signed URL has expired."
         )
-    return StorageError(f"{shown} could not be used ({cause}). Check the address and storage_options.")
+    kind = RefusedError if status else StorageError
+    return kind(f"{shown} could not be used ({cause}). Check the address and storage_options.")

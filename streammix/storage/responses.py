@@ -59,6 +59,15 @@ async def skip_bytes(body: Any, size: int) -> None:
         await stream_into(memoryview(bytearray(min(_BUFFER_BYTES, size - skipped))), body)
 
 
+async def first_bytes(body: Any, content: ContentRange, most: int) -> bytes:
+    """Up to `most` bytes of a response to a request for a file's start. It must have told the file's size."""
+    if content.start:
+        raise ConnectionError("the server sent another range than the one asked for")
+    buffer = bytearray(min(most, content.stop or content.file_size or 0))
+    await stream_into(memoryview(buffer), body)
+    return bytes(buffer)
+
+
 async def request_range(
     session: Any, url: Any, start: int, stop: int | None, /, method: str = "GET", **options: Any
 ) -> Any:

@@ -134,6 +134,19 @@ class Store:
             return self._explaining_errors(url, lambda: backends.stat_local(url))
         return self._request(url, lambda backend: backend.stat(url))
 
+    def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        """`stat`, and up to `most` of the file's first bytes where the same request can bring them.
+
+        It is for a file that is first met in mid-run, so what would look like a mistake at the start is retried.
+        """
+        if is_local(url):
+            return self.stat(url), b""
+        if self.cache or not most:  # the cache may have the bytes, under the identity that this tells
+            return self._request(url, lambda backend: backend.stat(url), has_worked=True), b""
+        file, data = self._request(url, lambda backend: backend.stat_and_read(url, most), has_worked=True)
+        self.fetched += len(data)
+        return file, data
+
     def listing(self, folder: str) -> Listing:
         if is_local(folder):
             return self._explaining_errors(folder, lambda: backends.list_local(folder))
