@@ -21,7 +21,6 @@ Pages = Callable[[int, int], Bounds]
 PAGE = 1024  # samples, whose bounds are read from the index together
 PAGES_KEPT = 512
 _LARGEST_RANGE = 4 << 20
-_CHEAPER_THAN_A_REQUEST = 1 << 20  # bytes between two wanted samples
 
 
 class Located(NamedTuple):
@@ -101,7 +100,7 @@ def fetch(
     if index.format.has_table:
         starts, ends = located.bounds.T
         apart |= starts[1:] != ends[:-1]
-    tasks = [list(ranges) for _, ranges in groupby(_requests(located, apart, wanted), task_of)]
+    tasks = [list(ranges) for _, ranges in groupby(_requests(located, apart, wanted, context.fetched_gap), task_of)]
     list(context.each(read, tasks))
     return fetched
 
@@ -118,11 +117,11 @@ def changes(values: Numbers, by: int = 0) -> Any:
     return values[1:] != values[:-1]
 
 
-def _requests(located: Located, apart: Any, wanted: Numbers) -> Iterator[tuple[int, int]]:
+def _requests(located: Located, apart: Any, wanted: Numbers, fetched_gap: int) -> Iterator[tuple[int, int]]:
     """Ranges of places that can each be read at once, and together cover `wanted`."""
     starts, ends = located.bounds.T
     run_of_each = np.concatenate([[0], apart.cumsum()])
-    is_far = starts[wanted[1:]] - ends[wanted[:-1]] > _CHEAPER_THAN_A_REQUEST
+    is_far = starts[wanted[1:]] - ends[wanted[:-1]] > fetched_gap
     for low, high in runs(changes(run_of_each[wanted]) | is_far):
         run = wanted[low:high]
         cuts = [(0, 1)]

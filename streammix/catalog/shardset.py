@@ -15,8 +15,10 @@ from streammix.catalog.beside import count_beside
 from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
 from streammix.catalog.index_builder import IndexBuilder
+from streammix.catalog.lazy import MOST_SHARDS_COUNTED, Lazy, lazy_format
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
+from streammix.formats.tar.lazy import not_plain
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.source_info import SourceInfo
 from streammix.storage.files import File, printable, redact
@@ -54,7 +56,13 @@ class ShardSet:
     """Lists the shards at once. The probe and the index are made when first asked for, and kept."""
 
     def __init__(
-        self, urls: Urls, access: Access, index: IndexOption = None, format: str | None = None, columns: Columns = None
+        self,
+        urls: Urls,
+        access: Access,
+        index: IndexOption = None,
+        format: str | None = None,
+        columns: Columns = None,
+        lazy: Lazy = None,
     ) -> None:
         if not isinstance(index, bool | str | os.PathLike | None):
             raise ConfigError(f"index must be True, False or the index's location, but is {index!r}.")
@@ -71,6 +79,9 @@ class ShardSet:
         if kind.has_rows:
             folder = relative_names(self.files)[0]
         self.format = kind(folder, _column_names(columns, kind), partitions=partitions)
+        if lazy is not None:
+            self.format = lazy_format(lazy, kind, self.files)
+        self.index_option = self._index_or_default(index)
 
         # Where each shard starts, if they are laid end to end. An empty one takes a step too, so that a block meets it.
         steps = [max(1, -(-file.size // BLOCK_STEP)) for file in self.files]
@@ -84,18 +95,24 @@ class ShardSet:
         self._index: Index | None = None
         self._open_bytes: int | None = None
         self.wholes: dict[int, bool] = {}  # by shard: whether it can only be read from its start, once that is known
-        if kind.has_rows:
-            self.probe()  # it settles the columns that every shard must have
+        if kind.has_rows or self.format.lazy:
+            self.probe()  # it settles the columns that every shard must have, or finds that none can be read lazily
+
+    def _index_or_default(self, index: IndexOption) -> IndexOption:
+        if index is None and self.format.lazy and len(self.files) <= MOST_SHARDS_COUNTED:
+            return True
+        return index
 
     @classmethod
     def of(cls, source: Mapping[str, Any]) -> Self:
         """From the arguments of `Shards`."""
         access = Access.of(source.get("storage_options"), source.get("cache"), source.get("limits"))
-        return cls(source["urls"], access, source.get("index"), source.get("format"), source.get("columns"))
+        return cls(source["urls"], access, *map(source.get, ("index", "format", "columns", "lazy")))
 
     def with_index(self, index: IndexOption) -> Self:
         """The same listed shards, with another `index=`."""
         shards = copy.copy(self)
+        index = self._index_or_default(index)
         if index != self.index_option:
             vars(shards).update(index_option=index, _index=None)
         return shards
@@ -123,7 +140,7 @@ class ShardSet:
     @property
     def expansion(self) -> float:
         """Bytes of memory for each byte between a sample's bounds."""
-        if self.format.has_rows:
+        if self.format.has_rows or self.format.lazy:
             return self.probe().expansion
         return 1
 
@@ -176,6 +193,7 @@ class ShardSet:
             size=self.size,
             typical=probe.typical,
             whole=probe.whole,
+            lazy=bool(self.format.lazy),
         )
         if self.format.has_rows:
             return replace(info, density=probe.density, section=probe.section)
@@ -193,6 +211,10 @@ class ShardSet:
             typical=math.ceil(mean_extent * self.expansion),
             whole=any(map(index.is_whole, range(len(self.files)))),
         )
+        if self.format.lazy:
+            for shard in filter(index.is_whole, range(len(self.files))):
+                raise not_plain(self.files[shard])
+            return replace(info, typical=self.probe().typical, lazy=True)
         if self.format.has_rows:
             return replace(info, sections=len(index.sections) - 1)
         return info
@@ -205,6 +227,8 @@ class ShardSet:
         )
         if self.format.has_rows:
             fingerprint += f", columns={self.format.columns}"
+        if self.format.lazy:
+            fingerprint += f", lazy={self.format.lazy}"
         return fingerprint
 
     @property

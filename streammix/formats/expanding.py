@@ -29,6 +29,10 @@ class Damage(NamedTuple):
     remedy: str = "Copy or write it again"
 
 
+def is_compressed(head: bytes) -> bool:
+    return _MAGIC.match(head) is not None
+
+
 def decompressor_bytes(head: bytes) -> int:
     """About the memory that reading a file with this start takes: for bzip2 and xz, at their default levels."""
     magic = _MAGIC.match(head)

@@ -127,6 +127,7 @@ class ReadContext(NamedTuple):
     typical: int = 0  # bytes of memory for each sample
     chunk: int = 0  # the bytes that a shard which is read front to back takes in at a time; 0 to read it in any order
     slack: int = 0  # how far a block's border may move to meet a section's
+    fetched_gap: int = 1 << 20  # so many bytes between two wanted samples are cheaper than another request
     buffer: ArenaBuffer | None = None  # to fetch bytes into, with `store.view`
     turn: AbstractContextManager[object] = nullcontext()  # a lock to hold while parsing in Python
     each: Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]] = map  # like `map`, on several threads
@@ -162,6 +163,8 @@ class ShardFormat(ABC):
     # Whether the index holds each sample's bounds. Without a table, a shard consists of *sections*, such as row groups,
     # that can only be read from their start. Its samples are then given made-up bounds, all of one size.
     has_table: ClassVar[bool] = True
+
+    lazy: tuple[str, ...] = ()  # the fields that it does not read, but gives as a `RangedFile`
 
     def __init__(
         self,

@@ -30,6 +30,7 @@ _LARGEST_GROUP = 16  # shards
 _TAILS_IN_A_SHARE = 128
 _SHORTEST_TAIL = 2048
 _FEW_SAMPLES = 256  # for each lane
+_LAZY_WINDOW = 32  # samples, whose small members are fetched side by side
 _WINDOW_IN_MEMORY = 4096  # indices of a map-style dataset
 
 
@@ -76,7 +77,7 @@ def layout_for(info: SourceInfo, budget: int, lanes: int, recut: bool = False) -
     else:
         layout = _blocks_of_bytes(info, budget, lanes)
 
-    if recut:
+    if recut and not info.lazy:  # a lazy file's bytes tell nothing of what is taken from it
         layout = _sliced(info, layout, lanes)
     if info.sidecar:
         layout = replace(layout, group=_join_group(info, budget))
@@ -91,6 +92,8 @@ def _front_to_back(info: SourceInfo, budget: int) -> Layout:
 
 
 def _blocks_of_samples(info: SourceInfo, budget: int, lanes: int) -> Layout:
+    if info.lazy:  # neighbours are no cheaper to read, so the pass permutes single samples
+        return Layout(info.kind, info.samples, 1, info.typical)
     memory = info.samples * info.typical if info.sections else info.size
     block_bytes = _block_that_shuffles_well(budget, memory, lanes)
     return Layout(info.kind, info.samples, max(1, block_bytes // info.typical), info.typical)
@@ -155,6 +158,10 @@ def window_for(info: SourceInfo, layout: Layout, budget: int) -> int:
     if not layout.typical:
         return _WINDOW_IN_MEMORY
     match layout.unit:
+        case Unit.SAMPLE if info.lazy:
+            return max(1, min(_LAZY_WINDOW, budget // layout.typical))
+        case Unit.SHARD if info.lazy:
+            return OPEN_SHARDS
         case Unit.SAMPLE:
             return max(1, budget // layout.typical)
         case Unit.SAMPLE_OF_SECTION:

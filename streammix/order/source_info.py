@@ -22,6 +22,7 @@ class SourceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     size: Count = 0  # bytes, with each shard rounded up to BLOCK_STEP
     typical: Count = 0  # bytes of memory for each sample; 0 for a source that takes no buffer
     whole: bool = False  # its shards are read front to back
+    lazy: bool = False  # its large members stay in the storage, so each sample is read on its own
     bare: bool = False  # an iterable that may or may not split itself
     may_drop: bool = False  # though computable, it has a user's function that could drop a sample by returning None
 

@@ -5,6 +5,7 @@ Those are fetched, and the 64 samples are shuffled. After a resume, only the uns
 """
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,11 @@ class CountedReader(WindowReader):
             if not keeps_shards_open:
                 self._open_sections.clear()
 
+    def _budget_in_shard(self, work: WorkRange) -> int:
+        if self._index.format.lazy:  # the few samples that were probed need not have had files of the usual size
+            return max(1, work.budget * self._index.extent // (self._index.samples * self._layout.typical))
+        return super()._budget_in_shard(work)
+
     def _selections(self, work: WorkRange) -> Iterator[Selection]:
         if self._unit is Unit.SAMPLE:
             yield Selection(self._numbers_in_blocks(work))
@@ -133,7 +139,8 @@ class CountedReader(WindowReader):
         """Fetch the samples at the places in `order`."""
         if self._index.extent <= self._budget_in_shard(work):
             return self._held_samples(located, order, work)
-        is_worth_views = not self._index.format.has_rows and self._layout.typical >= _WORTH_A_VIEW
+        format = self._index.format
+        is_worth_views = not (format.has_rows or format.lazy) and self._layout.typical >= _WORTH_A_VIEW
         context = self._context_for(work, with_buffer=is_worth_views)
         fetched = fetch(self._index, context, self._open_sections, located, np.sort(order))
         return SampleList([fetched[place] for place in order.tolist()], has_views=context.buffer is not None)
@@ -149,6 +156,8 @@ class CountedReader(WindowReader):
         copy: Any = dict
         if self._index.format.has_rows:
             copy = own_copy
+        elif self._index.format.lazy:
+            copy = deepcopy  # so that each pass finds the files at their start
         return SampleList([copy(self._held[numbers[place]]) for place in order.tolist()])
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
+from streammix.catalog.lazy import Lazy
 from streammix.catalog.lengths import COUNTED_FREELY
 from streammix.catalog.shardset import Columns, IndexOption, ShardSet
 from streammix.catalog.sidecars import Sidecars
@@ -39,6 +40,8 @@ class Shards(Streamed):
         shuffle: False keeps the stored order within each worker's share.
         index: True counts the samples, by a published index or a cached scan. A path or URL names the index, which is
             built there if it is missing. False never counts. By default only small sources are counted.
+        lazy: fields of plain tars, as in "mp4;webm", that are not read with their sample. Each is a seekable file
+            that fetches what is asked of it, and becomes its bytes if it reaches a batch.
         fields: the fields that every sample must have; "jpg;png" accepts either.
         on_error: "skip" logs and replaces damaged samples. Faults of the storage are never skipped.
         storage_options: for fsspec, such as credentials or an endpoint.
@@ -54,6 +57,7 @@ class Shards(Streamed):
         shuffle: bool = True,
         seed: int = 0,
         index: IndexOption = None,
+        lazy: Lazy = None,
         fields: str | Iterable[str] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: Mapping[str, Any] | None = None,
@@ -68,7 +72,8 @@ class Shards(Streamed):
         seed = whole_number("seed", seed, 0)
         access = Access.of(storage_options, cache, limits)
         pipeline = first_stages(fields, on_error, access.limits)
-        shards = ShardSet(urls, access, index, format, columns)
+        shards = ShardSet(urls, access, index, format, columns, lazy)
+        index = shards.index_option
         if shards.format.has_rows:
             pipeline = refusing_flaws(pipeline)
         if index:
@@ -125,6 +130,8 @@ class Shards(Streamed):
         return joined
 
     def _check_joinable(self, other: "Shards") -> None:
+        if _data_of(other).shards.format.lazy:
+            raise ConfigError("The source that is joined is read whole, so it cannot have lazy=. Swap the two sources.")
         if _data_of(other).sidecars:
             raise ConfigError("The source that is joined has a join itself. Write source.join(a).join(b).")
         if any(stage.kind not in ("one", "filter") for stage in self._source.pipeline.stages):

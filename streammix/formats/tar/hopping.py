@@ -26,7 +26,7 @@ def worth_a_hop(file: File) -> int:
 
 
 def hop_through(store: Store, file: File, advance: Advance) -> Iterator[Parsed]:
-    """The shard's entries with their right bounds, though a large field may be empty."""
+    """The shard's entries with their right bounds, though a large field may be cut short."""
     parser = SampleParser(file.shown, store.limits)
     walker = parser.walker
     least_hop = worth_a_hop(file)

@@ -74,7 +74,7 @@ class SampleParser:
         self._note(self.walker.feed(chunk, skip))
 
     def pass_payload(self) -> None:
-        """Go on without the rest of the walker's `upcoming` member. Its field is left empty."""
+        """Go on without the rest of the walker's `upcoming` member. Its field is cut short."""
         self._note(self.walker.pass_payload())
 
     def _note(self, events: Iterable[Event]) -> None:
@@ -111,7 +111,7 @@ class SampleParser:
             cut_member = self.walker.upcoming
             if cut_member and _key_of(cut_member) == self._key:
                 entries[-1] = None
-            elif isinstance(damage, ZeroedRange) and _ends_in_zero(entries[-1]):
+            elif isinstance(damage, ZeroedRange) and self._ends_in_zero(entries[-1]):
                 entries[-1] = None  # the zeros may have begun within it
             self._doubted.add(count - 1)  # the open sample may have lost its end
         # The next member may have lost its long name, and the next sample its start.
@@ -137,6 +137,12 @@ class SampleParser:
         if count:
             self._entered = False
         return taken
+
+    def _ends_in_zero(self, sample: Any) -> bool:
+        return self._last_byte(next(reversed(sample.values()))) == b"\0"
+
+    def _last_byte(self, member: Any) -> bytes:
+        return bytes(member[-1:])
 
     def _append(self, entry: Sample | Problem, start: int, end: int) -> None:
         self.parsed.entries.append(entry)
@@ -279,11 +285,6 @@ class SampleParser:
 def _key_of(name: bytes) -> str:
     keys, _ = split_names(name + b"\0")
     return keys[0]
-
-
-def _ends_in_zero(sample: Any) -> bool:
-    last_member = next(reversed(sample.values()))
-    return bool(last_member[-1:] == b"\0")
 
 
 def split_names(names: bytes) -> tuple[list[str], list[str]]:

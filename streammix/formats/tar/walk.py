@@ -133,12 +133,12 @@ class Walker:
             self._held.append(data[at:])
 
     def pass_payload(self) -> list[Event]:
-        """Go on after the `upcoming` member without its payload, which the events show as empty."""
+        """Go on after the `upcoming` member without the rest of its payload. The events tell its true size."""
         data = b"".join(self._held)  # from its header on
         header = parse_header(data[:RECORD])
         assert header is not None
         end = len(data) + self.wanted
-        events = self._events_of(header, data, 0, 0, end)
+        events = self._events_of(header, data, 0, int(self._extended.get(b"size", header.size)), end)
         self._held = []
         self._base += end
         self.upcoming = None
@@ -284,7 +284,7 @@ class Walker:
         return end
 
     def _events_of(self, header: Header, data: Buffer, at: int, size: int, end: int) -> list[Event]:
-        """Finish the member whose header lies at `at`, with `size` bytes of its payload."""
+        """Finish the member whose header lies at `at`."""
         name, kind = self._name_and_kind(header)
         events: list[Event] = []
         if kind in _REGULAR:

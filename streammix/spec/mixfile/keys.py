@@ -67,6 +67,7 @@ SOURCE = _FILES | {
     "weight": NUMBER,
     "shuffle": ValueType(bool | Table, "true or false, or a table such as { pool = 1000 }"),
     "index": ValueType(bool | Text, "true, false or the index's location"),
+    "lazy": TEXTS,
     "fields": TEXTS,
     "join": ValueType(Table | list[Table], "a table with the sidecars' urls, or a list of them"),
     "decode": ValueType(bool | Text | list[Text] | Table, 'true, a spec such as "audio", a list of specs, or a table'),
