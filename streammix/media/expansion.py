@@ -3,12 +3,21 @@
 import gzip
 import io
 import math
+import re
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 
 _READ_BYTES = 1 << 16
 _KEPT_UNMEASURED = 64 << 20
+_NPY_PREFIX_BYTES = 10
+# Version 1, as `numpy.save` writes it for numbers along one axis.
+_USUAL_NPY_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00(?P<size>..)\{'descr': '(?P<dtype>[<>|][biuf][1248])', 'fortran_order': False, "
+    rb"'shape': \((?P<length>[1-9][0-9]{0,11}),\), \} *\n",
+    re.DOTALL,
+)
 
 
 def expansion_error(most: int) -> ValueError:
@@ -43,6 +52,11 @@ def gunzip(data: bytes, most: int) -> bytes:
 
 
 def read_npy(data: bytes) -> np.ndarray:
+    """The usual header is read here. NumPy parses it as Python's source, which takes far longer than the rest."""
+    header = _USUAL_NPY_HEADER.match(data)
+    if header and header.end() == _NPY_PREFIX_BYTES + int.from_bytes(header["size"], "little"):
+        with suppress(ValueError, TypeError):  # NumPy's own reader then tells what is wrong
+            return np.frombuffer(data, header["dtype"], int(header["length"]), header.end()).copy()
     try:
         return np.lib.format.read_array(io.BytesIO(data))
     except MemoryError as error:

@@ -106,6 +106,7 @@ class Context:
     skips: bool = False  # the source has on_error="skip"
     draws: bool = False  # some stage may draw from the global generators
     pooled: bool = False  # items are made before it is known for which batch
+    may_read_ahead: bool = False  # how many samples are read at a time changes neither them nor a cursor
     finishes_rows: bool = False  # a last row of tokens is padded where the source ends
     remedy: str = ""  # ends the message of a stage's error, where the stage's own advice would not work
     batch: int = 0  # the one that is being made

@@ -7,6 +7,7 @@ With whole=True, only documents longer than a row are cut. They go into a pool, 
 """
 
 import math
+from collections import deque
 from fractions import Fraction
 from time import perf_counter
 
@@ -17,11 +18,16 @@ from streammix.stages.items import Context, Gap, Item, Operator
 from streammix.stages.packing import Document, Packing
 from streammix.stages.step import Step
 
+_ROWS_AHEAD = 8  # so many rows' worth of documents are read at a time
+_MOST_AHEAD = 32  # documents
+
 
 def packer(upstream: Operator, step: Step) -> Operator:
     """The operator of `pack_tokens`. Upstream, each item's value has become a `Document`."""
     packing: Packing = step.stage.settings
-    segments = _Segments(upstream, packing)
+    # What `keep` holds may be large, and waits within the pool's budget.
+    reads_ahead = step.context.may_read_ahead and not packing.keep
+    segments = _Segments(upstream, packing, reads_ahead)
     if packing.whole:
         return segments
     return _Rows(segments, step)
@@ -36,28 +42,67 @@ def _tokens_packed(item: Item) -> int:
 
 
 class _Segments:
-    """Cuts documents into segments of at most `free_tokens`. A segment's `tokens` tell where its document goes on."""
+    """Cuts documents into segments. A segment's `tokens` tell where its document goes on.
 
-    def __init__(self, upstream: Operator, packing: Packing) -> None:
+    Args:
+        reads_ahead: take several documents at a time, which is much cheaper for each. Their gaps keep their turn.
+    """
+
+    def __init__(self, upstream: Operator, packing: Packing, reads_ahead: bool) -> None:
         self._upstream = upstream
         self._packing = packing
+        self._reads_ahead = reads_ahead
+        self._read_at_once = 1
+        self._ahead: deque[Item] = deque()  # documents and gaps
         self._document: Item | None = None  # that is being cut; its `tokens` are where the next segment begins
-        self.free_tokens = packing.length  # in the row that is being made
 
     def take(self, most: int) -> list[Item] | None:
-        """One segment at most, after the gaps before it."""
+        """Segments of at most a row, for a pool. It returns at a gap, and reads only for the first."""
+        length = self._packing.length
+        first = self.next(length)
+        if first is None:
+            return None
+        items = [first]
+        while len(items) < most and self._has_a_document_ahead():
+            items.append(self._cut(self._document or self._ahead.popleft(), length))
+        return items
+
+    def next(self, most_tokens: int) -> Item | None:
+        """The next segment or gap. None at the end."""
         if self._document is not None:
-            return [self._next_segment(self._document)]
-        items = self._upstream.take(1)
-        if not items or type(items[-1].value) is Gap:
-            return items
-        *gaps, item = items
-        if item.part:
-            item.value = self._own_part(item.value, *item.part)
-        item.tokens = _tokens_packed(item)
-        if item.tokens >= item.value.size:
-            return gaps
-        return [*gaps, self._next_segment(item)]
+            return self._cut(self._document, most_tokens)
+        while not self._ahead:
+            if not self._read():
+                return None
+        item = self._ahead.popleft()
+        if type(item.value) is Gap:
+            return item
+        return self._cut(item, most_tokens)
+
+    def _has_a_document_ahead(self) -> bool:
+        if self._document is not None:
+            return True
+        return bool(self._ahead) and type(self._ahead[0].value) is not Gap
+
+    def _read(self) -> bool:
+        """Returns False at the end. It leaves out the tokens that were served before a resume, or are other lanes'."""
+        items = self._upstream.take(self._read_at_once)
+        if items is None:
+            return False
+        tokens = 0
+        for item in items:
+            if type(item.value) is not Gap:
+                tokens += item.value.size
+                if item.part:
+                    item.value = self._own_part(item.value, *item.part)
+                item.tokens = _tokens_packed(item)
+                if item.tokens >= item.value.size:
+                    continue
+            self._ahead.append(item)
+        if self._reads_ahead and tokens:
+            fitting = _ROWS_AHEAD * self._packing.length * len(items) // tokens
+            self._read_at_once = max(1, min(fitting, 2 * self._read_at_once, _MOST_AHEAD))
+        return True
 
     def _own_part(self, document: Document, start: Fraction, stop: Fraction) -> Document:
         """This lane's fraction of a document that lanes share. With whole=True, it is cut only where a row ends."""
@@ -66,9 +111,9 @@ class _Segments:
         end_token = math.ceil(stop * document.size / unit) * unit
         return document.cut(first_token, end_token)
 
-    def _next_segment(self, item: Item) -> Item:
+    def _cut(self, item: Item, most_tokens: int) -> Item:
         start = item.tokens
-        stop = start + self.free_tokens
+        stop = start + most_tokens
         if stop < item.value.size:
             item.tokens = stop
             self._document = item
@@ -87,24 +132,21 @@ class _Rows:
         self._upstream = upstream
         self._step = step
         self._segments: list[Item] = []  # of the row that is being made
+        self._free_tokens: int = step.stage.settings.length  # in that row
         self._batch = -1  # for which the last row was made
         self._rows_in_batch = 0
 
     def take(self, most: int) -> list[Item] | None:
-        """One row at most. It returns at each gap, so that whoever counts them can give up."""
-        upstream = self._upstream
-        while True:
-            items = upstream.take(1)
-            if items is None:
+        """One row, or one gap, so that whoever counts those can give up."""
+        while self._free_tokens:
+            item = self._upstream.next(self._free_tokens)
+            if item is None:
                 return self._last_row()
-            if items and type(items[-1].value) is not Gap:
-                segment = items.pop()  # only gaps are left
-                self._segments.append(segment)
-                upstream.free_tokens -= segment.value.size
-            if not upstream.free_tokens:
-                return [*items, self._row()]
-            if items:
-                return items
+            if type(item.value) is Gap:
+                return [item]
+            self._segments.append(item)
+            self._free_tokens -= item.value.size
+        return [self._row()]
 
     def _last_row(self) -> list[Item] | None:
         if self._segments and self._step.context.finishes_rows:
@@ -117,7 +159,7 @@ class _Rows:
         began = perf_counter()
         row = packing.row(self._segments, context)
         self._segments = []
-        self._upstream.free_tokens = packing.length
+        self._free_tokens = packing.length
         if context.draws:
             row.random_state = self._next_seed(row, context)
         self._step.add_time_since(began)

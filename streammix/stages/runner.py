@@ -198,6 +198,7 @@ def _context_for(source: Source, lane: LaneContext, ending: Ending) -> Context:
         skips=pipeline.skips,
         draws=pipeline.draws,
         pooled=pipeline.has("pooled"),
+        may_read_ahead=not source.data.draws and lane.state.layout.kind not in ("stream", "private"),
         finishes_rows=ending == "whole",
     )
     for label in ["read", *pipeline.labels]:
