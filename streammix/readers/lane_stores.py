@@ -34,6 +34,10 @@ class LaneStores:
             store.close()
 
     @property
+    def is_used(self) -> bool:
+        return bool(self._stores)
+
+    @property
     def fetched(self) -> int:
         return sum(store.fetched for store in self._stores.values())
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from streammix.checkpoint.state import SourceState
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window
+from streammix.readers.lane_stores import LaneStores
 from streammix.readers.thread_pools import ThreadPools
 
 
@@ -23,6 +24,7 @@ class LaneContext(NamedTuple):
     lane: int
     state: SourceState
     thread_pools: ThreadPools
+    stores: LaneStores
 
 
 # The fraction of a long sample's outputs that one lane serves: (1/4, 1/2) is the second quarter. See `sliced`.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from streammix.mixing.quota import ONE
 from streammix.mixing.weights import Terms
 from streammix.order.cursor import Cursor
 from streammix.plan import MixPlan
+from streammix.readers.lane_stores import LaneStores
 from streammix.readers.reader import LaneContext
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.function_digest import digest_in_this_process
@@ -27,7 +29,7 @@ from streammix.runtime.lane import Lane
 from streammix.stages.ending import Ending
 from streammix.stages.feed import Feed, open_feed
 from streammix.stages.items import Picked
-from streammix.stages.ledger import Skip
+from streammix.stages.ledger import Skip, Tally
 from streammix.stages.pool import Pool
 from streammix.stages.source import Source
 
@@ -92,16 +94,20 @@ class _LocalLane:
         self._counts = BatchCounts(plan, state)
 
         names_in_errors = {name: None if factory.alone else name for name in factory.sources}
+        self._stores = {name: LaneStores(in_lane=True) for name in factory.sources}
         self._feeds: dict[str, Feed | Pool] = {}
         for name, source in factory.sources.items():
             seed = derive(state.seed, name)
-            context = LaneContext(names_in_errors[name], seed, lane, state.sources[name], thread_pools)
+            context = LaneContext(
+                names_in_errors[name], seed, lane, state.sources[name], thread_pools, self._stores[name]
+            )
             if source.pipeline.pool:
                 self._feeds[name] = Pool(source, context, ending, plan.batch_length)
             else:
                 self._feeds[name] = open_feed(source, context, ending)
             if self._counts.is_active(name, self._batch):
                 self._feeds[name].start()
+        self._names_in_errors = names_in_errors
         self._batcher = Batcher(plan, factory.sources, self._feeds, self._counts, names_in_errors)
 
         self._in_use = [name for name in factory.sources if plan.weight_schedule.largest_share(name)]
@@ -126,8 +132,8 @@ class _LocalLane:
             asked = self._without_repeats(asked)
         self._batch += self._lanes
 
+        samples = {name: self._with_files_read(name, one.samples) for name, one in asked.items() if one.samples}
         skips = [skip for name in asked for skip in self._note_progress(name)]
-        samples = {name: picked.samples for name, picked in asked.items() if picked.samples}
         names = {name: (asked[name].urls, asked[name].keys) for name in samples}
         ended = all(self._feeds[name].ended for name in self._in_use)
         documents = {name: asked[name].documents for name in samples if asked[name].documents}
@@ -136,6 +142,22 @@ class _LocalLane:
     def close(self) -> None:
         for feed in self._feeds.values():
             feed.close()
+        for stores in self._stores.values():
+            stores.close()
+
+    def _with_files_read(self, name: str, samples: list[Any]) -> list[Any]:
+        stores = self._stores[name]
+        if not stores.has_lazy_files:
+            return samples
+        with placed(self._names_in_errors[name]):
+            return stores.with_files_read(samples)
+
+    def _tally(self, name: str) -> Tally:
+        tally = self._feeds[name].tally()
+        stores = self._stores[name]
+        if not stores.is_used:
+            return tally
+        return tally.plus(Tally(bytes=stores.fetched, retries=stores.retries))
 
     def _cursors_with_deficits(self) -> dict[str, Cursor]:
         cursors = dict(self._cursors)
@@ -172,7 +194,7 @@ class _LocalLane:
     def _note_progress(self, name: str) -> list[Skip]:
         """Returns the source's skips since the last call."""
         feed = self._feeds[name]
-        self._tallies[name] = feed.tally()
+        self._tallies[name] = self._tally(name)
         self._cursors[name] = feed.cursor
         skips = list(feed.ledger.skips)
         feed.ledger.skips.clear()

@@ -11,6 +11,7 @@ from streammix.errors import StreamMixError
 from streammix.hashing import derive
 from streammix.order.work import Window
 from streammix.randomness import Snapshot
+from streammix.readers.lane_stores import LaneStores
 from streammix.readers.reader import OutputShare
 
 Names = tuple[list[str | None], list[Any]]  # the urls and the keys of some samples
@@ -111,6 +112,7 @@ class Context:
     remedy: str = ""  # ends the message of a stage's error, where the stage's own advice would not work
     batch: int = 0  # the one that is being made
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
+    stores: LaneStores = field(default_factory=LaneStores)
     on_close: list[Callable[[], None]] = field(default_factory=list)
 
     def close(self) -> None:

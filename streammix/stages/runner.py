@@ -200,6 +200,7 @@ def _context_for(source: Source, lane: LaneContext, ending: Ending) -> Context:
         pooled=pipeline.has("pooled"),
         may_read_ahead=not source.data.draws and lane.state.layout.kind not in ("stream", "private"),
         finishes_rows=ending == "whole",
+        stores=lane.stores,
     )
     for label in ["read", *pipeline.labels]:
         context.seconds[label] = 0.0

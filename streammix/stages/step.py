@@ -16,6 +16,7 @@ from streammix import randomness
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
 from streammix.global_rng_watch import GlobalRngWatch
 from streammix.hashing import derive
+from streammix.readers.lane_stores import with_own_files
 from streammix.readers.reader import OutputShare
 from streammix.stages.items import REJECTED, Context, Gap, Item
 from streammix.stages.stage import Stage
@@ -66,6 +67,7 @@ class Step:
 
     def failure(self, item: Item, cause: Exception) -> Gap:
         """The gap for an item on which the stage raised. An error that is no fault of the sample's is raised now."""
+        self.context.stores.raise_lazy_fault()
         if isinstance(cause, MemoryError | StreamMixError) and not isinstance(cause, SampleError):
             raise cause
         notes = "".join(f" {note}" for note in getattr(cause, "__notes__", ()))
@@ -99,13 +101,14 @@ class Step:
             if stage.kind == "filter":
                 result = value if result else None
             elif stage.kind == "many" and not item.part:
-                result = _checked_outputs(result)
+                result = self._outputs_in(result)
                 if stage.threads > 1:
                     result = _made_ahead(result)
         except Exception as error:
             result = self.failure(item, error)
         self.add_time_since(began)
         if result is None:
+            self.context.stores.raise_lazy_fault()
             return REJECTED
         return result
 
@@ -118,20 +121,26 @@ class Step:
         if self.stage.randomness == "global":
             random_state = randomness.snapshot()
         result = self._call_on_a_copy(item)
-        outputs = _checked_outputs(result)
+        outputs = self._outputs_in(result)
         if isinstance(result, Sized):
             total = len(result)
         else:  # a generator is used up by counting, so it is made again
             total = _count(outputs)
             if random_state:
                 randomness.restore(random_state)
-            outputs = _checked_outputs(self._call_on_a_copy(item))
+            outputs = self._outputs_in(self._call_on_a_copy(item))
 
         start, stop = part
         if stop == 1:  # the last lane also gets what could not be counted
             item.part = start * total, Fraction(sys.maxsize)
         else:
             item.part = start * total, stop * total
+        return outputs
+
+    def _outputs_in(self, result: Any) -> Iterator[Any]:
+        outputs = _checked_outputs(result)
+        if self.context.stores.has_lazy_files:
+            return map(with_own_files, outputs)
         return outputs
 
     def _call_on_a_copy(self, item: Item) -> Any:
