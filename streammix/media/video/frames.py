@@ -71,7 +71,8 @@ def _with_ends(track: Track, packets: Iterator["Packet[Any]"]) -> Iterator[tuple
         later = bisect_right(starts, time_of(packet))
         if later < len(starts):
             return packet, starts[later]
-        track.check_ends_at(time_of(packet) + longest)
+        last_step = starts[-1] - starts[-2:][0]
+        track.check_ends_at(time_of(packet) + max(longest, last_step))
         return packet, track.end
 
     for packet in packets:

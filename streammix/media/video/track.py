@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import chain
 from typing import IO, TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from streammix.media.containers import open_container
 from streammix.media.video import structure
 from streammix.media.video.reading import VideoFile
@@ -25,6 +27,7 @@ _NO_PROBING = {"probesize": "32", "codec_whitelist": "none"}
 _MOST_REORDERED = 16  # frames that H.264 and HEVC allow to be stored before a frame, and shown after it
 _WORTH_A_SEEK = 1.0  # seconds of video that are passed over
 _SLACK = 0.25  # seconds by which a stated length may exceed the frames'
+_USUAL_RATE = 30  # frames a second, where the file does not tell
 _FAR_AHEAD = 1 << 50  # ticks
 
 
@@ -68,11 +71,19 @@ class Track:
     @cached_property
     def end(self) -> int:
         """When the last frame leaves the screen. Unless the container states that, the last packets tell."""
-        stated = self._stated_end()
+        stated = self._end_in_matroska() if self._is_matroska else self._end_in_mp4()
         if stated is not None and stated > self.origin:
             return stated
-        packets = self.packets(_FAR_AHEAD, _FAR_AHEAD)
-        return max(time_of(packet) + (packet.duration or 1) for packet in packets)
+        last = self.origin
+        duration = math.ceil(1 / (_USUAL_RATE * self.tick))
+        for packet in self.packets(_FAR_AHEAD, _FAR_AHEAD):
+            if packet.is_discard:
+                continue
+            last = max(last, time_of(packet))
+            # An mp4's durations are in the order of storage, so the last one stored is that of the last frame.
+            if time_of(packet) == last or not self._is_matroska:
+                duration = packet.duration or duration
+        return last + duration
 
     def check_ends_at(self, last: int) -> None:
         """For when the packets have run out. `last` is when the last of their frames ends."""
@@ -147,7 +158,7 @@ class Track:
             return
         start = entries[max(0, entries.search_timestamp(first - self._index_lag))].pos
         if self._is_matroska:
-            frame_ticks = 1 / (self.tick * float(self.stream.average_rate or 30))
+            frame_ticks = 1 / (self.tick * float(self.stream.average_rate or _USUAL_RATE))
             after = entries.search_timestamp(last + math.ceil((self._looked_ahead + 1) * frame_ticks), backward=False)
             end = self._file.size if after < 0 else entries[after].pos
         else:
@@ -170,13 +181,22 @@ class Track:
             if entry.pos + entry.size > self._file.size:
                 raise structure.cut_error(self._file, entry.pos + entry.size)
 
-    def _stated_end(self) -> int | None:
+    def _end_in_mp4(self) -> int | None:
         stream = self.stream
-        if not self._is_matroska:
-            is_fragmented = stream.frames < len(stream.index_entries) and not stream.index_entries[0].is_discard
-            if is_fragmented or not stream.duration:
-                return None
-            return (stream.start_time or 0) + stream.duration
+        entries = stream.index_entries
+        is_fragmented = not stream.frames or stream.frames < len(entries)
+        if is_fragmented or not stream.duration:
+            return None
+        # Its length is that of the times of decoding. With B-frames, that is right only at a steady rate.
+        first_steps = np.diff([entry.timestamp for entry in entries[:_MOST_REORDERED]])
+        last_steps = np.diff([entry.timestamp for entry in entries[-_MOST_REORDERED:]])
+        steps = [*first_steps, *last_steps]
+        if self._index_lag and steps and max(steps) > 1.25 * min(steps):
+            return None
+        return (stream.start_time or 0) + stream.duration
+
+    def _end_in_matroska(self) -> int | None:
+        stream = self.stream
         if stream.duration or not self._container.duration:  # if the stream has a length, FFmpeg has guessed it
             return None
         seconds = self._container.duration / 1e6  # of the longest stream
