@@ -32,30 +32,27 @@ def positions_in(sizes: Numbers) -> Numbers:
     return np.subtract(np.arange(len(positions)), positions, out=positions)
 
 
-def ids_by_separator(tokens: NDArray[Any], separator: int) -> tuple[Numbers, Numbers]:
-    """The `document_ids` and `position_ids` of `[rows, length]` tokens, in which `separator` ends each document.
+def bounds_by_separator(tokens: NDArray[Any], separator: int) -> Numbers:
+    """Like `cu_seqlens_of`, for `[rows, length]` tokens in which `separator` ends each document.
 
-    >>> [ids.tolist() for ids in ids_by_separator(np.array([[5, 6, 0, 7], [8, 0, 9, 3]]), 0)]
+    >>> bounds_by_separator(np.array([[5, 6, 0, 7], [8, 0, 9, 3]]), 0).tolist()
+    [0, 3, 4, 6, 8]
+    """
+    return _bounds(tokens == separator)
+
+
+def ids_by_bounds(bounds: Numbers, length: int) -> tuple[Numbers, Numbers]:
+    """The `document_ids` and `position_ids` of rows without padding.
+
+    >>> [ids.tolist() for ids in ids_by_bounds(np.array([0, 3, 4, 6, 8]), 4)]
     [[[0, 0, 0, 1], [0, 0, 1, 1]], [[0, 1, 2, 0], [0, 1, 0, 1]]]
     """
-    length = tokens.shape[1]
-    bounds = _bounds(tokens == separator)
     sizes = bounds[1:] - bounds[:-1]
-    rows = bounds[:-1] // length  # of each segment
+    rows, starts = np.divmod(bounds[:-1], length)  # of each segment
     numbers = np.arange(len(rows)) - rows.searchsorted(rows)
-    return numbers.repeat(sizes).reshape(tokens.shape), positions_in(sizes).reshape(tokens.shape)
-
-
-def targets_by_separator(tokens: NDArray[Any], separator: int | None) -> Numbers:
-    """The `[rows, length]` targets of `[rows, length + 1]` tokens, whose last column is what follows each row.
-
-    >>> targets_by_separator(np.array([[5, 6, 0, 7, 8]]), 0).tolist()
-    [[6, 0, -100, 8]]
-    """
-    targets = tokens[:, 1:].astype(np.int64)
-    if separator is not None:
-        np.put(targets, np.flatnonzero(tokens[:, :-1] == separator), NO_TARGET)
-    return targets
+    positions = starts.repeat(sizes).reshape(-1, length)
+    np.subtract(np.arange(length), positions, out=positions)
+    return numbers.repeat(sizes).reshape(-1, length), positions
 
 
 def targets_of_document(values: Numbers) -> Numbers:
@@ -80,4 +77,4 @@ def cu_seqlens_of(document_ids: NDArray[Any]) -> NDArray[np.int32]:
 def _bounds(is_last: NDArray[np.bool_]) -> Numbers:
     """0, and the flat place after each segment. It marks each row's last token in `is_last`."""
     is_last[:, -1] = True
-    return np.concatenate(([0], np.flatnonzero(is_last) + 1))
+    return np.concatenate(([0], is_last.ravel().nonzero()[0] + 1))

@@ -221,8 +221,9 @@ def _likelier_dtype(head: bytes, dtype: np.dtype[Any]) -> str | None:
 
 
 def _look_like_tokens(values: NDArray[Any]) -> bool:
-    """A run of zeros, or of other small numbers, looks the same in every width."""
-    return bool(values.min() >= 0 and values.max() < _USUAL_VOCABULARY and np.mean(values > 7) > 0.5)
+    """Zeros, and the tokens of a tiny vocabulary, tell nothing: two of them side by side make a small number too."""
+    are_telling = np.mean(values % (1 << 16) > 7) > 0.5
+    return bool(are_telling and values.min() >= 0 and values.max() < _USUAL_VOCABULARY)
 
 
 def _look_like_pairs(values: NDArray[Any]) -> bool:

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from streammix.errors import ConfigError
+from streammix.integers import Numbers
 from streammix.settings import whole_number
-from streammix.token_rows import ID_FIELDS, NO_TARGET, ids_by_separator, targets_by_separator
+from streammix.token_rows import ID_FIELDS, NO_TARGET, bounds_by_separator, ids_by_bounds
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ class RowBlock(Sequence[dict[str, Any]]):
         """Give every row this field. Call it before the dicts are made."""
         self.labels[name] = [value] * len(self.stored)
 
+    def documents(self) -> Sequence[Any]:
+        """For each row, the urls and the keys of its documents. Empty if no separator tells them apart."""
+        if self.fields.separator is None:
+            return ()
+        return _DocumentNames(self.labels["__url__"], self.labels["__key__"], self._bounds, self.fields.length)
+
     def stacked(self) -> dict[str, Any]:
         """What collating the dicts would give."""
         batch: dict[str, Any] = {name: list(values) for name, values in self.labels.items()}
@@ -104,18 +111,51 @@ class RowBlock(Sequence[dict[str, Any]]):
             columns[name] = [torch.from_numpy(row.copy()) for row in array]
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
+    @cached_property
+    def _bounds(self) -> Numbers:
+        assert self.fields.separator is not None
+        return bounds_by_separator(self.stored[:, :-1], self.fields.separator)
+
     def _arrays(self) -> dict[str, NDArray[Any]]:
         fields = self.fields
-        tokens = self.stored[:, :-1]
-        arrays = {fields.field: tokens.astype(np.int64)}
+        tokens = self.stored[:, :-1].astype(np.int64)
+        arrays = {fields.field: tokens}
         if fields.separator is not None:
-            arrays.update(zip(ID_FIELDS, ids_by_separator(tokens, fields.separator), strict=True))
+            arrays.update(zip(ID_FIELDS, ids_by_bounds(self._bounds, fields.length), strict=True))
         if fields.targets is not None:
-            targets = targets_by_separator(self.stored, fields.separator)
-            if self.last_rows:
-                targets[self.last_rows, -1] = NO_TARGET
-            arrays[fields.targets] = targets
+            arrays[fields.targets] = self._targets(tokens)
         return arrays
+
+    def _targets(self, tokens: Numbers) -> Numbers:
+        targets = self.stored[:, 1:].astype(np.int64)
+        if self.fields.separator is not None:
+            ends = self._bounds[1:] - 1  # of segments, some of which only end their row
+            targets.put(ends[tokens.take(ends) == self.fields.separator], NO_TARGET)
+        if self.last_rows:
+            targets[self.last_rows, -1] = NO_TARGET
+        return targets
+
+
+@dataclass(frozen=True)
+class _DocumentNames(Sequence[Any]):
+    """For each row, its documents' urls and keys, spelled out only when asked for. `a.bin:7+20` is at place 20."""
+
+    urls: list[str]
+    keys: list[str]
+    bounds: Numbers
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = range(len(self))[index]
+        if isinstance(row, range):
+            return [self[one] for one in row]
+        row_start = row * self.length
+        first, stop = self.bounds.searchsorted([row_start, row_start + self.length])
+        keys = [f"{self.keys[row]}+{start - row_start}" for start in self.bounds[first:stop].tolist()]
+        return [self.urls[row]] * len(keys), keys
 
 
 def _common_type(blocks: Sequence[RowBlock]) -> np.dtype[Any]:

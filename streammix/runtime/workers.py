@@ -68,16 +68,22 @@ class Workers:
         keep_freed_batches()
         options = dict(options)
         device = options.pop("device")
-        state = run.state()
-        # It seeds the workers. Without a generator of their own, starting them would draw from the trainer's.
-        generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
         with as_current(device), explaining_no_space_for_locks():
-            iterator = iter(DataLoader(_RunDataset(run), generator=generator, **options))
+            iterator = _deliveries(run, options)
         # Held from outside: collected within a cycle, its queues would close before the workers heard of it.
         self.close = weakref.finalize(self, _shut_down, iterator, os.getpid())
         self.receive: Callable[[], BatchMessage | None] = partial(_receive, iterator)  # None once all lanes have ended
         if device:
             self.receive = DevicePrefetcher(self.receive, device).receive
+
+
+def _deliveries(run: Run, options: Mapping[str, Any]) -> Iterator[Any]:
+    if not (options.get("num_workers") or options.get("pin_memory")):
+        return iter(_RunDataset(run))  # a DataLoader would add nothing but a quarter to the cost of a light batch
+    state = run.state()
+    # It seeds the workers. Without a generator of their own, starting them would draw from the trainer's.
+    generator = torch.Generator().manual_seed(derive(state.seed, "workers", state.batch, run.topology.rank))
+    return iter(DataLoader(_RunDataset(run), generator=generator, **options))
 
 
 def _receive(iterator: Iterator[Any]) -> BatchMessage | None:

@@ -83,7 +83,7 @@ class RawFeed(Feed):
         block = RowBlock.joined(parts)
         if block is not None:
             self.ledger.length += len(block) * block.fields.length
-            return Picked(block, block.labels["__url__"], block.labels["__key__"])
+            return Picked(block, block.labels["__url__"], block.labels["__key__"], documents=block.documents())
         samples = list(chain.from_iterable(parts))
         urls = [sample["__url__"] for sample in samples]
         keys = [sample["__key__"] for sample in samples]

@@ -95,7 +95,7 @@ class Flatten:
             for number, value in islice(self._numbered, most):
                 if value is None:
                     value = REJECTED
-                outputs.append(replace(item, value=value, path=(*item.path, number)))
+                outputs.append(replace(item, value=value, path=(*item.path, number), length=0, documents=None))
         except Exception as error:
             outputs.append(replace(item, value=self._step.failure(item, error), part=None))
         else:

@@ -4,7 +4,7 @@ It owns the cursor's `place`, `served` and `stream_state`.
 """
 
 from collections.abc import Sequence
-from itertools import count, repeat
+from itertools import count, repeat, zip_longest
 from time import perf_counter
 from typing import Any
 
@@ -48,8 +48,9 @@ class Intake:
         self._samples_read += len(items)
 
         if type(chunk.samples) is RowBlock:
-            for item in items:
+            for item, documents in zip_longest(items, chunk.samples.documents()):
                 item.length = chunk.samples.fields.length
+                item.documents = documents
         if self._lanes_share_samples:
             for item in items:
                 item.part = item.value.pop(OUTPUT_SHARE, None)
