@@ -137,16 +137,19 @@ class _Rows:
         self._rows_in_batch = 0
 
     def take(self, most: int) -> list[Item] | None:
-        """One row, or one gap, so that whoever counts those can give up."""
-        while self._free_tokens:
+        """It returns at each gap, so that whoever counts those can give up."""
+        rows: list[Item] = []
+        while len(rows) < most:
             item = self._upstream.next(self._free_tokens)
             if item is None:
-                return self._last_row()
+                return rows or self._last_row()
             if type(item.value) is Gap:
-                return [item]
+                return [*rows, item]
             self._segments.append(item)
             self._free_tokens -= item.value.size
-        return [self._row()]
+            if not self._free_tokens:
+                rows.append(self._row())
+        return rows
 
     def _last_row(self) -> list[Item] | None:
         if self._segments and self._step.context.finishes_rows:

@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from streammix.errors import ConfigError, SampleError, about
 from streammix.fields import Fields, field_in
+from streammix.integers import Numbers
 from streammix.settings import whole_number
 from streammix.stages.items import Context, Item
 from streammix.stages.measures import memory_of
 from streammix.storage.files import printable
-from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, positions_in, targets_of_document
+from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, targets_of_document
 
 _ORIGIN_FIELDS = ("__key__", "__url__", "__source__")
 _NEARLY_THE_SAME = 0.9  # as "image" and "images" are, by difflib's ratio
@@ -115,9 +116,13 @@ class Packing:
             names.add(name)
 
     @cached_property
-    def _read_fields(self) -> list[_Aligned]:
-        """Those that come from the sample: the tokens, and then those of `also`."""
-        fields = [_Aligned(self.field, np.int64, self.separator, self.pad_token)]
+    def _tokens(self) -> _Aligned:
+        return _Aligned(self.field, np.int64, self.separator, self.pad_token)
+
+    @cached_property
+    def _aligned(self) -> list[_Aligned]:
+        """The fields of `also`."""
+        fields = []
         for name, filler in self.also:
             end = None if self.separator is None else filler
             padding = NO_TARGET if name == self.targets else filler
@@ -126,9 +131,15 @@ class Packing:
 
     @cached_property
     def _row_fields(self) -> list[_Aligned]:
-        if self.targets is None or self._shifted_place:
-            return self._read_fields
-        return [*self._read_fields, _Aligned(self.targets, np.int64, None, NO_TARGET)]
+        """In the order of a document's `fields`."""
+        fields = [self._tokens, *self._aligned]
+        if self.targets is not None and not self._shifted_place:
+            fields.append(_Aligned(self.targets, np.int64, None, NO_TARGET))
+        return fields
+
+    @cached_property
+    def _positions(self) -> Numbers:
+        return np.arange(self.length)
 
     @cached_property
     def _shifted_place(self) -> int:
@@ -140,20 +151,15 @@ class Packing:
 
     def document(self, sample: dict[str, Any]) -> Document | None:
         """The stage's function. A sample without tokens is rejected."""
-        arrays = [_numbers_in(sample, field) for field in self._read_fields]
-        tokens = arrays[0]
+        tokens = _numbers_in(sample, self._tokens)
         if tokens.ndim != 1:
             raise TypeError(f"{self.field!r} must be a flat sequence of integers, but has the shape {tokens.shape}")
-        for (name, _), values in zip(self.also, arrays[1:], strict=True):
-            if values.shape[-1] != len(tokens):
-                axis = " on its last axis" * (values.ndim > 1)
-                raise ValueError(
-                    f"{name!r} has {values.shape[-1]:,} entries{axis}, but {self.field!r} has {len(tokens):,}"
-                )
+        fields = [_copy_with_end(tokens, self._tokens)]
+        for field in self._aligned:
+            fields.append(self._aligned_values(sample, field, len(tokens)))
         if not len(tokens):
             return None
 
-        fields = list(map(_copy_with_end, arrays, self._read_fields))
         size = len(fields[0])
         if self.targets is not None:
             self._add_targets(fields, sample)
@@ -166,6 +172,14 @@ class Packing:
                 "it, or raise the length"
             )
         return Document(size, fields, origin, [self._kept_values(sample, choice) for choice in self.keep])
+
+    def _aligned_values(self, sample: dict[str, Any], field: _Aligned, tokens: int) -> NDArray[Any]:
+        values = _numbers_in(sample, field)
+        entries = values.shape[-1]
+        if entries != tokens:
+            axis = " on its last axis" if values.ndim > 1 else ""
+            raise ValueError(f"{field.name!r} has {entries:,} entries{axis}, but {self.field!r} has {tokens:,}")
+        return _copy_with_end(values, field)
 
     def _add_targets(self, fields: list[NDArray[Any]], sample: dict[str, Any]) -> None:
         """They are made before the document is cut, so a row's last target is the next row's first token."""
@@ -196,18 +210,19 @@ class Packing:
         """It has the place of its last segment, for the cursor, and the name of its first."""
         first = segments[0]
         documents: list[Document] = [segment.value for segment in segments]
-        sizes = np.array([document.size for document in documents])
-        tokens = int(sizes.sum())
+        sizes = [document.size for document in documents]
+        tokens = sum(sizes)
+        padding = self.length - tokens
 
         row = dict(first.value.origin)
         for place, field in enumerate(self._row_fields):
             arrays = [document.fields[place] for document in documents]
             try:
-                row[field.name] = self._joined(arrays, tokens, field.padding)
+                row[field.name] = _joined(arrays, padding, field.padding)
             except ValueError:
                 raise _unlike_shapes(field.name, segments, arrays) from None
-        row["document_ids"] = self._joined([np.arange(len(sizes)).repeat(sizes)], tokens, PADDING)
-        row["position_ids"] = self._joined([positions_in(sizes)], tokens, 0)
+        row["document_ids"] = torch.from_numpy(np.array([*range(len(sizes)), PADDING]).repeat([*sizes, padding]))
+        row["position_ids"] = _joined([self._positions[:size] for size in sizes], padding, 0)
         for place, choice in enumerate(self.keep):
             row[choice[0]] = [value for document in documents for value in document.kept[place]]
 
@@ -215,14 +230,13 @@ class Packing:
         names = [segment.url for segment in segments], [segment.key for segment in segments]
         return replace(segments[-1], value=row, url=first.url, key=first.key, tag=tag, length=tokens, documents=names)
 
-    def _joined(self, arrays: list[NDArray[Any]], tokens: int, padding: float) -> torch.Tensor:
-        """The arrays end to end along their last axis, where they have `tokens` entries, and padded to a row."""
+
+def _joined(arrays: list[NDArray[Any]], padding: int, filler: float) -> torch.Tensor:
+    """The arrays end to end along their last axis, and then `padding` fillers."""
+    if padding:
         first = arrays[0]
-        row = np.empty((*first.shape[:-1], self.length), first.dtype)
-        np.concatenate(arrays, axis=-1, out=row[..., :tokens])
-        if tokens < self.length:
-            row[..., tokens:] = padding
-        return torch.from_numpy(row)
+        arrays = [*arrays, np.full((*first.shape[:-1], padding), filler, first.dtype)]
+    return torch.from_numpy(np.concatenate(arrays, axis=-1))
 
 
 def _has_a_filler_for_each_field(also: Any) -> bool:
@@ -255,10 +269,9 @@ def _copy_with_end(values: NDArray[Any], field: _Aligned) -> NDArray[Any]:
     """A copy, since the values may be a view of a whole block, or of an array that a stage fills again."""
     if field.end is None:
         return values.astype(field.dtype)
-    *leading, size = values.shape
-    copy: NDArray[Any] = np.empty((*leading, size + 1), field.dtype)
-    copy[..., :size] = values
-    copy[..., size] = field.end
+    copy: NDArray[Any] = np.empty((*values.shape[:-1], values.shape[-1] + 1), field.dtype)
+    copy[..., :-1] = values
+    copy[..., -1] = field.end
     return copy
 
 
