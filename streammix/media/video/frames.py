@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from streammix.media.video.structure import has_hole
 from streammix.media.video.track import Track, time_of
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class _Decoder:
         if self._codec.name == "h264":
             self._codec.options["strict"] = "strict"  # or it may drop frames while it learns how far they are reordered
         else:
-            self._codec.options["err_detect"] = "explode"  # H.264 marks its frames, and would raise for sound files
+            self._codec.options["err_detect"] = "crccheck+explode"  # H.264 marks its frames instead
         self._can_skip = _can_skip(self._codec.name, self._codec.extradata or b"")
         self._wanted: dict[int, range] = {}  # by time
         self._keyframe: int | None = None
@@ -118,6 +119,8 @@ class _Decoder:
         self._wanted[time] = indices
 
     def decode(self, packet: "Packet[Any]") -> Iterator[Shown]:
+        if has_hole(bytes(packet), self._codec.name):
+            raise self._damage_at(time_of(packet))
         if self._can_skip:
             self._codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
         if packet.is_discard:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from streammix.media.video.reading import VideoFile
 
 _BOX = struct.Struct(">I4sQ")  # of an mp4: its size, its name, and the size again if the first is 1
-_MOST_BOXES = 64
+_LONGEST_SIDX = 1 << 20
+_SHORT_HOLE = bytes(16)
+_LONG_HOLE = bytes(2048)
 
 # Matroska's elements, by their ids
 _SEGMENT = 0x18538067
@@ -24,20 +26,50 @@ def cut_error(file: VideoFile, stated: int) -> ValueError:
     return ValueError(f"the file is cut off: it has {file.size:,} bytes of at least {stated:,}")
 
 
-def check_mp4_is_whole(file: VideoFile) -> None:
-    """By the sizes of its boxes, as far as FFmpeg has read them. Fragments are left to the index."""
+def check_mp4_is_whole(file: VideoFile, is_fragmented: bool) -> None:
+    """By the sizes of its boxes. Fragments are many, so they are not walked if the box that closes them is there."""
+    walks_all = is_fragmented and file.read_at(max(0, file.size - 12), 4) != b"mfro"
+    awaited = {b"moov", b"mdat"}
     at = 0
-    missing = {b"moov", b"mdat"}
-    for _ in range(_MOST_BOXES):
-        size, name, large_size = _BOX.unpack(file.read_at(at, _BOX.size).ljust(_BOX.size, b"\0"))
+    while at < file.size and (awaited or walks_all):
+        head = file.read_at(at, _BOX.size)
+        size, name, large_size = _BOX.unpack(head.ljust(_BOX.size, b"\0"))
         if size == 1:
             size = large_size
-        if at + size > file.size:
-            raise cut_error(file, at + size)
-        missing.discard(name)
-        if size < 8 or not missing:
+        end = at + max(size, 8)
+        if name == b"sidx" and end <= file.size:
+            end += _bytes_listed_in(file.read_at(at + 8, min(size, _LONGEST_SIDX)))
+        if end > file.size or (name == b"moof" and end == file.size):
+            raise cut_error(file, max(end, file.size + 1))
+        if size < 8:  # the box takes the rest of the file
             return
-        at += size
+        awaited.discard(name)
+        at = end
+
+
+def _bytes_listed_in(sidx: bytes) -> int:
+    """How far the fragments reach that this index lists, from its own end."""
+    width = 4 if sidx.startswith(b"\0") else 8  # of its times and offsets, by its version
+    offset = int.from_bytes(sidx[12 + width : 12 + 2 * width])
+    table = 16 + 2 * width
+    count = int.from_bytes(sidx[table - 2 : table])
+    return offset + sum(int.from_bytes(sidx[at : at + 4]) & 0x7FFFFFFF for at in range(table, table + 12 * count, 12))
+
+
+def has_hole(packet: bytes, codec: str) -> bool:
+    """Whether a part of it is zeros, as an unfinished download leaves them. Decoders often make a picture of those."""
+    if codec in ("vp8", "vp9", "libdav1d"):
+        return _LONG_HOLE in packet.rstrip(b"\0")
+    if codec not in ("h264", "hevc") or _SHORT_HOLE not in packet:
+        return False
+    # Each unit has its length before it. It may be padded with zeros, but never has three in a row within it.
+    at = 0
+    while at < len(packet):
+        end = at + 4 + int.from_bytes(packet[at : at + 4])
+        if end <= len(packet) and _SHORT_HOLE in packet[at + 4 : end].rstrip(b"\0"):
+            return True
+        at = end
+    return False
 
 
 class _Element(NamedTuple):

@@ -172,11 +172,15 @@ class Track:
         """How many packets are read beyond a clip's last, to be sure that none of them is shown earlier."""
         return self.reordered + self.reordered // 2 + 1
 
+    @property
+    def _is_fragmented(self) -> bool:
+        return not self.stream.frames or self.stream.frames < len(self.stream.index_entries)
+
     def _check_whole(self) -> None:
         if self._is_matroska:
             structure.check_matroska_is_whole(self._file)
             return
-        structure.check_mp4_is_whole(self._file)
+        structure.check_mp4_is_whole(self._file, self._is_fragmented)
         for entry in self.stream.index_entries[-1:]:
             if entry.pos + entry.size > self._file.size:
                 raise structure.cut_error(self._file, entry.pos + entry.size)
@@ -184,8 +188,7 @@ class Track:
     def _end_in_mp4(self) -> int | None:
         stream = self.stream
         entries = stream.index_entries
-        is_fragmented = not stream.frames or stream.frames < len(entries)
-        if is_fragmented or not stream.duration:
+        if self._is_fragmented or not stream.duration:
             return None
         # Its length is that of the times of decoding. With B-frames, that is right only at a steady rate.
         first_steps = np.diff([entry.timestamp for entry in entries[:_MOST_REORDERED]])
