@@ -11,6 +11,7 @@ from streammix.media.expansion import gunzip, read_npy, read_npz
 from streammix.media.handlers import Audio, Images, Tensors
 from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file
 from streammix.settings import Limits
+from streammix.storage.ranged_file import RangedFile
 
 Handler = str | Callable[[str, bytes], Any]
 
@@ -37,7 +38,7 @@ class Decode:
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         decoded = dict(checked_dict(sample))
         for field, value in sample.items():
-            is_file = type(value) is bytes or holds_hub_files(value)
+            is_file = type(value) is bytes or type(value) is RangedFile or holds_hub_files(value)
             if not is_file or field.startswith("__"):
                 continue
             if self._only is not None and field.lower() not in self._only:
@@ -50,7 +51,7 @@ class Decode:
         return decoded
 
     def _decode_field(self, field: str, value: Any) -> Any:
-        if type(value) is bytes:
+        if type(value) is bytes or type(value) is RangedFile:
             return self._decode("." + field, value)
         if type(value) is list:
             return self._decode_listed(field, value)
@@ -71,7 +72,17 @@ class Decode:
         takes_sound = not all(isinstance(one, Images | Tensors) for one in self._handlers)
         return self._decode("." + hub_extension(file, field, may_be_sound=takes_sound), file["bytes"])
 
-    def _decode(self, name: str, data: bytes) -> Any:
+    def _may_decode(self, name: str, file: RangedFile) -> bool:
+        """A user's handler can tell only from the bytes."""
+        if self.is_custom or name.endswith(".gz") or name.rpartition(".")[2] in self._basic:
+            return True
+        return any(one.takes(name, file) for one in self._handlers if isinstance(one, Images | Audio | Tensors))
+
+    def _decode(self, name: str, data: bytes | RangedFile) -> Any:
+        if not isinstance(data, bytes):
+            if not self._may_decode(name, data):
+                return data  # unread, so that a later stage can fetch just a part of it
+            data = data.copy().getvalue()
         if name.endswith(".gz") and data.startswith(b"\x1f\x8b"):
             name = name.removesuffix(".gz")
             data = gunzip(data, self._expanded_bytes)

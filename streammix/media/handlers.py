@@ -14,6 +14,7 @@ from streammix.media.containers import has_pyav
 from streammix.media.expansion import check_zip
 from streammix.media.images.pictures import image_extensions, read_image
 from streammix.media.kinds import is_sound
+from streammix.storage.ranged_file import RangedFile
 
 
 def _extension(name: str) -> str:
@@ -29,8 +30,11 @@ class Images:
     mode: str  # "l", "rgb" or "rgba"
     most_pixels: int
 
+    def takes(self, name: str, data: bytes | RangedFile) -> bool:
+        return _extension(name) in image_extensions()
+
     def __call__(self, name: str, data: bytes) -> Any:
-        if _extension(name) not in image_extensions():
+        if not self.takes(name, data):
             return None
         image = read_image(data, self.mode.upper(), self.most_pixels, _extension(name))
         if self.library == "pil":
@@ -55,8 +59,11 @@ class Audio:
         if not has_pyav():
             raise ConfigError("""decode("audio") needs PyAV. Install it: pip install 'streammix[audio]'.""")
 
+    def takes(self, name: str, data: bytes | RangedFile) -> bool:
+        return is_sound(_extension(name), data)
+
     def __call__(self, name: str, data: bytes) -> tuple[torch.Tensor, int] | None:
-        if not is_sound(_extension(name), data):
+        if not self.takes(name, data):
             return None
         samples, rate = read_audio(data, self.expanded_bytes)
         return torch.from_numpy(samples), rate
@@ -66,8 +73,11 @@ class Audio:
 class Tensors:
     expanded_bytes: int
 
+    def takes(self, name: str, data: bytes | RangedFile) -> bool:
+        return _extension(name) in ("pth", "pt")
+
     def __call__(self, name: str, data: bytes) -> Any:
-        if _extension(name) not in ("pth", "pt"):
+        if not self.takes(name, data):
             return None
         if data.startswith(b"PK"):
             check_zip(data, self.expanded_bytes)

@@ -14,7 +14,7 @@ class LaneStores:
     """Those of one source in one lane. They stay open as long as the lane, since a pool may hold their files.
 
     Args:
-        in_lane: outside a lane, as under random access, it uses the stores that the process shares.
+        in_lane: outside a lane, as under random access, it prefers the stores that the process shares.
     """
 
     def __init__(self, in_lane: bool = False) -> None:
@@ -26,7 +26,8 @@ class LaneStores:
         """`lazy` says that files which are built on the store will be put into samples."""
         self.has_lazy_files |= lazy
         if id(access) not in self._stores:
-            self._stores[id(access)] = Store(access) if self._in_lane else shared_store(access)
+            is_own = self._in_lane or lazy  # a lazy file notes its faults on its store
+            self._stores[id(access)] = Store(access) if is_own else shared_store(access)
         return self._stores[id(access)]
 
     def close(self) -> None:
@@ -51,11 +52,8 @@ class LaneStores:
             return
         for store in list(self._stores.values()):
             fault = store.lazy_fault
-            if fault is None:
-                continue
-            if not self._in_lane:  # a later call may succeed
-                store.lazy_fault = None
-            raise type(fault)(*fault.args)
+            if fault is not None:
+                raise type(fault)(*fault.args)
 
     def with_files_read(self, samples: list[Any]) -> list[Any]:
         """The samples as a batch holds them: each lazy file that is left in them has become its bytes."""

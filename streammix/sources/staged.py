@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import replace
 from functools import reduce, wraps
@@ -16,12 +17,17 @@ from streammix.media.images.framing import RATIO, SCALE, Sides
 from streammix.media.video.decoder import DecodeVideo
 from streammix.media.video.timing import Timing
 from streammix.runtime.epochs import EpochCounter
-from streammix.settings import Limits
+from streammix.settings import Cache, Limits
+from streammix.stages.fetch import Fetch
 from streammix.stages.fields import MapFields, Rename
 from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pipeline, Stage, StageCall
+from streammix.storage.store import Access
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+# Where and how files are reached is no part of a mix's identity: replicas may differ in it, and it holds secrets.
+_REACHING_FILES = ("root", "storage_options", "cache")
 
 
 def source_of(staged: "Staged") -> Source:
@@ -60,7 +66,7 @@ def stage_method(method: Method) -> Method:
         for name, value in signature.bind(self, *positional, **named).arguments.items():
             default = signature.parameters[name].default
             is_default = type(value) is type(default) and value == default
-            if name != "self" and not is_default:
+            if name != "self" and name not in _REACHING_FILES and not is_default:
                 arguments[name] = _recorded(value)
         source = source_of(staged)
         calls = (*source.pipeline.calls, StageCall(method.__name__, arguments))
@@ -113,6 +119,39 @@ class Staged:
         staged = copy.copy(self)
         vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epochs=EpochCounter(self._epochs.chosen))
         return staged
+
+    @stage_method
+    def fetch(
+        self,
+        field: str,
+        *,
+        root: str | os.PathLike[str],
+        lazy: bool = False,
+        threads: int = 32,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: Cache | str | os.PathLike[str] | None = None,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """Replace the path in `field`, or each path of a list, with `{"bytes": ..., "path": ...}` for the decoders.
+
+        None stays None. A file that is missing, or a path that leads outside `root`, is a `SampleError`.
+
+        >>> from streammix import Stream
+        >>> [row] = Stream([{"notes": "README.md"}], split=True).fetch("notes", root="shards")
+        >>> row["notes"]["path"], row["notes"]["bytes"][:1]
+        ('README.md', b'#')
+
+        Args:
+            root: the folder that holds the files, as a path or URL.
+            lazy: "bytes" is a file object that fetches only what is read of it, as `decode_video` wants.
+            threads: how many files are fetched at once.
+            storage_options, cache: as for `Shards`. Those of the source do not apply to `root`.
+            on_error: as for `map`.
+        """
+        access = Access.of(storage_options, cache, self._source.pipeline.limits)
+        fetch = Fetch.of(field, root, access, lazy, threads)
+        stage = Stage.of("fetch", fetch, custom=False, threads=threads, on_error=on_error)
+        return self._then(replace(stage, opens=fetch.open))
 
     @stage_method
     def decode(

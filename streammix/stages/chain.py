@@ -7,7 +7,7 @@ Plain stages in a row share one operator. So `.decode().select(f).flat_map(g).ma
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -32,6 +32,8 @@ def steps_of(pipeline: Pipeline, context: Context, in_lane: bool = True) -> list
     rng_number = 0
     for place, (stage, label) in enumerate(zip(pipeline.stages, pipeline.labels, strict=True)):
         later_stages = Pipeline(pipeline.stages[place + 1 :])
+        if stage.opens:
+            stage = replace(stage, function=stage.opens(context))
         rng_watch = None
         if in_lane and _needs_rng_watch(stage, context):
             rng_watch = GlobalRngWatch()
@@ -114,4 +116,4 @@ def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_dro
         name = "transform" if pipeline.labels == ["transform"] else "A map"
         text = printable(f"{name} returned None for sample {item.key}, but {no_drop}")
         raise about(SampleError(text), item.url, item.key)
-    return [item.value for item in items]
+    return context.stores.with_files_read([item.value for item in items])

@@ -35,7 +35,7 @@ class SidecarStages:
         stages = tuple(stage for stage in sidecars.stages if stage.name != "read=")
         for stage in stages:
             has_options = stage.randomness == "rng" or stage.threads > 1 or stage.on_error
-            if stage.kind not in ("one", "filter") or has_options:
+            if stage.kind not in ("one", "filter") or has_options or stage.opens:
                 raise ConfigError(
                     f"The source that is joined can have plain stages on single samples only, but its {stage.name} is "
                     "not one, or has rng=, threads= or on_error=. Write that stage after the join."

@@ -57,6 +57,7 @@ class Stage:
     on_error: OnError | None = None  # None leaves it to the source
     settings: Any = None  # for its kind's operator
     phases: Callable[..., Generator[None, None, Any]] | None = None  # `function` as a generator; see ApplyInPhases
+    opens: Callable[[Any], Callable[..., Any]] | None = None  # makes `function` for one lane, from its `Context`
     beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
 
     @classmethod
@@ -92,13 +93,13 @@ class Stage:
     @property
     def may_draw_unseeded(self) -> bool:
         """Whether it is a user's function for which the global generators are not seeded as a rule."""
-        is_ours = self.phases is not None
+        is_ours = self.phases is not None or self.opens is not None
         return not is_ours and (self.randomness == "rng" or self.threads > 1)
 
     @property
     def remedy(self) -> str:
         """The advice that ends the message when it fails on a sample."""
-        if self.name in ("map", "select", "flat_map", "decode", "decode_image", "decode_video"):
+        if self.name in ("map", "select", "flat_map", "fetch", "decode", "decode_image", "decode_video"):
             return f'Mend the sample or the stage, or pass on_error="skip" to {self.name}.'
         if self.name == "join":
             return 'Mend the sidecar, or pass missing="drop" or "keep" to join, or give Shards on_error="skip".'
