@@ -18,7 +18,7 @@ from streammix.integers import Numbers
 from streammix.order.layout import Unit
 from streammix.order.permutations import block_order, permuted, shuffled
 from streammix.order.work import WorkRange
-from streammix.readers.sample_buffer import SampleList
+from streammix.readers.sample_buffer import SampleBuffer, SampleList
 from streammix.readers.windows import Fill, WindowReader
 
 _WORTH_A_VIEW = 16 << 10  # bytes of a sample. Smaller ones are copied at once, and not kept in the arena
@@ -135,7 +135,7 @@ class CountedReader(WindowReader):
         rows = permuted(np.arange(start, stop) - first, end - first, derive(seed, section))
         return np.sort(rows) + int(first)
 
-    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
+    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleBuffer:
         """Fetch the samples at the places in `order`."""
         if self._index.extent <= self._budget_in_shard(work):
             return self._held_samples(located, order, work)

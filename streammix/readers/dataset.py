@@ -12,7 +12,7 @@ from streammix.integers import Numbers
 from streammix.order.permutations import permuted
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window, WorkRange
-from streammix.readers.reader import Chunk, Data, LaneContext, Reader
+from streammix.readers.reader import SIFTED_OUT, Chunk, Data, LaneContext, Reader
 
 
 def read_items(dataset: Any, indices: list[Any]) -> list[Any]:
@@ -83,7 +83,7 @@ class _DatasetReader(Reader):
         indices = self._indices[:most].tolist()
         self._indices = self._indices[most:]
         try:
-            items = self._items_at(indices)
+            items = self._sifted_items_at(indices, self._window)
         except (StreamMixError, MemoryError):
             raise
         except Exception as error:
@@ -94,6 +94,15 @@ class _DatasetReader(Reader):
         places = np.arange(work.start, work.stop)[work.first : work.last]
         seed = derive(self._context.seed, "pass", work.pass_number)
         return permuted(places, self._context.state.layout.units, seed)
+
+    def _sifted_items_at(self, indices: list[int], window: Window) -> list[Any]:
+        """The dataset is not asked for those that its split rejects."""
+        sieve = self._context.sieve
+        if sieve is None:
+            return self._items_at(indices)
+        rejected = sieve.rejected([{"__key__": index, "__url__": None} for index in indices], window)
+        kept = iter(self._items_at([index for place, index in enumerate(indices) if place not in rejected]))
+        return [{SIFTED_OUT: True} if place in rejected else next(kept) for place in range(len(indices))]
 
     def _items_at(self, indices: list[int]) -> list[Any]:
         if not indices:

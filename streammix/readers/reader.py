@@ -15,6 +15,16 @@ from streammix.order.work import Window
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.thread_pools import ThreadPools
 
+SIFTED_OUT = "__sifted_out__"  # the field that marks a stub, which a reader gives in place of a rejected sample
+
+
+class Sieve(ABC):
+    """Tells from what is known of samples before they are read, which of them the stages will reject."""
+
+    @abstractmethod
+    def rejected(self, heads: list[dict[str, Any]], window: Window) -> set[int]:
+        """Their places in `heads`. It runs users' functions, so only the lane's own thread may call it."""
+
 
 class LaneContext(NamedTuple):
     """One lane's place in one source."""
@@ -25,6 +35,7 @@ class LaneContext(NamedTuple):
     state: SourceState
     thread_pools: ThreadPools
     stores: LaneStores
+    sieve: Sieve | None = None  # a reader may use it, to read less
 
 
 # The fraction of a long sample's outputs that one lane serves: (1/4, 1/2) is the second quarter. See `sliced`.

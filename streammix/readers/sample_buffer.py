@@ -22,7 +22,7 @@ class SampleBuffer(Protocol):
         """Remove the next samples, and return them."""
 
     def heads(self) -> list[Sample]:
-        """For each sample a dict with at least its `__key__` and `__url__`. What is put there is served with it."""
+        """In serving order, dicts with at least `__key__` and `__url__`. What is put there is served too."""
 
 
 class SampleList:
@@ -36,7 +36,7 @@ class SampleList:
         return len(self._reversed)
 
     def heads(self) -> list[Sample]:
-        return self._reversed
+        return self._reversed[::-1]
 
     def take(self, most: int) -> list[Sample]:
         taken = self._reversed[: -most - 1 : -1]

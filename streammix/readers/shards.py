@@ -11,7 +11,8 @@ from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window
 from streammix.readers.counted import CountedReader
 from streammix.readers.joined import SidecarMatcher, slot
-from streammix.readers.reader import Chunk, Data, LaneContext, Reader
+from streammix.readers.reader import Chunk, Data, LaneContext, Reader, Sieve
+from streammix.readers.sifted import SiftedReader, SiftedSlices, is_worth_sifting, sifted
 from streammix.readers.sliced import CountedSlices, UncountedSlices
 from streammix.readers.thread_pools import ThreadPools
 from streammix.readers.uncounted import UncountedReader
@@ -45,13 +46,33 @@ class ShardData(Data):
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
         layout = context.state.layout
         pools = context.thread_pools
-        store = Store(self.shards.access)
-        window_reader = _window_reader_class(layout)(self.shards, store, pools, context.seed, layout, self.shuffle)
+        own_stores = []
+        if self.shards.format.lazy:  # its files are read while the stages run, so the lane keeps the store
+            store = context.stores.open(self.shards.access, lazy=True)
+        else:
+            store = Store(self.shards.access)
+            own_stores.append(store)
+
+        reader_class = _window_reader_class(layout)
+        sieve = self._usable_sieve(context)
+        if sieve:
+            reader_class = SiftedSlices if layout.slicing else SiftedReader
+        window_reader = reader_class(self.shards, store, pools, context.seed, layout, self.shuffle)
         matchers = [
             SidecarMatcher(self.shards, store, sidecars, slot(number), pools, layout.group or 1)
             for number, sidecars in enumerate(self.sidecars)
         ]
-        return _ShardReader(self.shards, store, pools, window_reader, matchers, windows)
+        own_stores += [matcher.store for matcher in matchers]
+        fills = _fills(window_reader, matchers, windows)
+        if sieve:
+            fills = sifted(fills, sieve, pools.windows)
+        return _ShardReader(self.shards, own_stores, pools, window_reader, bool(matchers), fills)
+
+    def _usable_sieve(self, context: LaneContext) -> Sieve | None:
+        joins_need_no_row = all(sidecars.own_key == "__key__" for sidecars in self.sidecars)
+        if joins_need_no_row and is_worth_sifting(context.state.layout, self.shards):
+            return context.sieve
+        return None
 
 
 def _window_reader_class(layout: Layout) -> type[WindowReader]:
@@ -88,18 +109,18 @@ class _ShardReader(Reader):
     def __init__(
         self,
         shards: ShardSet,
-        store: Store,
+        stores: list[Store],
         thread_pools: ThreadPools,
         window_reader: WindowReader,
-        matchers: list[SidecarMatcher],
-        windows: Iterator[Window],
+        is_joined: bool,
+        fills: Iterator[_WindowFill],
     ) -> None:
         self._shards = shards
-        self._stores = [store, *(matcher.store for matcher in matchers)]
+        self._stores = stores
         self._thread_pools = thread_pools
         self._window_reader = window_reader
-        self._is_joined = bool(matchers)
-        self._fills = _fills(window_reader, matchers, windows)
+        self._is_joined = is_joined
+        self._fills = fills
         self._current: _WindowFill | None = None
         self._next: Future[_WindowFill | None] | None = None
 
@@ -122,10 +143,11 @@ class _ShardReader(Reader):
             problems = self._advance()
         if self._current is None:
             return None
+        window, fill = self._current
+        samples = fill.samples.take(most)
         self.fetched = sum(store.fetched for store in self._stores)
         self.retries = sum(store.retries for store in self._stores)
-        window, fill = self._current
-        return Chunk(window, fill.samples.take(most), None, problems)
+        return Chunk(window, samples, None, problems)
 
     def _advance(self) -> list[tuple[str | None, str]]:
         """Go on to the next fill, and return its problems."""

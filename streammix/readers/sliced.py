@@ -22,7 +22,7 @@ from streammix.order.sizing import LARGEST_BLOCK
 from streammix.order.work import WorkRange
 from streammix.readers.counted import CountedReader, Selection
 from streammix.readers.reader import OUTPUT_SHARE
-from streammix.readers.sample_buffer import SampleList
+from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.uncounted import ShardBlock, UncountedReader, consecutive_ranges
 from streammix.readers.windows import WindowReader
 
@@ -109,13 +109,12 @@ class CountedSlices(_SliceReader, CountedReader):
         start, end = self._pages(shard, number // PAGE)[number % PAGE].tolist()
         return start, end
 
-    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleList:
-        unmarked = super()._samples(located, order, work)
-        samples = unmarked.take(len(unmarked))
-        for sample, number in zip(samples, located.numbers[order].tolist(), strict=True):
+    def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleBuffer:
+        samples = super()._samples(located, order, work)
+        for head, number in zip(samples.heads(), located.numbers[order].tolist(), strict=True):
             if number in self._shares:
-                sample[OUTPUT_SHARE] = self._shares[number]
-        return SampleList(samples)
+                head[OUTPUT_SHARE] = self._shares[number]
+        return samples
 
 
 def _without_shared_samples(ranges: list[_SampleRange]) -> list[list[_SampleRange]]:
