@@ -32,6 +32,7 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     pad: bool = True  # all ranks take equal steps
     recut: tuple[str, ...] = ()  # the sources of shards whose samples each give any number of items
     pooled: dict[str, int] = {}  # the sources that have a pool, with the most items that it may hold
+    fractions: dict[str, float] = {}  # the sources that are split, with the part of their samples that is kept
     # What a batch is. "counts": each source's part. "source": one source's. "key": all sources' samples of one key.
     batches: Literal["counts", "source", "key"] = "counts"
     batch_length: float = 0  # the most that samples * longest may be
@@ -122,6 +123,9 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
             shares = tuple(share * size for share, size in zip(weights.shares[0], self.sizes, strict=True))
             weights = replace(weights, shares=(shares,))
         samples = {name: info.samples for name, info in self.sources.items()}
+        if self.until != "once":  # a single pass must have steps enough for whatever the split keeps
+            for name, fraction in self.fractions.items():
+                samples[name] = max(1, round(samples[name] * fraction))
         return weights.epoch_length(samples, topology.world_size, self.until, lanes)
 
     def spread_pass(self, world_size: int, lanes: int) -> SpreadPass:

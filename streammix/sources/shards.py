@@ -15,15 +15,15 @@ from streammix.readers.joined import slot
 from streammix.readers.shards import ShardData
 from streammix.runtime.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
+from streammix.sources.splittable import Splittable
 from streammix.sources.staged import first_stages, refusing_flaws, source_of, stage_method
-from streammix.sources.streamed import Streamed
 from streammix.stages.join import SidecarStages, join_stage
 from streammix.stages.source import Source
 from streammix.storage.listing import Urls
 from streammix.storage.store import Access
 
 
-class Shards(Streamed):
+class Shards(Splittable):
     """WebDataset tars, Parquet or JSON Lines, on a disk or in a bucket, read where they lie.
 
     Iterated alone it yields one pass: each sample once over all ranks and workers. In a `Mix`, the mix's seed and

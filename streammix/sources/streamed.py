@@ -22,6 +22,7 @@ from streammix.spec.planning import unchecked_plan
 from streammix.stages.packing import DocumentSize, Packing
 from streammix.stages.source import Source
 from streammix.stages.stage import OnError, Pooling, Stage
+from streammix.stages.subsets import reading_only
 
 _TAKEN_AT_ONCE = 32
 
@@ -52,14 +53,25 @@ class Streamed(Staged, IterableDataset[Any]):
 
     @stage_method
     def select(
-        self, keep: Callable[..., object], *, rng: bool = False, threads: int = 1, on_error: OnError | None = None
+        self,
+        keep: Callable[..., object],
+        *,
+        reads: str | Iterable[str] | None = None,
+        rng: bool = False,
+        threads: int = 1,
+        on_error: OnError | None = None,
     ) -> Self:
         """Keep the samples for which `keep(sample)` is true. In a mix, the others are replaced from this source.
 
         Args:
+            reads: the only fields that `keep` is given, beside `__key__`. Where the index and the joined files hold
+                them all, rejected samples are not fetched. `keep` may then be called twice for a sample.
             rng, threads, on_error: as for `map`.
         """
-        return self._then(Stage.of("select", keep, "filter", rng=rng, threads=threads, on_error=on_error))
+        stage = Stage.of("select", keep, "filter", rng=rng, threads=threads, on_error=on_error)
+        if reads is not None:
+            stage = reading_only(stage, reads)
+        return self._then(stage)
 
     @stage_method
     def flat_map(

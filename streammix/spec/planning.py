@@ -22,6 +22,7 @@ class SourceTraits:
     pool_rule: str | None = None  # what its pool is for: "shuffle", "sort_by", "group_by" or "whole=True"
     pool_size: int | None = None  # the `pool=` that it was given
     most_pooled: int = 0  # the most items that its pool may hold
+    fraction: float = 1  # of the stored samples, what its split keeps
 
     @property
     def batch_rule(self) -> str:
@@ -53,6 +54,7 @@ def unchecked_plan(spec: MixSpec, sources: Mapping[str, SourceTraits]) -> MixPla
         pad=spec.pad is not False,
         recut=tuple(name for name, source in sources.items() if source.recuts_shards),
         pooled={name: source.most_pooled for name, source in sources.items() if source.pool_rule},
+        fractions={name: source.fraction for name, source in sources.items() if source.fraction < 1},
         batches=_kind_of_batch(spec, sources),
         batch_length=float(spec.batch_length or 0),
         sizes=spec.shares.sizes,

@@ -11,9 +11,9 @@ from typing import Any
 from streammix.catalog.shardset import refusal
 from streammix.order.cursor import Cursor
 from streammix.order.work import Window
-from streammix.readers.reader import OUTPUT_SHARE, Chunk, LaneContext, Reader
+from streammix.readers.reader import OUTPUT_SHARE, SIFTED_OUT, Chunk, LaneContext, Reader
 from streammix.readers.row_block import RowBlock
-from streammix.stages.items import WINDOW_START, Context, Gap, Item
+from streammix.stages.items import REJECTED, WINDOW_START, Context, Gap, Item
 
 
 class Intake:
@@ -33,6 +33,7 @@ class Intake:
         self._first_seeded_pass = first_seeded_pass
         self._source_name = lane.name
         self._lanes_share_samples = bool(lane.state.layout.slicing)
+        self._may_get_stubs = lane.sieve is not None
         self._window: Window | None = None
         self._samples_read = 0  # of that window
 
@@ -54,6 +55,10 @@ class Intake:
         if self._lanes_share_samples:
             for item in items:
                 item.part = item.value.pop(OUTPUT_SHARE, None)
+        if self._may_get_stubs:
+            for item in items:
+                if type(item.value) is dict and SIFTED_OUT in item.value:
+                    item.value = REJECTED
         if chunk.window.work.pass_number >= self._first_seeded_pass:
             for item in items:
                 item.random_state = item.seed(self._context.seed)

@@ -53,6 +53,13 @@ class Item(msgspec.Struct, gc=False):
     def pass_number(self) -> int:
         return self.window.work.pass_number
 
+    @property
+    def stored_key(self) -> Any:
+        """A dataset's index, or a shard's key, whatever the stages have made of the sample."""
+        if self.tag is None:
+            return self.key
+        return self.tag
+
     def seed(self, source_seed: int) -> int:
         """It follows from the item's position in its window, which no resume and no new assignment changes."""
         work = self.window.work

@@ -34,6 +34,8 @@ class SidecarStages:
         """Refuses any stage that needs an operator, since these are called directly."""
         stages = tuple(stage for stage in sidecars.stages if stage.name != "read=")
         for stage in stages:
+            if stage.name == "split":
+                raise ConfigError("The source that is joined has a split. Split the first source instead.")
             has_options = stage.randomness == "rng" or stage.threads > 1 or stage.on_error
             if stage.kind not in ("one", "filter") or has_options or stage.opens:
                 raise ConfigError(
@@ -114,7 +116,7 @@ def join_stage(field: str, missing: str, sidecars: SidecarStages, not_added: tup
     if missing not in ("raise", "drop", "keep"):
         raise ConfigError(f'missing must be "raise", "drop" or "keep", but is {missing!r:.80}.')
     function = partial(_join, field, missing, sidecars, not_added)
-    stage = Stage("join", function)
+    stage = Stage("join", function, reads=(field,))
     if missing == "drop":
         stage = replace(stage, kind="filter")
     if sidecars.pipeline.draws:

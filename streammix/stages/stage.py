@@ -58,6 +58,8 @@ class Stage:
     settings: Any = None  # for its kind's operator
     phases: Callable[..., Generator[None, None, Any]] | None = None  # `function` as a generator; see ApplyInPhases
     opens: Callable[[Any], Callable[..., Any]] | None = None  # makes `function` for one lane, from its `Context`
+    reads: tuple[str, ...] | None = None  # all the fields that it looks at, where that is known; see sieve.py
+    takes_stored_key: bool = False  # its function is given the raw sample's key or index, in place of the sample
     beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
 
     @classmethod
@@ -132,6 +134,7 @@ class Pipeline:
     skips: bool = False  # the source's on_error="skip"
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     names_pad: bool = False  # to_tuple names `__pad__`, so its tuples need no further mark
+    fraction: float = 1  # of the stored samples, what its split keeps
     calls: tuple[StageCall, ...] = ()  # what the stages were made from; the service's id rests on it
 
     def __reduce__(self) -> tuple[Any, ...]:

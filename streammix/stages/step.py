@@ -95,6 +95,8 @@ class Step:
                 result: Any = self._outputs_of_shared_sample(item, item.part)
             elif stage.randomness == "rng":
                 result = stage.function(value, self._rng(item))
+            elif stage.takes_stored_key:
+                result = stage.function(item.stored_key)
             else:
                 result = stage.function(value)
 
