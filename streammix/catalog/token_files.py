@@ -37,6 +37,7 @@ _SIDE_FILE = re.compile(
 )
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|zip|npz)$")
 _FILES_CHECKED_AT_FIRST = 16  # the others are checked by each lane before it first serves a row of theirs
+_SMALLEST_CHECKED_AT_FIRST = 8  # beside those, since a file that is cut to less than a row is never read
 _MOST_LEFT_OUT = 0.01  # of the tokens
 _BOOKKEEPING_BYTES = 64  # of memory for each row of a window
 
@@ -126,7 +127,8 @@ class TokenFiles:
     def _look_into_some(self, store: Store) -> tuple[TokenLayout, str, frozenset[int]]:
         """Their layout, a digest of their first tokens, and their numbers."""
         spread = np.linspace(0, len(self.files) - 1, _FILES_CHECKED_AT_FIRST)
-        numbers = sorted({round(place) for place in spread})
+        smallest = np.argsort([file.size for file in self.files], kind="stable")[:_SMALLEST_CHECKED_AT_FIRST]
+        numbers = sorted({*spread.round().astype(int).tolist(), *smallest.tolist()})
 
         def look_into(number: int) -> tuple[TokenLayout, bytes]:
             head = store.read(self.files[number], 0, HEAD_BYTES)

@@ -1,5 +1,6 @@
 """`streammix index`: count the samples once, and publish where they lie."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,13 +29,17 @@ def index(
     Run again, it goes on where it stopped and scans only new or changed shards. Under torchrun, the ranks share the
     work.
     """
-    from streammix.cli.shard_sources import read_shard_sources
+    from streammix.cli.shard_sources import ShardSource, read_stored_sources
 
     if rank >= world_size:
         raise ConfigError(f"The rank must be below the world size, but they are {rank} and {world_size}.")
     if to == "":
         raise ConfigError("--to is empty. Name the index's folder, or leave --to out.")
-    sources = read_shard_sources(words, storage_options_of(storage_option), index=to, with_joins=False)
+    stored = read_stored_sources(words, storage_options_of(storage_option), index=to, with_joins=False)
+    sources = {name: source for name, source in stored.items() if isinstance(source, ShardSource)}
+    for name in stored:
+        if name not in sources:
+            print(f"{name} needs no index: token files are counted from their sizes.", file=sys.stderr)
     if to and len(sources) > 1:
         raise ConfigError(f"--to names one index, but there are {len(sources)} sources. Index them one at a time.")
     done = {name: _publish(source.shards, rank, world_size) for name, source in sources.items()}

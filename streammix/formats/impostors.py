@@ -5,8 +5,8 @@ import re
 from streammix.formats.expanding import Damage
 
 WHAT_IS_READ = (
-    "Shards reads tars, Parquet and JSON Lines. Save a table as one of the last two, and turn a folder of other files "
-    "into tars with `streammix shard FOLDER OUT --from files`"
+    "Shards reads tars, Parquet and JSON Lines, and Tokens reads flat token files. Save a table as Parquet, and "
+    "turn a folder of other files into tars with `streammix shard FOLDER OUT --from files`"
 )
 
 # Text that names a shard, in quotes, on a line of its own or before a count.

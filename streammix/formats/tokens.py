@@ -32,6 +32,7 @@ _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 _DATATROVE_METADATA = re.compile(rb"[^\n]*\|([24])\r?(?:\n(\d{1,18})\b|\n|$)")
+_FAILED_DOWNLOAD = re.compile(rb"version https://git-lfs|<\?xml |<!doctype html|<html", re.IGNORECASE)
 
 _FEWEST_TO_JUDGE = 32  # tokens
 _USUAL_VOCABULARY = 1 << 19  # twice the largest in common use
@@ -108,6 +109,8 @@ def layout_of(store: Store, file: File, head: bytes, dtype: np.dtype[Any] | None
 def _statement_of(store: Store, file: File, head: bytes) -> _Statement | None:
     if head.startswith(_MEGATRON_MAGIC):
         raise ConfigError(f"{show(file.url)} is Megatron's index, and holds no tokens. Name the .bin files.")
+    if _FAILED_DOWNLOAD.match(head):
+        raise ShardError(f"{show(file.url)} is a Git LFS pointer or a web page, and holds no tokens. Fetch it again.")
     if head.startswith(npy.MAGIC_PREFIX):
         return _numpy_header(file, head)
     if head.startswith(_LLMC_MAGICS) and len(head) >= 12:

@@ -11,6 +11,8 @@ from typing import Any
 from streammix.errors import ConfigError, placed
 from streammix.fields import field_in
 from streammix.sources.shards import Shards
+from streammix.sources.streamed import Streamed
+from streammix.sources.tokens import Tokens
 from streammix.spec.mixfile import MixFile
 from streammix.spec.mixfile.checking import nearest
 from streammix.spec.mixfile.stage_tables import StageTables
@@ -38,16 +40,18 @@ def open_sources(mix_file: MixFile, stages: StageFns | None) -> dict[str, Any]:
     return sources
 
 
-def open_source(mix_file: MixFile, name: str, **overrides: Any) -> Shards:
-    """`overrides` are arguments of `Shards`, which win over the file's."""
+def open_source(mix_file: MixFile, name: str, **overrides: Any) -> Streamed:
+    """`overrides` are arguments of `Shards`, which win over the file's. They do not concern `Tokens`."""
     with placed(name):
+        if name in mix_file.token_sources:
+            return _with_stages(Tokens(**mix_file.sources[name]), mix_file.stages.get(name, {}))
         source = Shards(**mix_file.sources[name] | overrides)
         for join in mix_file.joins.get(name, ()):
             source = source.join(Shards(**join.sidecars), on=join.on, missing=join.missing)
         return _with_stages(source, mix_file.stages.get(name, {}))
 
 
-def _with_stages(source: Shards, stages: StageTables) -> Shards:
+def _with_stages(source: Streamed, stages: StageTables) -> Streamed:
     """The stages run in this order, whatever their order in the file."""
     pooled = stages.get("sort_by") or stages.get("group_by")
     decode = stages.get("decode")
@@ -74,13 +78,13 @@ def _with_stages(source: Shards, stages: StageTables) -> Shards:
     return source
 
 
-def _decoded(source: Shards, specs: Any = (), **options: Any) -> Shards:
+def _decoded(source: Streamed, specs: Any = (), **options: Any) -> Streamed:
     if isinstance(specs, str):
         specs = [specs]
     return source.decode(*specs, **options)
 
 
-def _with_image_decoded(source: Shards, size: Any = None, **options: Any) -> Shards:
+def _with_image_decoded(source: Streamed, size: Any = None, **options: Any) -> Streamed:
     if isinstance(size, str):
         size = _Plain(size)
     return source.decode_image(size=size, **options)

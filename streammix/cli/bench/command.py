@@ -49,9 +49,9 @@ def bench(
     mix_file = None
     if mix is None:
         mix_file = read_mix(words, options)
-    has_own_stages = mix_file is None or bool(mix_file.stages)
+    has_own_stages = mix_file is None or bool(mix_file.stages or mix_file.token_sources)
     if has_own_stages and (decode or resize):
-        raise ConfigError("This mix runs its own stages. Leave --decode and --resize out.")
+        raise ConfigError("This mix runs its own stages, or has token files. Leave --decode and --resize out.")
     if decode and resize:
         print("--resize decodes to uint8 RGB, so --decode has no effect.", file=sys.stderr)
     if has_own_stages:

@@ -35,7 +35,8 @@ def runs_of_file(mix_file: MixFile, decode: str | None, resize: int | None) -> R
     endless = partial(open_mix, mix_file, **ALONE, **_ENDLESS)
     if decode is None:
         yield "stages", endless(collate_fn=len)
-        yield "hand-over", endless(collate_fn=_collate)
+        all_are_tokens = mix_file.token_sources == set(mix_file.sources)  # the default collation takes them at once
+        yield "hand-over", endless(collate_fn=None if all_are_tokens else _collate)
         return
     try:
         Decode([] if decode == "none" else [decode], None, False, DEFAULT_LIMITS)

@@ -7,6 +7,7 @@ import typer
 
 from streammix.cli.arguments import AsJson, StorageOptions, UrlWords, storage_options_of
 from streammix.cli.output import Report, finish, many, say, size, table
+from streammix.errors import ConfigError
 
 _FIELDS_SHOWN = 20
 _EXAMPLES_SHOWN = 5
@@ -23,14 +24,20 @@ def check(
 ) -> None:
     """Read every shard, and report each problem with its fix."""
     from streammix.cli.check.inspection import inspect_source
-    from streammix.cli.shard_sources import read_shard_sources
+    from streammix.cli.check.tokens import inspect_tokens
+    from streammix.cli.shard_sources import TokenSource, read_stored_sources
     from streammix.fields import Fields
 
-    sources = read_shard_sources(words, storage_options_of(storage_option))
-    if fields is not None:
-        required = Fields.of(fields, "fields")
-        sources = {name: replace(source, required=required) for name, source in sources.items()}
-    checked = {name: inspect_source(source, decode, threads) for name, source in sources.items()}
+    required = None if fields is None else Fields.of(fields, "fields")
+    sources = read_stored_sources(words, storage_options_of(storage_option))
+    if required and all(isinstance(source, TokenSource) for source in sources.values()):
+        raise ConfigError("--fields is for shards, but these are token files. Leave it out.")
+    checked = {}
+    for name, source in sources.items():
+        if isinstance(source, TokenSource):
+            checked[name] = inspect_tokens(source, threads)
+        else:
+            checked[name] = inspect_source(replace(source, required=required or source.required), decode, threads)
     findings = [finding for source in checked.values() for finding in source["findings"]]
     errors = sum(finding["count"] for finding in findings if finding["level"] == "error")
     warnings = sum(finding["count"] for finding in findings if finding["level"] == "warning")
@@ -44,6 +51,8 @@ def _show(report: Report) -> None:
             f"{name}: {many(source['samples'], 'sample')} in {many(source['shards'], 'shard')}, {size(source['bytes'])}"
         )
         _show_fields(source)
+        if "tokens" in source:
+            _show_tokens(source["tokens"])
         for finding in source["findings"]:
             _show_finding(finding)
         say()
@@ -62,6 +71,13 @@ def _show_fields(source: Report) -> None:
         table(("field", "samples", "share", "mean size"), rows[:_FIELDS_SHOWN])
     if len(rows) > _FIELDS_SHOWN:
         say("  ... and rarer fields, which --json lists")
+
+
+def _show_tokens(tokens: Report) -> None:
+    text = f"  {many(tokens['count'], 'token')} as {tokens['layout']}; the largest is {tokens['largest']:,}"
+    if tokens["separators"] is not None:
+        text += f"; {many(tokens['separators'], 'separator')}"
+    say(text)
 
 
 def _show_finding(finding: Report) -> None:

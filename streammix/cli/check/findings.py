@@ -35,6 +35,17 @@ KINDS = {
         "no sample in any shard",
         "A sample is a run of members named like KEY.jpg and KEY.cls, as `streammix shard` writes them, or a row.",
     ),
+    "negative-token": _Kind("error", "token files with negative values", "Check dtype, or write those files again."),
+    "no-separator": _Kind(
+        "error",
+        "a separator that no token file holds",
+        "Give the end token of the tokenizer that wrote them. If they were written without one, leave separator out.",
+    ),
+    "repeated-token": _Kind(
+        "warning",
+        "token files in which one token fills 65,536 places in a row",
+        "A failed copy or write leaves such runs. Copy or write those files again, unless it is padding.",
+    ),
     "bad-index": _Kind(
         "error", "an index that does not fit the shards", "Delete the index's folder, and run `streammix index` again."
     ),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from streammix.cli.plan.serving import StageYield
 from streammix.cli.plan.survey import Survey, survey
-from streammix.cli.shard_sources import ShardSource, shard_sources_among
+from streammix.cli.shard_sources import ShardSource, TokenSource, shard_sources_among, token_sources_among
 from streammix.errors import ConfigError, placed
 from streammix.plan import MixPlan
 from streammix.spec.mixfile import MixFile
@@ -38,10 +38,16 @@ def outline_of_file(mix_file: MixFile) -> Outline:
     }
     plan = build_plan(mix_file.spec(), traits)
     shard_sources = {}
+    token_sources = {}
     for name, arguments in mix_file.sources.items():
         with placed(name):
-            shard_sources[name] = ShardSource.from_arguments(arguments)
-    plan, surveys = survey(plan, shard_sources)
+            if name in mix_file.token_sources:
+                token_sources[name] = TokenSource.from_arguments(arguments)
+            else:
+                shard_sources[name] = ShardSource.from_arguments(arguments)
+    plan, surveyed = survey(plan, shard_sources)
+    surveyed |= _token_surveys(token_sources)
+    surveys = {name: surveyed[name] for name in mix_file.sources}
     return Outline(plan, surveys, _index_options(shard_sources), dict.fromkeys(surveys, Pipeline()), {})
 
 
@@ -70,6 +76,7 @@ def _outline(plan: MixPlan, sources: Mapping[str, "Source"], shard_sources: Mapp
     from streammix.cli.plan.trial import try_stages
 
     plan, surveyed = survey(plan, shard_sources)
+    surveyed |= _token_surveys(token_sources_among(sources))
     surveys = {name: surveyed.get(name) or Survey(plan.sources[name]) for name in sources}
     for name, found in surveys.items():
         if not plan.pad and not found.info.samples:
@@ -78,13 +85,17 @@ def _outline(plan: MixPlan, sources: Mapping[str, "Source"], shard_sources: Mapp
     largest_batches = dict(zip(sources, plan.sizes, strict=False))
     yields = {}
     for name, source in sources.items():
-        stages_matter = name in shard_sources and source.pipeline.has("filter", "many", "packed", "pooled")
+        stages_matter = name in surveyed and source.pipeline.has("filter", "many", "packed", "pooled")
         if stages_matter or plan.batch_length:
             stage_yield = try_stages(name, source, plan.batch_length, largest_batches.get(name, math.inf))
             if stage_yield is not None:
                 yields[name] = stage_yield
     pipelines = {name: source.pipeline for name, source in sources.items()}
     return Outline(plan, surveys, _index_options(shard_sources), pipelines, yields)
+
+
+def _token_surveys(token_sources: Mapping[str, TokenSource]) -> dict[str, Survey]:
+    return {name: Survey(source.files.info(shuffle=True)) for name, source in token_sources.items()}
 
 
 def _index_options(shard_sources: Mapping[str, ShardSource]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from streammix.settings import Cache, Limits
 from streammix.spec.mix_spec import MixSpec, check_source_name
 from streammix.spec.mixfile.amounts import take_amounts
 from streammix.spec.mixfile.checking import check_value, checked_arguments, checked_table
-from streammix.spec.mixfile.keys import CACHE, JOIN, LIMITS, SOURCE, TOP
+from streammix.spec.mixfile.keys import CACHE, JOIN, LIMITS, ONLY_FOR_SHARDS, SOURCE, TOKENS, TOP
 from streammix.spec.mixfile.stage_tables import StageTables, take_stages
 from streammix.spec.value_types import Table, ValueType
 from streammix.storage.files import is_local, printable, redact
@@ -30,10 +30,11 @@ class Join(NamedTuple):
 
 @dataclass(frozen=True)
 class MixFile:
-    sources: dict[str, dict[str, Any]]  # for each name, the arguments of Shards
+    sources: dict[str, dict[str, Any]]  # for each name, the arguments of Shards or Tokens
     options: dict[str, Any]  # the other arguments of Mix, as far as the file gives them
     stages: dict[str, StageTables] = field(default_factory=dict)  # of the sources that have any
     joins: dict[str, list[Join]] = field(default_factory=dict)  # likewise
+    token_sources: set[str] = field(default_factory=set)  # the names of those that are Tokens
 
     def spec(self) -> MixSpec:
         """Raises what `Mix` would raise for these options."""
@@ -102,6 +103,9 @@ def _add_source(mix_file: MixFile, name: str, table: Any, folder: str) -> None:
     source = checked_table(table, SOURCE, f"{place}.")
     if "urls" not in source:
         raise ConfigError(f"{place} has no urls. Give it a path, folder, glob, brace pattern or URL.")
+    if "tokens" in source:
+        mix_file.token_sources.add(name)
+        source = _with_tokens_arguments(source, place)
     joins = _joins(source.pop("join", []), folder, f"{place}.join")
     if joins:
         mix_file.joins[name] = joins
@@ -109,6 +113,14 @@ def _add_source(mix_file: MixFile, name: str, table: Any, folder: str) -> None:
     if stages:
         mix_file.stages[name] = stages
     mix_file.sources[name] = _shards_arguments(source, folder, place)
+
+
+def _with_tokens_arguments(source: Table, place: str) -> Table:
+    for key in ONLY_FOR_SHARDS:
+        if key in source:
+            raise ConfigError(f"{place} has tokens, but {key} is for shards and not for token files. Leave it out.")
+    shared = {key: value for key, value in source.items() if key != "tokens"}
+    return shared | checked_arguments(source["tokens"], TOKENS, f"{place}.tokens")
 
 
 def _joins(given: Table | list[Table], folder: str, place: str) -> list[Join]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from streammix.errors import ConfigError
-from streammix.spec.mixfile.keys import BALANCE, CHANGE, JOIN, SOURCE, STAGES, TOP, Signature
+from streammix.spec.mixfile.keys import BALANCE, CHANGE, JOIN, SOURCE, STAGES, TOKENS, TOP, Signature
 from streammix.spec.value_types import ValueType
 from streammix.storage.files import printable, redact
 
@@ -90,7 +90,7 @@ def _advice_for_key(key: str, keys: Mapping[str, ValueType]) -> str:
 
 def _tables_within(keys: Mapping[str, ValueType]) -> dict[str, Signature]:
     if keys is SOURCE:
-        return STAGES | {"join": JOIN}
+        return STAGES | {"join": JOIN, "tokens": TOKENS}
     if keys is TOP:
         return {"balance": BALANCE}
     return {}

@@ -69,6 +69,7 @@ SOURCE = _FILES | {
     "index": ValueType(bool | Text, "true, false or the index's location"),
     "lazy": TEXTS,
     "fields": TEXTS,
+    "tokens": ValueType(Table, "a table such as { length = 4096 }"),
     "join": ValueType(Table | list[Table], "a table with the sidecars' urls, or a list of them"),
     "decode": ValueType(bool | Text | list[Text] | Table, 'true, a spec such as "audio", a list of specs, or a table'),
     "pack_tokens": ValueType(Table, "a table with length and field"),
@@ -81,6 +82,18 @@ JOIN = Signature(
     ("urls",),
     'urls = "captions/*.parquet", on = "key"',
 )
+TOKENS = Signature(
+    {
+        "length": POSITIVE_COUNT,
+        "dtype": ValueType(Text, 'an integer type, such as "uint16"'),
+        "separator": COUNT,
+        "field": FIELD_NAME,
+        "targets": FIELD_NAME,
+    },
+    ("length",),
+    'length = 4096, dtype = "uint16"',
+)
+ONLY_FOR_SHARDS = ("format", "columns", "on_error", "index", "lazy", "fields", "join")
 STAGES = {
     "decode": Signature({"specs": TEXTS, "only": TEXTS, "threads": POSITIVE_COUNT, "on_error": _ON_ERROR}),
     "pack_tokens": Signature(
