@@ -85,14 +85,21 @@ def test_a_size_that_is_no_multiple_of_the_width_is_refused_in_any_file(tmp_path
 
 def test_a_file_that_was_not_looked_into_at_first_is_checked_before_it_is_served(tmp_path):
     write_tokens(tmp_path, [80] * 40)
-    megatron(tmp_path / "001", some_tokens(80), "int32")
+    megatron(tmp_path / "038", some_tokens(80), "int32")
     source = Tokens(tmp_path, 8)
-    with pytest.raises(ConfigError, match=r"001.bin is bare int32, and .* is bare uint16"):
+    with pytest.raises(ConfigError, match=r"038.bin is bare int32, and .* is bare uint16"):
         next(iter(source))
-    megatron(tmp_path / "001", some_tokens(80)).write_bytes(bytes(16))
+    megatron(tmp_path / "038", some_tokens(800)).write_bytes(bytes(320))
     source = Tokens(tmp_path, 8)
-    with pytest.raises(ShardError, match=r"001.bin is shorter than its .idx says"):
+    with pytest.raises(ShardError, match=r"038.bin is shorter than its .idx says"):
         next(iter(source))
+
+
+def test_a_file_that_is_cut_to_less_than_a_row_is_refused_at_once(tmp_path):
+    write_tokens(tmp_path, [80] * 40)
+    (tmp_path / "038.bin").write_bytes(b"")
+    with pytest.raises(ShardError, match=r"038.bin is shorter than its .idx says"):
+        Tokens(tmp_path, 8)
 
 
 def test_what_holds_no_flat_tokens_is_refused(tmp_path):
@@ -106,7 +113,9 @@ def test_what_holds_no_flat_tokens_is_refused(tmp_path):
     bare(tmp_path / "empty.bin", [])
     for name in ("a.bin.gz", "a.tar"):
         bare(tmp_path / name, some_tokens(800))
+    (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1")
     refusals = {
+        "pointer.bin": "Git LFS pointer",
         "a.idx": "names no token file",
         "*.idx": "names no token file",
         "renamed.bin": "Megatron's index",
