@@ -76,6 +76,20 @@ def chats(draw: random.Random) -> None:
         write_lines(f"{name}/0000.jsonl", ({"prompt": f"{task} {one}.", "answer": str(solve(one))} for one in lists))
 
 
+def image_chats(draw: random.Random) -> None:
+    """Chats that each name one to three image files."""
+    digits = list(IndexedShards(SHARDS / "printed").decode("pil"))
+    for number, digit in enumerate(digits):
+        picture = digit["png"].resize((draw.randint(60, 400), draw.randint(60, 400)))
+        picture.save(new(f"image_chats/images/{number}.jpg"))
+    rows = []
+    for _ in range(500):
+        numbers = draw.sample(range(len(digits)), draw.randint(1, 3))
+        answer = " ".join(str(digits[number]["cls"]) for number in numbers)
+        rows.append({"images": [f"{number}.jpg" for number in numbers], "question": "Read these.", "answer": answer})
+    write_lines("image_chats/0000.jsonl", rows)
+
+
 def speech(draw: random.Random) -> None:
     """Recordings of a tone, with the times and texts of their segments."""
     import av
@@ -95,7 +109,7 @@ def speech(draw: random.Random) -> None:
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (files, photos, segments, text, chats, speech)}
+    writers = {writer.__name__: writer for writer in (files, photos, segments, text, chats, image_chats, speech)}
     if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
         sys.exit(f"Name some of: {', '.join(writers)}.")
     for name in sys.argv[1:]:

@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 
 from streammix.batching.pool_rules import BatchRequest, PoolRule, Taken
-from streammix.stages.packing import Packing
+from streammix.stages.packing import FEWEST_POOLED_ROWS, Packing
 from streammix.stages.pool import Pool
 from streammix.stages.stage import POOLED_ROWS
 
 _REFILLED_AT = 8  # rows' worth of tokens
-_FEWEST_ROWS = 4  # that are chosen from, however large the kept fields are
 
 
 class WholeRows(PoolRule):
@@ -85,7 +84,7 @@ class WholeRows(PoolRule):
         """Whether the pool takes more documents. Where the fields of `keep` fill its budget, it holds fewer rows."""
         rows = POOLED_ROWS
         if self._packing.keep and kept_bytes >= self._pool.budget:
-            rows = _FEWEST_ROWS
+            rows = FEWEST_POOLED_ROWS
         return tokens < max(rows, self._pool.pooling.least) * self._packing.length
 
 

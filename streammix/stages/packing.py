@@ -24,6 +24,7 @@ from streammix.stages.measures import memory_of
 from streammix.storage.files import printable
 from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, targets_of_document
 
+FEWEST_POOLED_ROWS = 4  # that whole documents are chosen from, however large the fields of `keep` are
 _ORIGIN_FIELDS = ("__key__", "__url__", "__source__")
 _NEARLY_THE_SAME = 0.9  # as "image" and "images" are, by difflib's ratio
 
@@ -200,7 +201,8 @@ class Packing:
             _refuse_misspelling(choice[0], tuple(sample), self.keep)
             return []
         value = sample[present[0]]
-        if value is None:
+        is_empty_array = isinstance(value, np.ndarray) and value.shape == (0,)  # as Parquet gives an empty list
+        if value is None or is_empty_array:
             return []
         if isinstance(value, list):
             return list(value)

@@ -20,6 +20,12 @@ EXAMPLES = {
         job(2, None, Start("all", 1), Start("own", 1)),
         job(1, None, Start("all", 8), Start("own", 3)),
     ),
+    "images that stay beside their tokens on other ranks": example(
+        Pipeline("counted Parquet", ending="documents with images"),
+        "counts",
+        job(2, None, Start("all", 2), Start("own", 1)),
+        job(3, None, Start("all", 1), Start("all", 2)),
+    ),
     # Where a lane ends early, the ranks stand at different steps.
     "an unpadded pass from all states": example(
         Pipeline("uncounted compressed tars"),

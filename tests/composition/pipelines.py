@@ -13,6 +13,7 @@ from typing import NamedTuple
 from streammix import IndexedShards, Shards, Stream
 from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
+from tests.support.pictures import picture
 from tests.support.shards import write_rows, write_source
 
 JPEG = encoded(image=scene(40, 24))
@@ -185,6 +186,31 @@ def packed(source, **options):
     return source.map(with_tokens).pack_tokens(5, field="ids", also={"labels": 0}, **options)
 
 
+def reds_of(n):
+    """The colours of a document's images."""
+    return [(n + place) % 256 for place in range(n % 3)]
+
+
+def with_images(sample):
+    """The ballast is enough for the pool's budget to matter."""
+    images = [picture((red, 0, 0), (2, 1)) for red in reds_of(sample["n"])]
+    return with_tokens(sample) | {"images": images, "ballast": bytes(1000)}
+
+
+def packed_with_images(source):
+    options = {"also": {"labels": 0}, "targets": "targets", "whole": True, "keep": ["images", "ballast"]}
+    rows = source.map(with_images).pack_tokens(7, field="ids", **options).decode_image("images")
+    return rows.map_dict(image=lambda images: [int(image[0, 0, 0]) for image in images], ballast=len)
+
+
+def assert_images_and_targets_go_with_the_tokens(row):
+    places = zip(row["ids"], row["document_ids"], row["position_ids"], strict=True)
+    numbers = [token // 8 for token, document, position in places if document >= 0 and position == 0]
+    assert row["image"] == [red for n in numbers for red in reds_of(n)]
+    targets = [target for n in numbers for target in [*tokens_of(n)[1:], -100]]
+    assert row["targets"] == targets + [-100] * row["document_ids"].count(-1)
+
+
 def length_of(sample):
     return 1 + sample["n"] % 9
 
@@ -202,6 +228,7 @@ ENDINGS = {
     "none": Stage(same),
     "pack_tokens": Stage(packed, all_tokens),
     "whole documents": Stage(partial(packed, whole=True), all_tokens, pooled=True),
+    "documents with images": Stage(packed_with_images, all_tokens, pooled=True),
     "shuffled rows": Stage(lambda s: packed(s).shuffle(9), all_tokens, pooled=True, overlap=1),
     "shuffled whole rows": Stage(lambda s: packed(s, whole=True).shuffle(40), all_tokens, pooled=True),
     "shuffle": Stage(lambda s: s.shuffle(11), pooled=True),
@@ -250,6 +277,8 @@ def numbers_in(samples):
             numbers.append(sample["n"])
             continue
         assert sample["labels"] == [-token for token in sample["ids"]]
+        if "ballast" in sample:
+            assert_images_and_targets_go_with_the_tokens(sample)
         numbers += [
             token for token, document in zip(sample["ids"], sample["document_ids"], strict=True) if document >= 0
         ]

@@ -8,6 +8,7 @@ from streammix.cli.plan.serving import StageYield
 from streammix.cli.plan.survey import Survey, Traffic
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.sizing import chunk_for
+from streammix.stages.packing import FEWEST_POOLED_ROWS
 from streammix.stages.stage import POOLED_ROWS, Pipeline
 
 _GZIP_READS = 512 << 10  # the least that its decompressor asks for
@@ -67,10 +68,15 @@ def pool_memory(pipeline: Pipeline, state: SourceState, stage_yield: StageYield,
     pool = pipeline.pool
     if pool is None:
         return 0
-    capacity = max(POOLED_ROWS, pool.least) if pool.rule == "whole=True" else pool.size or pool.least
+    fitting = int(state.assignment.memory.pool_bytes / (stage_yield.memory or 1))
+    capacity = pool.size or pool.least
+    if pool.rule == "whole=True":
+        rows = POOLED_ROWS
+        if pipeline.stages[pipeline.pool_place - 1].settings.keep:
+            rows = max(FEWEST_POOLED_ROWS, min(rows, fitting))
+        capacity = max(rows, pool.least)
     is_sized_by_memory = pool.rule in ("sort_by", "group_by") and not pool.size
     if is_sized_by_memory:
-        fitting = int(state.assignment.memory.pool_bytes / (stage_yield.memory or 1))
         capacity = max(capacity, min(pipeline.most_pooled, fitting))
     lane_items = samples * stage_yield.items / state.assignment.lanes  # a pool never holds more than one pass
     return min(capacity, lane_items) * stage_yield.memory

@@ -17,6 +17,7 @@ from streammix.readers.stream import StreamData
 from streammix.runtime.ranks import Ranks
 from streammix.sources.streamed import Streamed
 from streammix.stages.measures import checked_length, memory_of
+from streammix.stages.packing import DocumentSize
 from streammix.stages.source import Source
 from streammix.stages.stage import Pipeline, Stage
 
@@ -76,7 +77,7 @@ def _length_and_memory(holding_stage: Stage | None, batch_length: float, item: A
         document = holding_stage.function(item)
         if document is None:
             return None
-        return document.size, memory_of(document.fields)
+        return document.size, memory_of(document.fields) + DocumentSize.of(document).kept_bytes
     if holding_stage is not None and holding_stage.name == "sort_by":
         return checked_length(holding_stage.function(item), batch_length or math.inf), memory_of(item)
     return 0, memory_of(item)
