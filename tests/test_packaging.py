@@ -23,6 +23,7 @@ EXTRAS = {
     "hf": "import huggingface_hub.hf_file_system, streammix.storage.hub",
     "parquet": "import pyarrow.parquet, streammix.formats.parquet.groups",
     "audio": "import av",
+    "video": "import av",
     "serve": "import prometheus_client, streammix.service.server",
 }
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from streammix.formats.json_limits import read_json
 from streammix.media.audio import read_audio
-from streammix.media.containers import has_pyav
+from streammix.media.containers import VIDEO_EXTENSIONS, has_pyav
 from streammix.media.expansion import gunzip, read_npy, read_npz
 from streammix.media.images.pictures import describe_image, image_extensions, open_picture
 from streammix.media.kinds import holds_hub_files, hub_extension, is_hub_file, is_sound
+from streammix.media.video.inspection import check_video, describe_video
 from streammix.settings import Limits
 
 DEFAULT_LIMITS = Limits()
@@ -100,8 +101,14 @@ def is_image(field: str, data: object = None) -> bool:
     return extension(field, data) in image_extensions()
 
 
+def is_video(field: str, data: bytes) -> bool:
+    """Whether it is named as one, and PyAV is there to read it."""
+    kind = extension(field, data)
+    return kind in VIDEO_EXTENSIONS and has_pyav() and not is_sound(kind, data)
+
+
 def why_undecodable(field: str, data: bytes, limits: Limits = DEFAULT_LIMITS) -> str | None:
-    """Judges images, sound, arrays, text, labels and JSON by the code that `decode` runs. Other fields pass."""
+    """Judges images, videos, sound, arrays, text, labels and JSON by the code that the stages run. Others pass."""
     try:
         for file in files_in(data):
             _decode(field, file, limits)
@@ -125,12 +132,19 @@ def _decode(field: str, data: bytes, limits: Limits) -> None:
         read_npy(data)
     elif kind == "npz":
         read_npz(data, limits.expanded_bytes)
+    elif is_video(field, data):
+        check_video(data, limits.image_pixels)
     elif is_sound(kind, data) and has_pyav():
         read_audio(data, limits.expanded_bytes)
 
 
 def preview(field: str, data: bytes, longest: int) -> str:
     """One line on what the payload holds. A text is cut to `longest` characters."""
+    if is_video(field, data):  # all of its frames would take too long
+        try:
+            return describe_video(data, DEFAULT_LIMITS.image_pixels)
+        except ValueError as error:
+            return f"undecodable: {error!s:.300}"
     why = why_undecodable(field, data)
     if why:
         return f"undecodable: {why}"

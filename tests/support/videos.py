@@ -4,6 +4,8 @@ import io
 import os
 from fractions import Fraction
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
@@ -106,3 +108,26 @@ def write(path, source, container="mp4", *, delay=0, turn=None, sound=0, frame_b
             moved.is_keyframe, moved.stream = packet.is_keyframe, stream
             copy.mux(moved)
     return path
+
+
+STEADY = tuple(range(120))
+UNSTEADY = tuple(np.cumsum([0] + [1, 1, 5, 2, 1, 9, 1] * 8).tolist())
+
+
+@cache
+def video(codec="h264", container="mp4", times=STEADY, **options):
+    """A file's bytes. By default it has 30 frames a second for 4 s. The options are those of `write`."""
+    with TemporaryDirectory() as folder:
+        return write(Path(folder, "video"), encoded(codec, times), container, **options).read_bytes()
+
+
+def place_of_packet(data, number):
+    """The first byte of the packet that holds this frame, and its size."""
+    with av.open(io.BytesIO(data)) as container:
+        packets = sorted((packet for packet in container.demux(video=0) if packet.size), key=lambda packet: packet.pts)
+        return data.index(bytes(packets[number]), packets[number].pos), packets[number].size
+
+
+def with_packet_zeroed(data, number):
+    start, size = place_of_packet(data, number)
+    return data[:start] + bytes(size) + data[start + size :]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from streammix.cli.check.findings import Findings
-from streammix.cli.payloads import extension, files_in, is_image, why_undecodable
+from streammix.cli.payloads import extension, files_in, is_image, is_video, why_undecodable
 from streammix.formats.json_limits import read_json
 from streammix.media.images.pictures import image_extension_of
 from streammix.media.kinds import holds_hub_files, is_hub_reference, is_sound
@@ -99,7 +99,8 @@ class ColumnCheck:
             self._inspect_file(column, field, file, where)
 
     def _inspect_file(self, column: _FileColumn, field: str, file: bytes, where: str) -> None:
-        if is_image(field, file) or is_sound(extension(field, file), file):  # it is decoded, like any field
+        is_media = is_image(field, file) or is_video(field, file) or is_sound(extension(field, file), file)
+        if is_media:  # it is decoded, like any field
             column.media_files += 1
             return
         kind = image_extension_of(file)

@@ -1,5 +1,6 @@
 """Draw a batch: a tile for each sample, under a band in its source's colour."""
 
+import io
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -10,18 +11,22 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from streammix.cli.payloads import DEFAULT_LIMITS, extension, files_in, is_image, payloads, preview
+from streammix.cli.payloads import DEFAULT_LIMITS, extension, files_in, is_image, is_video, payloads, preview
 from streammix.errors import ConfigError
 from streammix.media.images.crops import Box, View
 from streammix.media.images.pictures import open_picture
+from streammix.media.video.inspection import thumbnails
 from streammix.storage.files import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#00805e", "#a8508a", "#8a6d00", "#555555")  # told apart by colour-blind eyes too
 _MOST_TILES = 1024
+MOST_FRAMES = 16  # of a clip, in its tile
+CLIP_SUFFIX = ".frames.png"  # of a field that holds what `frames_side_by_side` drew
 
 # In pixels.
 _SMALL_TILE = 48
 _LARGE_TILE = 96
+_CLIP_TILE = 192
 _BORDER = 2
 _GAP = 4
 _BAND = 28
@@ -45,6 +50,8 @@ def draw(batch: Mapping[str, Sequence[Sample]]) -> Image.Image:
     pictures = {name: [_picture(sample) for sample in samples] for name, samples in shown.items()}
     all_are_tiny = all(one and max(one.size) <= _SMALL_TILE for group in pictures.values() for one in group)
     side = _SMALL_TILE if all_are_tiny else _LARGE_TILE
+    if any(one and max(one.size) > _LARGE_TILE for group in pictures.values() for one in group):
+        side = _CLIP_TILE
     column_width = side + 2 * _BORDER + _GAP
     row_height = side + _BORDER + _CAPTION + _GAP
     columns = _columns([len(samples) for samples in shown.values()])
@@ -68,6 +75,19 @@ def draw(batch: Mapping[str, Sequence[Sample]]) -> Image.Image:
     return sheet
 
 
+def frames_side_by_side(frames: Sequence[Image.Image]) -> Image.Image:
+    """A clip's tile: its frames in rows, in the order of reading."""
+    columns = math.ceil(math.sqrt(len(frames)))
+    side = _CLIP_TILE // columns
+    cells = [ImageOps.contain(frame, (side - 1, side - 1)) for frame in frames]  # which leaves a line between them
+    row_height = cells[0].height + 1
+    grid = Image.new("RGB", (columns * side, math.ceil(len(cells) / columns) * row_height), "#eeeeee")
+    for position, cell in enumerate(cells):
+        row, column = divmod(position, columns)
+        grid.paste(cell, (column * side, row * row_height))
+    return grid
+
+
 def _tile(sample: Sample, picture: Image.Image | None, side: int, colour: str, font: Any) -> Image.Image:
     """The picture or a card of text, in a frame, over a caption."""
     tile = Image.new("RGB", (side + 2 * _BORDER, side + _BORDER + _CAPTION), colour)
@@ -88,9 +108,15 @@ def _columns(counts: list[int]) -> int:
 
 
 def _picture(sample: Sample) -> Image.Image | None:
-    """Its first image, as the decoding stages see it, and no larger than a tile."""
+    """Its first image or video, as the decoding stages see it, and no larger than a tile."""
     for field, payload in payloads(sample).items():
         data = files_in(payload)[0]
+        if field.endswith(CLIP_SUFFIX):
+            return Image.open(io.BytesIO(data))
+        if is_video(field, data):
+            with suppress(ValueError):
+                frames = thumbnails(data, MOST_FRAMES, _LARGE_TILE, DEFAULT_LIMITS.image_pixels)
+                return frames_side_by_side([Image.fromarray(frame.transpose(1, 2, 0)) for frame in frames])
         if is_image(field, data):
             with suppress(ValueError):  # its card says why
                 picture = open_picture(data, DEFAULT_LIMITS.image_pixels, extension(field, data))
@@ -114,7 +140,7 @@ def _fitted(picture: Image.Image, side: int) -> Image.Image:
 def _card(sample: Sample, side: int, font: Any) -> Image.Image:
     """For a sample without a picture: its text, or else what its fields hold."""
     fields = payloads(sample)
-    has_broken_image = any(is_image(field, data) for field, data in fields.items())
+    has_broken_image = any(is_image(field, data) or is_video(field, data) for field, data in fields.items())
     if "txt" in fields and not has_broken_image:
         text = preview("txt", fields["txt"], 120)
     else:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from streammix.cli.output import first_few
 from streammix.cli.payloads import payloads, preview
+from streammix.cli.peek.contact_sheet import CLIP_SUFFIX, MOST_FRAMES, frames_side_by_side
 from streammix.media.images.pixels import converted
 from streammix.media.kinds import holds_hub_files
 from streammix.runtime.stats import Origin
@@ -59,15 +60,31 @@ def as_stored(sample: Any, origin: Origin) -> dict[str, Any]:
     stored: dict[str, Any] = {"__key__": str(origin.key)}
     for field, value in fields_of(sample).items():
         picture = _picture(value)
+        frames = _frames(value)
         if picture:
-            file = io.BytesIO()
-            picture.save(file, "PNG", compress_level=0)
-            stored[f"{field}.png"] = file.getvalue()
+            stored[f"{field}.png"] = _png(picture)
+        elif frames:
+            stored[field + CLIP_SUFFIX] = _png(frames_side_by_side(frames))
         elif payloads({field: value}) and (_is_stored_form(value) or field in ("cls", "txt")):
             stored[field] = value
         else:
             stored[_name_for_text(field, value, stored)] = _text(described(field, value, 120))
     return stored
+
+
+def _png(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
+def _frames(value: Any) -> list[Image.Image]:
+    """Those of a clip, or of several views of an image. Of many, it takes some from the first to the last."""
+    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim != 4:
+        return []
+    numbers = np.linspace(0, len(value) - 1, min(len(value), MOST_FRAMES)).round().astype(int)
+    pictures = [_picture(value[number]) for number in numbers.tolist()]
+    return [picture for picture in pictures if picture]
 
 
 def _name_for_text(field: str, value: Any, stored: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from streammix.catalog.finding import FoundShards
-from streammix.cli.payloads import extension, is_image, why_undecodable
+from streammix.cli.payloads import extension, is_image, is_video, why_undecodable
 from streammix.cli.shard.imported import Advance, Imported, Samples
 from streammix.errors import ConfigError, SampleError
 from streammix.media.kinds import is_sound
@@ -179,7 +179,8 @@ def _field(name: str, column: str, row: Row) -> bytes:
         value = value["bytes"]
     if isinstance(value, bytes):
         data = value
-        is_media = is_image(name) or is_sound(extension(name), data)  # left to `check`, since decoding it is slow
+        # Media are left to `check`, since decoding them is slow.
+        is_media = is_image(name) or is_video(name, data) or is_sound(extension(name), data)
         why = None if is_media else why_undecodable(name, data)
     else:
         if name.endswith("cls") and isinstance(value, float) and value.is_integer():

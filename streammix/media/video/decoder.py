@@ -113,8 +113,7 @@ class DecodeVideo:
                     display = display_of(track.stream, frame)
                     view = self._framing.view(display.size, size, rng)
                     scaler = Scaler(display, view, size)
-                scaler.write(frame, clip[places.start])
-                clip[places.start + 1 : places.stop] = clip[places.start]
+                scaler.write(frame, clip[places.start : places.stop])
         return display.size, view
 
 

@@ -53,14 +53,14 @@ class Scaler:
         self._graphs: dict[tuple[object, ...], Graph] = {}
 
     def write(self, frame: "VideoFrame", target: np.ndarray) -> None:
-        """`target` is [RGB, height, width]."""
+        """`target` is [copies, RGB, height, width]."""
         kind = frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
         if kind not in self._graphs:  # a recorded call changes its size midway
             self._graphs = {kind: self._graph_for(frame)}
         graph = self._graphs[kind]
         graph.vpush(frame)
         planes = graph.vpull().planes
-        for channel, number in zip(target, _RGB_PLANES, strict=True):
+        for channel, number in zip(target.swapaxes(0, 1), _RGB_PLANES, strict=True):
             plane = planes[number]
             stored = np.ndarray(self._size, np.uint8, memoryview(plane), strides=(plane.line_size, 1))
             channel[...] = self._upright(stored)
