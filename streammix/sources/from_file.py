@@ -10,6 +10,7 @@ from typing import Any
 
 from streammix.errors import ConfigError, placed
 from streammix.fields import field_in
+from streammix.media.video.timing import NAMED_STARTS
 from streammix.sources.shards import Shards
 from streammix.sources.streamed import Streamed
 from streammix.sources.tokens import Tokens
@@ -73,6 +74,8 @@ def _with_stages(source: Streamed, stages: StageTables) -> Streamed:
         source = source.group_by(_Plain(pooled["field"]), pool=pooled.get("pool"))
     for arguments in stages.get("decode_image", ()):
         source = _with_image_decoded(source, **arguments)
+    for arguments in stages.get("decode_video", ()):
+        source = _with_video_decoded(source, **arguments)
     if decode_after_pool is not None:
         source = _decoded(source, **decode_after_pool)
     return source
@@ -88,6 +91,14 @@ def _with_image_decoded(source: Streamed, size: Any = None, **options: Any) -> S
     if isinstance(size, str):
         size = _Plain(size)
     return source.decode_image(size=size, **options)
+
+
+def _with_video_decoded(source: Shards, size: Any, start: Any = "first", **options: Any) -> Shards:
+    if isinstance(size, str):
+        size = _Plain(size)
+    if start not in NAMED_STARTS:
+        start = _Plain(start)
+    return source.decode_video(size=size, start=start, **options)
 
 
 def _readings(path: str) -> list[tuple[str, list[str]]]:

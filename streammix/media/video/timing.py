@@ -11,6 +11,7 @@ from streammix.errors import ConfigError
 from streammix.settings import whole_number
 
 Start = str | Callable[[Any], float]
+NAMED_STARTS = ("first", "center", "random")
 
 
 class Timing:
@@ -26,7 +27,7 @@ class Timing:
             raise ConfigError(
                 f"decode_video's fps must be a number above 0, or None to spread the frames, but is {fps!r:.80}."
             )
-        if not callable(start) and start not in ("first", "center", "random"):
+        if not callable(start) and start not in NAMED_STARTS:
             raise ConfigError(
                 'decode_video\'s start must be "first", "center", "random" or a function of the sample that gives '
                 f"seconds, but is {start!r:.80}."

@@ -76,6 +76,7 @@ SOURCE = _FILES | {
     "sort_by": _POOLED,
     "group_by": _POOLED,
     "decode_image": ValueType(Table | list[Table], "a table with field and size, or a list of them"),
+    "decode_video": ValueType(Table | list[Table], "a table with field, size and frames, or a list of them"),
 }
 JOIN = Signature(
     _FILES | {"on": FIELD_NAME, "missing": one_of("raise", "drop", "keep")},
@@ -94,6 +95,19 @@ TOKENS = Signature(
     'length = 4096, dtype = "uint16"',
 )
 ONLY_FOR_SHARDS = ("format", "columns", "on_error", "index", "lazy", "fields", "join")
+_DECODER = {  # what images and videos share
+    "field": FIELD_NAME,
+    "size": ValueType(int | list[int] | _Word, "a side or [height, width] in pixels, or the field that holds one"),
+    "to": FIELD_NAME,
+    "keep": FLAG,
+    "box": FIELD_NAME,
+    "crop": one_of("center", "random"),
+    "scale": BOUNDS,
+    "ratio": BOUNDS,
+    "flip": FLAG,
+    "threads": POSITIVE_COUNT,
+    "on_error": _ON_ERROR,
+}
 STAGES = {
     "decode": Signature({"specs": TEXTS, "only": TEXTS, "threads": POSITIVE_COUNT, "on_error": _ON_ERROR}),
     "pack_tokens": Signature(
@@ -119,26 +133,24 @@ STAGES = {
     ),
     "decode_image": Signature(
         {
-            "field": FIELD_NAME,
-            "size": ValueType(
-                int | list[int] | _Word, "a side or [height, width] in pixels, or the field that holds one"
-            ),
-            "to": FIELD_NAME,
+            **_DECODER,
             "max_pixels": POSITIVE_COUNT,
             "multiple": POSITIVE_COUNT,
             "views": POSITIVE_COUNT,
-            "keep": FLAG,
             "mask": FIELD_NAME,
-            "box": FIELD_NAME,
-            "crop": one_of("center", "random"),
-            "scale": BOUNDS,
-            "ratio": BOUNDS,
-            "flip": FLAG,
-            "threads": POSITIVE_COUNT,
-            "on_error": _ON_ERROR,
         },
         ("field",),
         'field = "jpg;png", size = 224',
+    ),
+    "decode_video": Signature(
+        {
+            **_DECODER,
+            "frames": POSITIVE_COUNT,
+            "fps": POSITIVE_NUMBER,
+            "start": ValueType(_Word, '"first", "center", "random", or the field that holds the seconds'),
+        },
+        ("field", "size", "frames"),
+        'field = "mp4;webm", size = 224, frames = 16',
     ),
 }
 BALANCE = Signature(
