@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from streammix.service.client import RemoteMix
     from streammix.settings import Cache, Limits
     from streammix.sources.indexed import IndexedShards
+    from streammix.sources.indexed_dataset import Indexed
     from streammix.sources.shards import Shards
     from streammix.sources.stream import Stream
     from streammix.sources.tokens import Tokens
@@ -28,6 +29,7 @@ __all__ = [
     "Cache",
     "Collate",
     "FixedCountSampler",
+    "Indexed",
     "IndexedShards",
     "Limits",
     "Loader",
@@ -48,6 +50,7 @@ _HOMES = {
     "Cache": "settings",
     "Collate": "batching.collate",
     "FixedCountSampler": "mapstyle.sampler",
+    "Indexed": "sources.indexed_dataset",
     "IndexedShards": "sources.indexed",
     "Limits": "settings",
     "Loader": "loader",

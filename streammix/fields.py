@@ -45,7 +45,10 @@ def field_in(sample: Mapping[str, Any], spelled: str) -> str:
 
 def checked_dict(sample: Any) -> Mapping[str, Any]:
     if not isinstance(sample, Mapping):
-        raise TypeError(f"it is a {type(sample).__name__}, which has no field names; write this stage before to_tuple")
+        raise TypeError(
+            f"it is a {type(sample).__name__}, which has no field names; write this stage before to_tuple, or make "
+            "dicts in a map"
+        )
     return sample
 
 

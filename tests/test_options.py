@@ -92,7 +92,7 @@ def lacks_half(**options):
 # What fails, the words of its remedy, and the same with the remedy followed.
 REMEDIES = [
     (lambda: one(odd_ones().to_tuple("odd")), "with select", lambda: one(odd_ones().select(has_odd).to_tuple("odd"))),
-    (lambda: one(lacks_half()), 'give Shards on_error="skip"', lambda: one(lacks_half(on_error="skip"))),
+    (lambda: one(lacks_half()), 'or Indexed on_error="skip"', lambda: one(lacks_half(on_error="skip"))),
     (
         lambda: list(odd_ones().map(lambda sample: sample["odd"], on_error="skip")),
         "ceiling.* with select",

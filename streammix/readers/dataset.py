@@ -62,10 +62,10 @@ class DatasetData(Data):
         return SourceInfo("counted", f"a dataset of {samples:,} samples{self.contents}", samples=samples)
 
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
-        return _DatasetReader(self, context, windows)
+        return DatasetReader(self, context, windows)
 
 
-class _DatasetReader(Reader):
+class DatasetReader(Reader):
     def __init__(self, data: DatasetData, context: LaneContext, windows: Iterator[Window]) -> None:
         self._data = data
         self._context = context

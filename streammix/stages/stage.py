@@ -106,8 +106,11 @@ class Stage:
         if self.name == "join":
             return 'Mend the sidecar, or pass missing="drop" or "keep" to join, or give Shards on_error="skip".'
         if self.name.endswith("="):  # an option of the source, which no stage can come before
-            return 'Mend the sample, or give Shards on_error="skip".'
-        return 'Mend the sample or the stage, leave such samples out with select, or give Shards on_error="skip".'
+            return 'Mend the sample, or give Shards or Indexed on_error="skip".'
+        return (
+            "Mend the sample or the stage, leave such samples out with select, or give Shards or Indexed "
+            'on_error="skip".'
+        )
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

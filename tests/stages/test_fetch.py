@@ -179,11 +179,11 @@ def test_a_file_takes_one_request_which_is_retried_and_counted(rows, bucket, tmp
     loader = Loader(Mix({"rows": source}, [8], until="once", pad=False))
     shades = [shade for batch in loader for shade in batch["image"][:, 0, 0, 0].tolist()]
     assert shades == list(range(40))
-    stats = loader.stats()["sources"]["rows"]
-    assert stats["retries"] >= 3
-    assert bucket.requests == 40 + stats["retries"]
-    assert stats["bytes"] >= sum(len(png(number)) for number in range(40)) + (tmp_path / "rows.jsonl").stat().st_size
-    assert stats["seconds"]["fetch"] > 0
+    stats = loader.stats()
+    assert stats["rows/retries"] >= 3
+    assert bucket.requests == 40 + stats["rows/retries"]
+    assert stats["rows/bytes"] >= sum(len(png(n)) for n in range(40)) + (tmp_path / "rows.jsonl").stat().st_size
+    assert stats["rows/seconds/fetch"] > 0
 
 
 def test_a_file_larger_than_the_first_request_comes_whole(rows, root, folder, monkeypatch):
