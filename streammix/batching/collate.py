@@ -54,17 +54,12 @@ class Collate:
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value)
         return f"Collate({given})"
 
-    @property
-    def only_stacks(self) -> bool:
-        """Whether arrays that are stacked already need nothing but `finish`."""
-        return not self._pad and not self._lists
-
     def __call__(self, samples: list[Any]) -> Any:
         if self._lists:
             samples = [self._with_lists(sample) for sample in samples]
         columns = _columns(samples)
         if columns is None and not self._pad:
-            return self.finish(_collate_without_names(samples))
+            return finished(self, _collate_without_names(samples))
         padded_fields = self._padded_fields(samples[0], columns)
         batch = {}
         for field, values in (columns or {}).items():
@@ -74,15 +69,7 @@ class Collate:
                 batch[field] = unstacked(values)
             else:
                 batch[field] = stacked(values, exact=True)
-        return self.finish(batch | padded_fields)  # the lengths come last
-
-    def finish(self, batch: Any) -> Any:
-        """Add the fields that follow from a whole collated batch."""
-        if not self._cu_seqlens:
-            return batch
-        bounds = cu_seqlens_of(_document_ids_in(batch).numpy())
-        longest = int((bounds[1:] - bounds[:-1]).max())
-        return batch | {"cu_seqlens": torch.from_numpy(bounds), "max_seqlen": longest}
+        return finished(self, batch | padded_fields)  # the lengths come last
 
     def _with_lists(self, sample: Any) -> Mapping[Any, Any]:
         if not isinstance(sample, Mapping):
@@ -112,6 +99,20 @@ class Collate:
                     + " Every sample must be a dict with a list or array of numbers there."
                 ) from error
         return fields
+
+
+def only_stacks(collate_fn: Collate) -> bool:
+    """Whether arrays that are stacked already need nothing but `finished`. A method would be public."""
+    return not collate_fn._pad and not collate_fn._lists  # noqa: SLF001
+
+
+def finished(collate_fn: Collate, batch: Any) -> Any:
+    """With the fields that follow from a whole collated batch."""
+    if not collate_fn._cu_seqlens:  # noqa: SLF001
+        return batch
+    bounds = cu_seqlens_of(_document_ids_in(batch).numpy())
+    longest = int((bounds[1:] - bounds[:-1]).max())
+    return batch | {"cu_seqlens": torch.from_numpy(bounds), "max_seqlen": longest}
 
 
 def _document_ids_in(batch: Any) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import cloudpickle
 
 from streammix import randomness
-from streammix.batching.collate import Collate, collate
+from streammix.batching.collate import Collate, collate, finished, only_stacks
 from streammix.batching.layouts import Layouts
 from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError, SampleError, StreamMixError, about
@@ -93,11 +93,11 @@ class Collator:
 
     def _collate_together(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
         function = self._functions.get(next(iter(groups)))
-        if function is None or (type(function) is Collate and function.only_stacks):
+        if function is None or (type(function) is Collate and only_stacks(function)):
             block = RowBlock.joined(list(groups.values()))
             if block is not None:  # rows of tokens, which need not be taken apart to be stacked again
                 batch = block.stacked()
-                return function.finish(batch) if function else batch
+                return finished(function, batch) if function else batch
 
         samples = list(chain.from_iterable(groups.values()))
         # A stage may have made new dicts. Where none names its source, none gains a field: `model(**batch)` would fail.

@@ -92,6 +92,15 @@ def test_targets_do_not_replace_the_samples_own_labels():
         list(chats([4]).pack_tokens(4, field="ids", targets="labels"))
 
 
+def test_a_bad_document_that_was_read_ahead_fails_only_its_own_batch(tmp_path):
+    write_rows(tmp_path, [[{"ids": [0.5] if number == 50 else [number] * 2} for number in range(99)]], ".jsonl")
+    rows = Shards(tmp_path, shuffle=False).pack_tokens(10, field="ids")
+    with Loader(Mix([rows], [1], steps_per_epoch=20, buffer="1MB")) as loader:
+        assert take(loader, 10)[-1]["ids"][0, -1] == 49
+        with pytest.raises(SampleError, match="integers"):
+            take(loader, 1)
+
+
 def test_an_aligned_field_may_have_leading_axes():
     source = chats([3, 2]).map(lambda one: one | {"rope": np.stack([one["ids"], -one["ids"]])})
     [batch] = Mix([source.pack_tokens(5, field="ids", also={"rope": 0}, separator=9)], [2], until="once", pad=False)
