@@ -44,12 +44,23 @@ def open_sources(mix_file: MixFile, stages: StageFns | None) -> dict[str, Any]:
 def open_source(mix_file: MixFile, name: str, **overrides: Any) -> Streamed:
     """`overrides` are arguments of `Shards`, which win over the file's. They do not concern `Tokens`."""
     with placed(name):
+        stages = mix_file.stages.get(name, {})
         if name in mix_file.token_sources:
-            return _with_stages(Tokens(**mix_file.sources[name]), mix_file.stages.get(name, {}))
+            return _with_stages(_split_tokens(Tokens(**mix_file.sources[name]), stages.get("split")), stages)
         source = Shards(**mix_file.sources[name] | overrides)
         for join in mix_file.joins.get(name, ()):
             source = source.join(Shards(**join.sidecars), on=join.on, missing=join.missing)
-        return _with_stages(source, mix_file.stages.get(name, {}))
+        if "split" in stages:
+            source = source.split(**stages["split"])
+        return _with_stages(source, stages)
+
+
+def _split_tokens(tokens: Tokens, split: Mapping[str, Any] | None) -> Tokens:
+    if split is None:
+        return tokens
+    if "by" in split:
+        raise ConfigError("Token files are split by the place of their rows, so split takes no by. Leave it out.")
+    return tokens.split(**split)
 
 
 def _with_stages(source: Streamed, stages: StageTables) -> Streamed:

@@ -6,7 +6,10 @@ from collections.abc import Hashable, Mapping
 from numbers import Real
 from typing import Any, cast
 
+from streammix.storage.ranged_file import RangedFile
+
 _OVERHEAD = 400  # bytes that an item takes beside its value
+_LAZY_FILE = 128 << 10  # what one holds once a stage has read its header
 _LONGEST_KEY = 1000  # characters, or entries
 _DEPTH = 4  # of nested containers that are looked into
 _ENTRIES_WEIGHED = 8  # of a list
@@ -54,6 +57,8 @@ def memory_of(value: Any) -> int:
 def _bytes(value: Any, depth: int) -> int:
     if isinstance(value, bytes | bytearray | str):
         return 50 + len(value)
+    if isinstance(value, RangedFile):
+        return min(value.size, _LAZY_FILE)
     array_bytes = getattr(value, "nbytes", None)
     if isinstance(array_bytes, int):
         return 150 + array_bytes
