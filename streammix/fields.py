@@ -36,6 +36,13 @@ class Fields:
         return sample
 
 
+def lowercase_names(only: str | Iterable[str]) -> set[str]:
+    """All the names in `decode`'s `only`."""
+    if not only:
+        return set()
+    return {name.lower() for choice in Fields.of(only, "only").choices for name in choice}
+
+
 def field_in(sample: Mapping[str, Any], spelled: str) -> str:
     """The sample's own name for one field that a user has spelled."""
     if isinstance(sample, Mapping) and spelled in sample:

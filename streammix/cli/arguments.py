@@ -73,7 +73,8 @@ def read_mix(words: list[str], storage_options: Mapping[str, Any] | None = None)
     mix_file = read_mix_file(words[0]) if is_one_file else _mix_of_pairs(words)
     if storage_options:
         sidecars = [join.sidecars for joins in mix_file.joins.values() for join in joins]
-        for arguments in [*mix_file.sources.values(), *sidecars]:
+        fetches = [fetch for stages in mix_file.stages.values() for fetch in stages.get("fetch", ())]
+        for arguments in [*mix_file.sources.values(), *sidecars, *fetches]:
             arguments["storage_options"] = {**arguments.get("storage_options", {}), **storage_options}
     return mix_file
 

@@ -5,9 +5,11 @@ import re
 from streammix.formats.expanding import Damage
 
 WHAT_IS_READ = (
-    "Shards reads tars, Parquet and JSON Lines, and Tokens reads flat token files. Save a table as Parquet, and "
-    "turn a folder of other files into tars with `streammix shard FOLDER OUT --from files`"
+    "Shards reads tars, Parquet and JSON Lines, and Tokens reads flat token files. Open MDS, Arrow, CSV and the like "
+    "with their own reader, and pass that to Indexed. Loose files go through Indexed too, or become tars with "
+    "`streammix shard FOLDER OUT --from files`"
 )
+_FOR_A_ZIP = "Read it with zipfile through Indexed, or unpack it and write shards with `streammix shard`"
 
 # Text that names a shard, in quotes, on a line of its own or before a count.
 _LIST = re.compile(rb"[^\0]*[\w}*]\.(tar(\.\w+)?|tgz|parquet|jsonl(\.\w+)?)([?\"',\]\r\n\t]|:? \d|\Z)", re.IGNORECASE)
@@ -25,7 +27,7 @@ def impostor(head: bytes, expected: str) -> Damage | None:
         (text.startswith(b"<"), "an HTML page", "Copy or write it again"),
         (head.startswith(b"PAR1"), "Parquet", 'Read it in a source of its own, with format="parquet"'),
         (head[257:262] == b"ustar", "a tar", 'Read it in a source of its own, with format="tar"'),
-        (head.startswith(b"PK\3\4"), "a zip file", "Unpack it, and write shards with `streammix shard`"),
+        (head.startswith(b"PK\3\4"), "a zip file", _FOR_A_ZIP),
         (head.startswith(b"\x93NUMPY"), "a NumPy array", WHAT_IS_READ),
         (head.startswith(b"ARROW1"), "an Arrow file", WHAT_IS_READ),
         (head.startswith((b"\xff\xfe", b"\xfe\xff")), "UTF-16 text", "Save it as UTF-8"),

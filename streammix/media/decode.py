@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from streammix.errors import ConfigError
-from streammix.fields import Fields, checked_dict
+from streammix.fields import checked_dict, lowercase_names
 from streammix.formats.json_limits import read_json
 from streammix.media.expansion import gunzip, read_npy, read_npz
 from streammix.media.handlers import Audio, Images, Tensors
@@ -27,7 +27,7 @@ class Decode:
 
         self._handlers = [_handler(given, limits) for given in handlers]
         self.is_custom = not all(isinstance(one, Images | Audio | Tensors) for one in self._handlers)
-        self._only = _lowercase_names(only)
+        self._only = None if only is None else lowercase_names(only)
         # webdataset's decoders by extension, for the fields that no handler takes
         self._basic = {name: fn for name, fn in autodecode.decoders.items() if allow_pickle or name not in _PICKLED}
         self._basic.update(npy=read_npy, npz=partial(read_npz, most=limits.expanded_bytes))
@@ -96,14 +96,6 @@ class Decode:
         if basic is None:
             return data
         return basic(data)
-
-
-def _lowercase_names(only: str | Iterable[str] | None) -> set[str] | None:
-    if only is None:
-        return None
-    if not only:
-        return set()
-    return {name.lower() for choice in Fields.of(only, "only").choices for name in choice}
 
 
 def _handler(given: Handler, limits: Limits) -> Callable[[str, bytes], Any]:

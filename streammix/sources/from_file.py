@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streammix.errors import ConfigError, placed
-from streammix.fields import field_in
+from streammix.fields import field_in, lowercase_names
 from streammix.media.video.timing import NAMED_STARTS
 from streammix.sources.shards import Shards
 from streammix.sources.streamed import Streamed
@@ -68,11 +68,16 @@ def _with_stages(source: Streamed, stages: StageTables) -> Streamed:
     pooled = stages.get("sort_by") or stages.get("group_by")
     decode = stages.get("decode")
     decode_after_pool = None
+    fetches = stages.get("fetch", [])
     if decode is not None:
         if pooled and "only" not in decode and "pack_tokens" not in stages:
             # The other fields wait in the pool as bytes, so that more samples fit.
             decode_after_pool = decode
             decode = decode | {"only": [field for field, _ in _readings(pooled["field"])]}
+        needed_now = [fetch for fetch in fetches if _decodes(decode, fetch["field"])]
+        fetches = [fetch for fetch in fetches if fetch not in needed_now]  # the others wait in the pool as paths
+        for arguments in needed_now:
+            source = source.fetch(**arguments)
         source = _decoded(source, **decode)
 
     if "pack_tokens" in stages:
@@ -83,6 +88,8 @@ def _with_stages(source: Streamed, stages: StageTables) -> Streamed:
         source = source.sort_by(_Length(pooled["field"]), pool=pooled.get("pool"))
     elif pooled:
         source = source.group_by(_Plain(pooled["field"]), pool=pooled.get("pool"))
+    for arguments in fetches:
+        source = source.fetch(**arguments)
     for arguments in stages.get("decode_image", ()):
         source = _with_image_decoded(source, **arguments)
     for arguments in stages.get("decode_video", ()):
@@ -90,6 +97,13 @@ def _with_stages(source: Streamed, stages: StageTables) -> Streamed:
     if decode_after_pool is not None:
         source = _decoded(source, **decode_after_pool)
     return source
+
+
+def _decodes(decode: Mapping[str, Any], field: str) -> bool:
+    """Whether a `decode` table takes this field."""
+    if "only" not in decode:
+        return True
+    return not lowercase_names(decode["only"]).isdisjoint(lowercase_names(field))
 
 
 def _decoded(source: Streamed, specs: Any = (), **options: Any) -> Streamed:

@@ -76,7 +76,7 @@ KINDS = {
     "absent-files": _Kind(
         "warning",
         "columns of images or sound in which some rows hold no file",
-        "decode_image and the like refuse such a row. Leave those rows out with select, or read their paths in a map.",
+        "decode_image and the like refuse such a row. Leave those rows out with select, or fetch their paths.",
     ),
     "nested-tar": _Kind(
         "warning",

@@ -110,6 +110,10 @@ def _add_source(mix_file: MixFile, name: str, table: Any, folder: str) -> None:
     if joins:
         mix_file.joins[name] = joins
     stages = take_stages(source, place)
+    for fetch in stages.get("fetch", ()):
+        fetch["root"] = _relative_to(folder, fetch["root"])
+        if "cache" in fetch:
+            fetch["cache"] = _cache(fetch["cache"], folder, f"{place}.fetch.cache")
     if stages:
         mix_file.stages[name] = stages
     mix_file.sources[name] = _shards_arguments(source, folder, place)

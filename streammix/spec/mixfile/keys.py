@@ -72,6 +72,7 @@ SOURCE = _FILES | {
     "tokens": ValueType(Table, "a table such as { length = 4096 }"),
     "join": ValueType(Table | list[Table], "a table with the sidecars' urls, or a list of them"),
     "split": ValueType(Table, "a table such as { start = 0, stop = 0.99 }"),
+    "fetch": ValueType(Table | list[Table], "a table with field and root, or a list of them"),
     "decode": ValueType(bool | Text | list[Text] | Table, 'true, a spec such as "audio", a list of specs, or a table'),
     "pack_tokens": ValueType(Table, "a table with length and field"),
     "sort_by": _POOLED,
@@ -110,6 +111,19 @@ _DECODER = {  # what images and videos share
     "on_error": _ON_ERROR,
 }
 STAGES = {
+    "fetch": Signature(
+        {
+            "field": FIELD_NAME,
+            "root": ValueType(Text, "a folder's path or URL"),
+            "lazy": FLAG,
+            "threads": POSITIVE_COUNT,
+            "storage_options": TABLE,
+            "cache": _FILES["cache"],
+            "on_error": _ON_ERROR,
+        },
+        ("field", "root"),
+        'field = "image", root = "images"',
+    ),
     "split": Signature({"start": NUMBER, "stop": NUMBER, "by": FIELD_NAME}, ("start", "stop"), "start = 0, stop = 0.9"),
     "decode": Signature({"specs": TEXTS, "only": TEXTS, "threads": POSITIVE_COUNT, "on_error": _ON_ERROR}),
     "pack_tokens": Signature(

@@ -7,7 +7,7 @@ from streammix.spec.mixfile.checking import checked_arguments
 from streammix.spec.mixfile.keys import STAGES
 
 StageTables = dict[str, Any]  # by stage, its arguments, or a list of them if it is repeatable
-_REPEATABLE = ("decode_image", "decode_video")
+_REPEATABLE = ("fetch", "decode_image", "decode_video")
 
 
 def take_stages(source: dict[str, Any], place: str) -> StageTables:
