@@ -35,6 +35,34 @@ def files(draw: random.Random) -> None:
             new(f"files/{name}/{digit['cls']}/{digit['__key__']}.png").write_bytes(digit["png"])
 
 
+def manifest(draw: random.Random) -> None:
+    """Rows that name up to three of those files, all of one digit. One row names a file that is not there."""
+    files(draw)
+    root = DATA / "files"
+    by_label = [sorted(root.glob(f"*/{label}/*.png")) for label in range(10)]
+    rows = []
+    for _ in range(499):
+        label = draw.randrange(10)
+        paths = draw.sample(by_label[label], draw.randint(0, 3))
+        rows.append({"images": [str(path.relative_to(root)) for path in paths], "label": label})
+    write_lines("manifest.jsonl", [*rows, {"images": ["lost.png"], "label": 0}])
+
+
+def tables(draw: random.Random) -> None:
+    """A CSV file with the paths of those files, and an Arrow file with their bytes."""
+    import pyarrow.csv
+    import pyarrow.feather
+
+    files(draw)
+    root = DATA / "files"
+    paths = sorted(root.glob("handwritten/*/*.png"))
+    labels = [int(path.parent.name) for path in paths]
+    with_paths = pyarrow.table({"png": [str(path.relative_to(root)) for path in paths], "label": labels})
+    pyarrow.csv.write_csv(with_paths, new("digits.csv"))
+    with_bytes = pyarrow.table({"png": [path.read_bytes() for path in paths], "label": labels})
+    pyarrow.feather.write_feather(with_bytes, new("digits.arrow"), compression="uncompressed")
+
+
 def photos(draw: random.Random) -> None:
     """Tars as img2dataset writes them, with one cut JPEG, and a file of newer captions for each tar of photos."""
     for name, origin in (("photos", "handwritten"), ("drawings", "printed")):
@@ -109,7 +137,8 @@ def speech(draw: random.Random) -> None:
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (files, photos, segments, text, chats, image_chats, speech)}
+    kinds = (files, manifest, tables, photos, segments, text, chats, image_chats, speech)
+    writers = {writer.__name__: writer for writer in kinds}
     if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
         sys.exit(f"Name some of: {', '.join(writers)}.")
     for name in sys.argv[1:]:
