@@ -5,6 +5,7 @@ headers. The manifest in `__batch__` says where each field lies, in "parts": run
 cache. It also holds what a tar name cannot: exact keys, field names and types. `RemoteMix` reads the compact form.
 """
 
+import io
 import json
 import struct
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
+import numpy as np
+import torch
 
 from streammix.batching.raw_batch import RawBatch
 from streammix.formats.tar.headers import RECORD
@@ -22,7 +25,7 @@ Form = Literal["dict", "tuple", "value"]
 
 CONTENT_TYPE = "application/x-tar"
 END: Segments = [bytes(2 * RECORD)]
-_CARRIED = "A tar's field holds bytes, text, JSON data, an array or a tensor; RemoteMix also takes these nested"
+_CARRIED = "A tar's field holds bytes, text, JSON data, an array or a list of arrays; RemoteMix also takes these nested"
 _PART_BYTES = 256 << 10
 _INLINE = ("__key__", "__url__", "__source__")  # in the manifest, not in members
 _SOURCE_FIELD = b"mix_source"
@@ -80,6 +83,20 @@ def _fields_of(sample: Any) -> tuple[Form, dict[Any, Any]]:
     return "value", {"value": sample}
 
 
+def _is_list_of_arrays(value: Any) -> bool:
+    """As a packed row's images are. An empty list is JSON data."""
+    return type(value) is list and bool(value) and all(isinstance(one, np.ndarray | torch.Tensor) for one in value)
+
+
+def _pack_npz(values: list[Any]) -> bytes:
+    arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else value for value in values]
+    if any(array.dtype.hasobject for array in arrays):
+        raise TypeError("an array of objects")
+    packed = io.BytesIO()
+    np.savez(packed, *arrays)
+    return packed.getvalue()
+
+
 class _ShapeWriter:
     """Knows how each field of the samples of one shape is written."""
 
@@ -105,6 +122,9 @@ class _ShapeWriter:
             pack = CODECS[codec].pack
             if field == "__group__" and type(value) is tuple:
                 pack = msgspec.json.encode  # it becomes a list
+            elif _is_list_of_arrays(value):
+                codec = "npz"
+                pack = _pack_npz
             self.shape.fields.append((field, codec))
             self.members.append((suffix, pack))
 
@@ -122,7 +142,9 @@ class _BatchWriter:
     def add(self, source: bytes, sample: Any) -> None:
         """The hot loop: every sample that is served passes through here."""
         form, fields = _fields_of(sample)
-        shape_key = (form, *fields, *map(type, fields.values()))
+        shape_key: tuple[Any, ...] = (form, *fields, *map(type, fields.values()))
+        if list in shape_key:
+            shape_key += tuple(map(_is_list_of_arrays, fields.values()))
         shape_writer = self.shape_writers.get(shape_key)
         if shape_writer is None:
             shape_writer = _ShapeWriter(len(self.shape_writers), form, fields)

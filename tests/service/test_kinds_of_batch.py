@@ -1,8 +1,10 @@
 """Pools, running totals and large jobs give through the service what they give locally."""
 
+import io
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -126,5 +128,10 @@ def test_packed_rows_come_with_their_ragged_images_and_the_names_of_their_docume
     expected = served(local)
     with serving(local) as url:
         assert repr(served(remote(url, collate_fn=collate))) == repr(expected)
+        in_tar = [data for name, data in members(ask(url, "/v1/stream?batches=3")[1]) if name.endswith(".images")]
+    rows = [images for batch, _ in expected for images in batch["images"][:2]]
+    for data, images in zip(in_tar, rows, strict=True):
+        arrays = np.load(io.BytesIO(data)).values() if images else json.loads(data)
+        assert [array.tolist() for array in arrays] == [image.tolist() for image in images]
     assert any(len(images) > 1 for batch, _ in expected for images in batch["images"])
     assert any(len(documents) > 1 for _, rows in expected for documents in rows)
