@@ -29,7 +29,7 @@ from .harness import SLOW_BUCKET, alternate, isolated, options, report
 FRAMES, FPS, SIDE = 16, 8, 224
 RATE, GOP, ENCODED_GOPS = 30, 60, 3
 # Height, width, seconds, bits a second, and the number of videos.
-CORPORA = {"360p": (360, 640, 20, 1_000_000, 12), "720p": (720, 1280, 60, 4_000_000, 4)}
+CORPORA = {"360p": (360, 640, 20, 1_000_000, 12), "720p": (720, 1280, 60, 4_000_000, 12)}
 BASELINE = "webdataset, PyAV and Pillow"
 
 

@@ -118,7 +118,7 @@ def _with_image_decoded(source: Streamed, size: Any = None, **options: Any) -> S
     return source.decode_image(size=size, **options)
 
 
-def _with_video_decoded(source: Shards, size: Any, start: Any = "first", **options: Any) -> Shards:
+def _with_video_decoded(source: Streamed, size: Any, start: Any = "first", **options: Any) -> Streamed:
     if isinstance(size, str):
         size = _Plain(size)
     if start not in NAMED_STARTS:

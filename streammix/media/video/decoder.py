@@ -1,6 +1,5 @@
 """The function behind the `decode_video` stage."""
 
-import io
 import math
 from collections.abc import Callable, Mapping
 from os.path import splitext
@@ -17,12 +16,12 @@ from streammix.media.files import open_file
 from streammix.media.images.crops import Size, View
 from streammix.media.images.framing import Framing, Sides
 from streammix.media.video.frames import frames_at
+from streammix.media.video.reading import VideoFile
 from streammix.media.video.scaling import Scaler, display_of
 from streammix.media.video.stills import open_still
 from streammix.media.video.timing import Timing
 from streammix.media.video.track import open_track
 from streammix.settings import Limits
-from streammix.storage.ranged_file import RangedFile
 
 
 class DecodeVideo:
@@ -75,7 +74,8 @@ class DecodeVideo:
         clip = empty_image(self._to, self._shape_for(sample))
         size = clip.shape[2], clip.shape[3]
 
-        with open_file(sample[field], field) as file:
+        with open_file(sample[field], field) as opened:
+            file = VideoFile(opened)
             still = open_still(file, _extension_of(field, sample[field]), self._limits.image_pixels)
             if still is None:
                 original, view = self._fill_with_video(clip, file, sample, rng)
@@ -101,7 +101,7 @@ class DecodeVideo:
         return shape
 
     def _fill_with_video(
-        self, clip: np.ndarray, file: io.BytesIO | RangedFile, sample: Any, rng: np.random.Generator | None
+        self, clip: np.ndarray, file: VideoFile, sample: Any, rng: np.random.Generator | None
     ) -> tuple[Size, View]:
         """Returns the video's upright size, and the part of it that was taken."""
         size = clip.shape[2], clip.shape[3]

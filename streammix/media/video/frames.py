@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 Shown = tuple["VideoFrame", range]  # a frame, and the indices of the times at which it is on screen
 
-_MOST_WAITING = 256  # packets, so that memory does not grow with the distance between keyframes
+_MOST_WAITING = 4 << 20  # bytes of packets, so that memory does not grow with the distance between keyframes
+_MOST_AHEAD = 256  # packets
 _HEVC_LAYERS_BYTE = 21  # in an hvcC record
 
 
@@ -35,23 +36,25 @@ def _frames_of_run(track: Track, decoder: "_Decoder", times: Sequence[int], run:
     """Packets wait undecoded until one is wanted, since a keyframe may yet make them needless."""
     unmatched = list(run)  # the indices of the times whose packet has not come
     waiting: list[Packet[Any]] = []
+    waiting_bytes = 0
     for packet, until in _with_ends(track, track.packets(times[run[0]], times[run[-1]])):
         time = time_of(packet)
         if packet.is_keyframe and time <= times[unmatched[0]] and (waiting or not decoder.has_begun):
-            waiting.clear()
+            waiting, waiting_bytes = [], 0
             yield from decoder.finish()
             decoder.begin_at(time)
         waiting.append(packet)
+        waiting_bytes += packet.size
 
         first = bisect_left(unmatched, time, key=times.__getitem__)
         stop = bisect_left(unmatched, until, key=times.__getitem__)
         if first < stop:
             decoder.want(time, range(unmatched[first], unmatched[stop - 1] + 1))
             del unmatched[first:stop]
-        if first < stop or len(waiting) > _MOST_WAITING:
+        if first < stop or waiting_bytes > _MOST_WAITING:
             for needed in waiting:
                 yield from decoder.decode(needed)
-            waiting.clear()
+            waiting, waiting_bytes = [], 0
         if not unmatched:
             yield from decoder.finish()
             return
@@ -84,7 +87,7 @@ def _with_ends(track: Track, packets: Iterator["Packet[Any]"]) -> Iterator[tuple
             longest = max(longest, packet.duration or 0)
         while ahead and len(starts) - bisect_right(starts, time_of(ahead[0][0])) > track.reordered:
             yield next_with_end()
-        if len(ahead) > _MOST_WAITING:
+        if len(ahead) > _MOST_AHEAD:
             raise ValueError("the file is damaged: its frames' times do not rise")
     while ahead:
         yield next_with_end()

@@ -6,13 +6,14 @@ import numpy as np
 
 from streammix.media.images.crops import Box, View
 from streammix.media.video.frames import frames_at
+from streammix.media.video.reading import VideoFile
 from streammix.media.video.scaling import Scaler, display_of
 from streammix.media.video.track import open_track, time_of
 
 
 def check_video(data: bytes, most_pixels: int) -> None:
     """Decodes every frame. Raises ValueError if any clip of it would."""
-    with open_track(io.BytesIO(data)) as track:
+    with open_track(VideoFile(io.BytesIO(data))) as track:
         times = {time_of(packet) for packet in track.packets(track.origin, track.origin)}
         seconds = [(time - track.origin) * track.tick for time in sorted(times) if time >= track.origin]
         for _ in frames_at(track, seconds or [0], most_pixels):
@@ -21,7 +22,7 @@ def check_video(data: bytes, most_pixels: int) -> None:
 
 def describe_video(data: bytes, most_pixels: int) -> str:
     """Its codec, upright size and length."""
-    with open_track(io.BytesIO(data)) as track:
+    with open_track(VideoFile(io.BytesIO(data))) as track:
         [(frame, _)] = frames_at(track, [0], most_pixels)
         height, width = display_of(track.stream, frame).size
         return f"{track.stream.codec_context.codec.canonical_name} {width} x {height}, {track.seconds:.1f} s"
@@ -30,7 +31,7 @@ def describe_video(data: bytes, most_pixels: int) -> str:
 def thumbnails(data: bytes, count: int, longest_side: int, most_pixels: int) -> np.ndarray:
     """Whole frames that are spread over the video, as [count, RGB, height, width]."""
     scaler = None
-    with open_track(io.BytesIO(data)) as track:
+    with open_track(VideoFile(io.BytesIO(data))) as track:
         seconds = [track.seconds * number / count for number in range(count)]
         for frame, places in frames_at(track, seconds, most_pixels):
             if scaler is None:

@@ -8,6 +8,7 @@ from streammix.storage.ranged_file import RangedFile
 
 _WHOLE_BELOW = 2 << 20  # bytes. Up to here, one request for all costs less than three for parts
 _LONGEST_FETCH = 16 << 20
+_LONGEST_MARGIN = 1 << 20
 READ_BYTES = 1 << 15  # FFmpeg reads so much at a time, and so beyond the last packet that it needs
 
 
@@ -24,8 +25,13 @@ class VideoFile:
         self._planned = range(0)
         self._fetched = range(0)
         self._fault: BaseException | None = None
-        if self.size < _WHOLE_BELOW and isinstance(file, RangedFile):
-            file.prefetch(0, self.size)
+        self._held = 0  # bytes of planned ranges that `file` may hold
+        # The index lies at one end and the first frame at the start. Each is seldom over a hundredth of the file.
+        self._margin = self.size
+        if self.size >= _WHOLE_BELOW:
+            self._margin = min(max(self.size // 100, 2 * READ_BYTES), _LONGEST_MARGIN)
+        if isinstance(file, RangedFile):
+            file.prefetch(0, self._margin)
 
     @contextmanager
     def raising_faults(self) -> Iterator[None]:
@@ -45,13 +51,23 @@ class VideoFile:
     def read_at(self, position: int, size: int) -> bytes:
         if position >= self.size:
             return b""
-        if position in self._planned and position not in self._fetched and isinstance(self._file, RangedFile):
-            self._fetched = range(position, min(self._planned.stop, position + _LONGEST_FETCH))
-            self._file.prefetch(position, self._fetched.stop)
+        if isinstance(self._file, RangedFile) and position not in self._fetched:
+            self._fetch_from(self._file, position)
         if position in self._fetched and size == READ_BYTES:  # FFmpeg does not mind a short read
             size = min(size, self._fetched.stop - position)
         self._file.seek(position)
         return self._file.read(size)
+
+    def _fetch_from(self, file: RangedFile, position: int) -> None:
+        if position in self._planned:
+            self._fetched = range(position, min(self._planned.stop, position + _LONGEST_FETCH))
+            self._held += len(self._fetched)
+            if self._held > _LONGEST_FETCH:
+                file.close()  # which only frees what it holds
+                self._held = len(self._fetched)
+            file.prefetch(position, self._fetched.stop)
+        elif position >= self.size - self._margin:
+            file.prefetch(position, self.size)
 
     def read(self, size: int) -> bytes:
         if self._fault is not None:

@@ -1,6 +1,5 @@
 """A video's track in its container: how long it is, and which packets are needed for a stretch of time."""
 
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,6 @@ import numpy as np
 from streammix.media.containers import open_container
 from streammix.media.video import structure
 from streammix.media.video.reading import VideoFile
-from streammix.storage.ranged_file import RangedFile
 
 if TYPE_CHECKING:
     from av import Packet, VideoStream
@@ -32,11 +30,10 @@ _FAR_AHEAD = 1 << 50  # ticks
 
 
 @contextmanager
-def open_track(file: io.BytesIO | RangedFile) -> Iterator["Track"]:
+def open_track(file: VideoFile) -> Iterator["Track"]:
     """A file that is damaged or no video raises ValueError, inside the block too. A failed read raises as it is."""
-    video = VideoFile(file)
-    with video.raising_faults(), open_container(cast(IO[bytes], video), DEMUXERS, _NO_PROBING) as container:
-        yield Track(video, container)
+    with file.raising_faults(), open_container(cast(IO[bytes], file), DEMUXERS, _NO_PROBING) as container:
+        yield Track(file, container)
 
 
 class Track:
