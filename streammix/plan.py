@@ -11,7 +11,9 @@ from streammix.mixing.live_weights import LiveWeights
 from streammix.mixing.spreading import SpreadPass, spread_pass
 from streammix.mixing.weights import WeightSchedule
 from streammix.order.assignment import MOST_LANES
-from streammix.order.sizing import window_budgets
+from streammix.order.fairness import MOST_UNSEEN, fairest, unseen_share
+from streammix.order.layout import Layout
+from streammix.order.sizing import layout_for, limited_by_files, window_budgets
 from streammix.order.source_info import SourceInfo
 
 
@@ -39,6 +41,8 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     sizes: tuple[int, ...] = ()  # by source, where the weights are only shares of steps or lengths: the most samples
     # Under until="once", pad= was left out. With `pad` the last batches are then short; without, it is for one rank.
     default_pad: bool = False
+    # Of a service: what the sources that are counted only for fair passes are without, as a stored cursor may have it.
+    uncounted: dict[str, SourceInfo] = {}
 
     @property
     def runs_by_totals(self) -> bool:
@@ -138,6 +142,32 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         for name in self.pooled:
             budgets[name] = max(1, budgets[name] // 2, 2 * self.sources[name].typical)
         return budgets
+
+    def layout_of(self, name: str, budget: int, lanes: int) -> Layout:
+        """For a source that begins on so many lanes. `budget` is the bytes of one window."""
+        info = self.sources[name]
+        return fairest(info, layout_for(info, limited_by_files(info, budget), lanes, name in self.recut), lanes)
+
+    def unseen_shares(self, lanes: int) -> dict[str, float]:
+        """By source, about how much of it a pass's worth of steps leaves unseen in a run that begins on these lanes."""
+        budgets = self.window_budgets()
+        return {
+            name: unseen_share(info, self.layout_of(name, budgets[name], lanes), lanes)
+            for name, info in self.sources.items()
+        }
+
+    def check_fair(self, name: str, layout: Layout, lanes: int) -> None:
+        info = self.sources[name]
+        if info.kind != "uncounted" or layout.data_kind != "uncounted" or not self.weight_schedule.largest_share(name):
+            return
+        unseen = unseen_share(info, layout, lanes)
+        if unseen > MOST_UNSEEN and info.unevenness and not info.unevenness.is_accepted:
+            raise ConfigError(
+                f"{name!r} is not counted, and its samples lie so unevenly that {lanes:,} lanes would leave about "
+                f"{unseen:.0%} of them unseen after a pass's worth of steps, and serve as many twice. At most "
+                f"{MOST_UNSEEN:.0%} may be. Run `streammix index` on its shards once, or give it index=True to scan "
+                f"up to {info.size / 1e9:,.1f} GB on each machine, or index=False to accept that."
+            )
 
     def pool_bytes(self, name: str, window_budget: int) -> int:
         if name not in self.pooled:

@@ -25,6 +25,7 @@ Location = str | os.PathLike[str] | None
 
 BESIDE_SHARDS = ".streammix-index"
 _SCANS_AT_ONCE = 8
+_FOOTERS_AT_ONCE = 32
 _TINY_FILE = 256 << 10
 _WORTH_A_PROGRESS_BAR = 64_000_000
 
@@ -52,10 +53,7 @@ class IndexBuilder:
         self.manifest: dict[str, Entry] | None = None
         if location is None:
             self.published = IndexFolder(f"{folder}/{BESIDE_SHARDS}")
-            is_signed = is_http(folder) and "?" in files[0].url  # a signature opens one file only
-            has_several_hosts = folder.endswith(":/")
-            if not (is_signed or has_several_hosts):
-                self.manifest = self.published.chance_manifest(store)
+            self.manifest = _manifest_beside(store, folder, files[0])
         else:
             self.published = IndexFolder(normal_url(location))
             self.manifest = self.published.manifest(store)
@@ -180,7 +178,8 @@ class IndexBuilder:
 
     def _scan(self, what: str, shards: list[int]) -> None:
         with progress_bar(what, self._bytes_of(shards)) as advance:
-            self._fill(lambda shard: self._scan_once(shard, advance), shards, _SCANS_AT_ONCE)
+            threads = _SCANS_AT_ONCE if self._format.has_table else _FOOTERS_AT_ONCE
+            self._fill(lambda shard: self._scan_once(shard, advance), shards, threads)
 
     def _scan_once(self, shard: int, advance: Advance) -> Entry:
         """The ranks of a machine all ask at once. One scans, and the others find its entry."""
@@ -204,6 +203,22 @@ class IndexBuilder:
                     log.warning("The index stays in memory, since it cannot be cached: %s", error)
                 self._held[entry.table] = table
             return entry
+
+
+def unindexed(store: Store, files: Sequence[File], format: ShardFormat) -> list[File]:
+    """The shards that the index beside them, if there is one, does not list with their present size."""
+    folder, names = relative_names(files)
+    manifest = _manifest_beside(store, folder, files[0]) or {}
+    listed = {(entry.name, entry.size) for entry in manifest.values() if entry.format == format.name}
+    return [file for file, name in zip(files, names, strict=True) if (printable(name), file.size) not in listed]
+
+
+def _manifest_beside(store: Store, folder: str, first: File) -> dict[str, Entry] | None:
+    is_signed = is_http(folder) and "?" in first.url  # a signature opens one file only
+    has_several_hosts = folder.endswith(":/")
+    if is_signed or has_several_hosts:
+        return None
+    return IndexFolder(f"{folder}/{BESIDE_SHARDS}").chance_manifest(store)
 
 
 @contextmanager

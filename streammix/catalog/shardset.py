@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from streammix.catalog.beside import count_beside
 from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
-from streammix.catalog.index_builder import IndexBuilder
+from streammix.catalog.index_builder import IndexBuilder, unindexed
 from streammix.catalog.lazy import MOST_SHARDS_COUNTED, Lazy, lazy_format
+from streammix.catalog.unevenness import Place, look_into
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
 from streammix.formats.tar.lazy import not_plain
@@ -29,7 +30,7 @@ from streammix.storage.store import Access, Store, concurrently
 IndexOption = bool | str | os.PathLike[str] | None
 Columns = str | Iterable[str] | None
 
-_BULK_OF_A_FILE = 256_000  # counting a file of rows takes as long as counting so many bytes
+BULK_OF_A_FILE = 256_000  # counting a file of rows takes as long as counting so many bytes
 _MOST_PROBLEMS_OF_A_SHARD = 1000
 
 
@@ -89,7 +90,7 @@ class ShardSet:
         self.size = int(self.starts[-1])
         self.bulk = self.size  # what counting costs, in bytes, when a mix decides on it
         if kind.has_rows:
-            self.bulk = max(self.size, len(self.files) * _BULK_OF_A_FILE)
+            self.bulk = max(self.size, len(self.files) * BULK_OF_A_FILE)
 
         self._probe: Probe | None = None
         self._index: Index | None = None
@@ -241,6 +242,18 @@ class ShardSet:
             with Store(self.access) as store:
                 self._probe = self.format.probe(store, self._probed)
         return self._probe
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """What a look into some dozens of them tells of the samples' sizes."""
+        with Store(self.access) as store:
+            return look_into(store, self.format, self.files)
+
+    @cached_property
+    def unindexed(self) -> list[File]:
+        """The shards that no index beside them knows."""
+        with Store(self.access) as store:
+            return unindexed(store, self.files, self.format)
 
     def open_bytes(self, store: Store) -> int:
         if self._open_bytes is None:

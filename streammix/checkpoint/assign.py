@@ -13,7 +13,7 @@ from streammix.mixing.quota import CountSpan, even_spans, spans_from
 from streammix.order.assignment import Assignment, Backlog, Counts, Memory, Passes, PastAssignment
 from streammix.order.cursor import Cursor
 from streammix.order.layout import Layout
-from streammix.order.sizing import layout_for, limited_by_files, window_for
+from streammix.order.sizing import limited_by_files, window_for
 from streammix.order.work import round_sizes
 from streammix.plan import MixPlan
 
@@ -21,7 +21,7 @@ from streammix.plan import MixPlan
 def new_source(plan: MixPlan, name: str, budget: int, state: State, first_pass: int = 0) -> SourceState:
     """A source that begins with `first_pass` at the state's batch. `budget` is the bytes of one window."""
     info = plan.sources[name]
-    layout = layout_for(info, limited_by_files(info, budget), state.lanes, name in plan.recut)
+    layout = plan.layout_of(name, budget, state.lanes)
     passes = Passes(
         first=first_pass,
         rounds=None if plan.pad else 1,

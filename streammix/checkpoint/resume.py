@@ -49,7 +49,10 @@ def resume(plan: MixPlan, saved: State, topology: Topology) -> State:
 
 
 def plan_as_saved(plan: MixPlan, saved: State) -> MixPlan:
-    """A pass that was saved with full batches keeps them, though pad= is left out."""
+    """A source that was saved uncounted stays so, and a pass with full batches keeps them, though pad= is left out."""
+    saved_uncounted = {name for name, source in saved.sources.items() if source.layout.data_kind == "uncounted"}
+    adopted = {name: info for name, info in plan.uncounted.items() if name in saved_uncounted}
+    plan = replace(plan, sources=plan.sources | adopted)
     if plan.default_pad and not (saved.spread or saved.ends):
         return replace(plan, pad=True, default_pad=False)
     return plan

@@ -5,8 +5,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streammix.formats.expanding import Expanded, decompressor_bytes
-from streammix.formats.protocol import Advance, Bounds, Contents, Note, Opened, Parsed, ReadContext, ShardFormat
+from streammix.formats.expanding import Expanded, decompressor_bytes, expansion_of
+from streammix.formats.protocol import (
+    Advance,
+    Bounds,
+    Contents,
+    Density,
+    Note,
+    Opened,
+    Parsed,
+    ReadContext,
+    ShardFormat,
+)
 from streammix.order.sizing import MOST_EXPANSION
 from streammix.storage.arena import ArenaBuffer
 from streammix.storage.files import File
@@ -14,10 +24,15 @@ from streammix.storage.store import Store
 
 SCAN_CHUNK = 4 << 20
 SMALL_GAP = 64 << 10  # bytes between two samples, which the index gives to the second
+HEAD_BYTES = 16 << 10
+
+_SURVEYED_SAMPLES = 16
+_SURVEYED_BYTES = 512 << 10
+_MOST_SURVEYED_BYTES = 4 << 20
 
 
 class ByteFormat(ShardFormat):
-    """A subclass implements `entries` and `parse`, and `probe`, `is_whole` and `read_blocks` of `ShardFormat`."""
+    """A subclass implements `entries` and `parse`, and `probe`, `densities`, `is_whole` and `read_blocks`."""
 
     @abstractmethod
     def entries(self, source: Expanded) -> Iterator[Parsed]:
@@ -38,6 +53,23 @@ class ByteFormat(ShardFormat):
 
     def open_bytes(self, store: Store, file: File) -> int:
         return min(MOST_EXPANSION * file.size, decompressor_bytes(store.read(file, 0, 64)))
+
+    def density_from_start(self, store: Store, file: File) -> Density:
+        """Of a shard that can only be read from there: by the sizes of its first samples."""
+        source = Expanded(store, file, _SURVEYED_BYTES // 2, grain=self.grain)
+        ends: list[int] = []
+        for parsed in self.entries(source):
+            ends += parsed.ends
+            has_enough = len(ends) >= _SURVEYED_SAMPLES and source.position >= _SURVEYED_BYTES
+            if has_enough or (len(ends) > 1 and source.position >= _MOST_SURVEYED_BYTES):
+                break
+        else:
+            return Density(len(ends) / file.size, len(ends) / file.size, whole=True)
+        expansion = expansion_of(store.read(file, 0, _SURVEYED_BYTES))
+        half = len(ends) // 2
+        first = half / ends[half - 1]
+        second = (len(ends) - half) / max(1, ends[-1] - ends[half - 1])
+        return Density(first * expansion, second * expansion, whole=True)
 
     def count(self, store: Store, file: File, advance: Advance) -> Contents:
         source = Expanded(store, file, SCAN_CHUNK, advance, self.grain)

@@ -3,6 +3,7 @@
 import io
 import re
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from xopen import xopen
@@ -15,6 +16,8 @@ from streammix.storage.files import File, printable
 from streammix.storage.store import Store
 
 _CAREFUL_STEP = 512
+_MOST_TOLD_EXPANSION = 100
+_TOLD_TO_WITHIN = 8 << 10  # bytes
 # Longer than xopen's, since a member's name may begin like those. pzstd writes a skippable frame first.
 _MAGIC = re.compile(
     rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<zst>\(\xb5/\xfd|[P-_]\*M\x18)"
@@ -49,6 +52,25 @@ def decompressor_bytes(head: bytes) -> int:
             window_log = 10 + (frame[1] >> 3)
             return 600_000 + (1 << window_log)
     return 9_000_000
+
+
+def expansion_of(head: bytes) -> float:
+    """About the bytes that each byte of a file with this start gives. bzip2's blocks are too large to tell."""
+    magic = _MAGIC.match(head)
+    if not magic or magic.lastgroup == "bz2":
+        return 1
+    size = 0
+    with suppress(Exception):  # the head ends within the stream, for which each decompressor has its own class
+        stream = _decompressing(io.BufferedReader(io.BytesIO(head)), magic.lastgroup)
+        while size < _MOST_TOLD_EXPANSION * len(head) and (part := stream.read1(_TOLD_TO_WITHIN)):
+            size += len(part)
+    return max(1, size / len(head))
+
+
+def _decompressing(stored: Any, compression: Any) -> Any:
+    if compression in ("xz", "bz2"):
+        return Streams(stored, compression)
+    return xopen(stored, "rb", threads=0, format=compression)
 
 
 class _Ranges(io.RawIOBase):
@@ -91,12 +113,10 @@ class Expanded:
 
     def _open(self) -> tuple[Any, bool]:
         stored = io.BufferedReader(_Ranges(self.store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
-        magic: Any = _MAGIC.match(stored.peek())
+        magic = _MAGIC.match(stored.peek())
         if not magic:
             return stored, False
-        if magic.lastgroup in ("xz", "bz2"):
-            return Streams(stored, magic.lastgroup), True
-        return xopen(stored, "rb", threads=0, format=magic.lastgroup), True
+        return _decompressing(stored, magic.lastgroup), True
 
     def read(self, size: int) -> bytes:
         """Fewer than `size` bytes only at the end."""

@@ -17,7 +17,17 @@ from streammix.formats.bytewise import ByteFormat
 from streammix.formats.expanding import Damage, Expanded, decompressor_bytes
 from streammix.formats.impostors import impostor
 from streammix.formats.json_limits import MOST_BYTES_PER_CHARACTER, MOST_DEPTH, is_too_deep, takes_more_than
-from streammix.formats.protocol import Block, BlockResult, Parsed, Probe, Problem, ReadContext, Sample, digest_of
+from streammix.formats.protocol import (
+    Block,
+    BlockResult,
+    Density,
+    Parsed,
+    Probe,
+    Problem,
+    ReadContext,
+    Sample,
+    digest_of,
+)
 from streammix.formats.rows import FLAW, ROW_BYTES, lacking, weight_of
 from streammix.settings import Limits
 from streammix.storage.files import File, printable
@@ -77,6 +87,11 @@ class JsonLines(ByteFormat):
             expansion=expansion,
             density=expansion,
         )
+
+    def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
+        if self.is_whole(store, file):
+            return [self.density_from_start(store, file)]
+        return concurrently(partial(_density_at, store, file), offsets)
 
     def is_whole(self, store: Store, file: File) -> bool:
         """A file that is not JSON Lines at all is too, so that it is one problem and gives no row."""
@@ -242,6 +257,13 @@ def _head(format: JsonLines, store: Store, file: File) -> Parsed:
         if head.ends and (len(head.samples()) >= _PROBED_ROWS or head.ends[-1] >= _PROBED_BYTES):
             break
     return head
+
+
+def _density_at(store: Store, file: File, offset: int) -> Density:
+    start = max(0, min(offset, file.size - 2 * _PROBED_CHUNK))
+    data = store.read(file, start, start + 2 * _PROBED_CHUNK)
+    stretch = -(-len(data) // 2)
+    return Density(data.count(b"\n", 0, stretch) / stretch, data.count(b"\n", stretch) / stretch, stretch)
 
 
 def _columns_in(parsed: Parsed) -> frozenset[str]:

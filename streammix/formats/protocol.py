@@ -10,6 +10,7 @@ A shard is read in three ways, and all must give the same samples:
     by an index           `count` once finds where each sample lies, and `open` later reads any of them
 
 Before any of that, `probe` looks into a few shards and `open_bytes` weighs an open one, so that windows can be sized.
+`densities` looks into a few dozen, to tell whether lanes that get equal bytes would get equal numbers of samples.
 
 Say a shard's samples lie at bytes 0 to 700, 700 to 1,500 and 1,500 to 1,800. Then `count` gives those three bounds.
 `read_blocks` may give the first two samples to the block from 0 to 1,024, and the third to the next. The rule is the
@@ -101,6 +102,19 @@ class Probe(NamedTuple):
     section: int = 0  # the stored bytes of a section, if the format has them (see `ShardFormat.has_table`)
 
 
+class Density(NamedTuple):
+    """The samples for each stored byte, in two adjoining stretches of a shard. One sure figure is given twice."""
+
+    first: float
+    second: float
+    stretch: int = 0  # the bytes of each, if samples were counted in so many
+    whole: bool = False  # the shard can only be read from its start
+
+    @property
+    def mean(self) -> float:
+        return (self.first + self.second) / 2
+
+
 class Contents(NamedTuple):
     """What counting one shard gives, and the index stores."""
 
@@ -183,6 +197,10 @@ class ShardFormat(ABC):
     @abstractmethod
     def probe(self, store: Store, files: Sequence[File]) -> Probe:
         """Look into these few of a source's shards. Every rank does so at start-up, so it should read little."""
+
+    @abstractmethod
+    def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
+        """Near each of these bytes, or else one for the whole shard. It should take few requests, one after another."""
 
     @abstractmethod
     def open_bytes(self, store: Store, file: File) -> int:

@@ -19,16 +19,18 @@ class Unit(Enum):
     SAMPLE_OF_SECTION = auto()  # counted, but read front to back. A pass permutes whole shards or row groups.
     BLOCK = auto()  # uncounted: `block` bytes of the shards laid end to end
     SHARD = auto()  # uncounted, and read front to back
+    SHARD_SHARE = auto()  # the same, but `block` bytes: a pass permutes whole shards, and a border splits one's samples
     SLICE = auto()  # `BLOCK_STEP` bytes, for samples that give many items. A border may cut a sample's items.
     STREAM = auto()  # all of an iterable
 
 
-class Slicing(msgspec.Struct, frozen=True, array_like=True):
+class Slicing(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """The settings of `Unit.SLICE`."""
 
     together: Positive  # units that a pass keeps together
     tail: Positive  # bytes; a sample that reaches less far past a border is not cut
     counted: bool  # it is read by its index
+    merges: bool = False  # a window serves all that it has of a long sample as one piece
 
 
 class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,11 +41,14 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     limits_open_shards: bool = False  # their decoders' memory counts against a window's
     group: Count = 0  # if joined: the shards that a pass stays with at a time
     slicing: Slicing | None = None
+    shares_shards: bool = False
 
     @property
     def unit(self) -> Unit:
         if self.slicing:
             return Unit.SLICE
+        if self.shares_shards:
+            return Unit.SHARD_SHARE
         if self.kind == "counted":
             return Unit.SAMPLE if self.block else Unit.SAMPLE_OF_SECTION
         if self.kind == "uncounted":

@@ -93,3 +93,36 @@ def block_order(start: int, stop: int, size: int, block: int, seed: int) -> Numb
         blocks = permuted(np.arange(slots[0], slots[-1] + 1), full_blocks, seed)
         numbers[in_full_block] = blocks[slots - slots[0]] * block + within
     return numbers
+
+
+def places_in_block_order(start: int, stop: int, size: int, block: int, seed: int) -> Numbers:
+    """The inverse of `block_order`: where it puts the numbers from `start` to `stop`.
+
+    >>> places_in_block_order(0, 20_000, 20_000, 3, seed=1)[block_order(70, 74, 20_000, 3, seed=1)].tolist()
+    [70, 71, 72, 73]
+    """
+    full_blocks, short_size = divmod(size, block)
+    short_start = seed % (full_blocks + 1) * block
+    blocks = np.arange(start // block, -(-stop // block))
+    is_full = blocks < full_blocks
+    block_starts = np.full(len(blocks), short_start)
+    without_short = _places_in_permuted(blocks[is_full], full_blocks, seed) * block
+    block_starts[is_full] = np.where(without_short < short_start, without_short, without_short + short_size)
+    numbers = np.arange(start, stop)
+    return np.asarray(block_starts[numbers // block - start // block] + numbers % block)
+
+
+def _places_in_permuted(numbers: Numbers, size: int, seed: int) -> Numbers:
+    if size <= _SORTED_UP_TO:
+        return np.argsort(shuffled(size, seed))[numbers]
+    bits = ((size - 1).bit_length() + 1) // 2
+    half, mask = np.uint64(bits), np.uint64((1 << bits) - 1)
+    values = numbers.astype(np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for number in reversed(range(_ROUNDS)):
+            left, right = right ^ (_scramble(left, derive(seed, number)) & mask), left
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)

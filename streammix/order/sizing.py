@@ -29,6 +29,7 @@ _SIDECARS_SHARE = 1 / 3
 _LARGEST_GROUP = 16  # shards
 _TAILS_IN_A_SHARE = 128
 _SHORTEST_TAIL = 2048
+_LONGEST_TAIL = 8 << 20  # a lane with so large a share gets whole samples
 _FEW_SAMPLES = 256  # for each lane
 _LAZY_WINDOW = 32  # samples, whose small members are fetched side by side
 _WINDOW_IN_MEMORY = 4096  # indices of a map-style dataset
@@ -78,7 +79,7 @@ def layout_for(info: SourceInfo, budget: int, lanes: int, recut: bool = False) -
         layout = _blocks_of_bytes(info, budget, lanes)
 
     if recut and not info.lazy:  # a lazy file's bytes tell nothing of what is taken from it
-        layout = _sliced(info, layout, lanes)
+        layout = _for_many_items(info, layout, lanes)
     if info.sidecar:
         layout = replace(layout, group=_join_group(info, budget))
     return layout
@@ -123,16 +124,24 @@ def _block_that_shuffles_well(window_bytes: int, source_bytes: int, lanes: int) 
     return min(LARGEST_BLOCK, window_bytes // _WINDOW_BLOCKS, source_bytes // (lanes * _WINDOW_BLOCKS))
 
 
-def _sliced(info: SourceInfo, layout: Layout, lanes: int) -> Layout:
-    counted = info.kind == "counted"
-    sample_bytes = info.size // info.samples if counted else info.stored_bytes(info.typical)
-    tail = max(_SHORTEST_TAIL, info.size // (lanes * _TAILS_IN_A_SHARE))
+def _for_many_items(info: SourceInfo, layout: Layout, lanes: int) -> Layout:
+    if _is_read_from_start(info):
+        # A lane reads its slices from a shard's or a row group's start, which is worth it where it gets few samples.
+        is_worth_slicing = info.kind == "counted" and lanes > 1 and info.samples < lanes * _FEW_SAMPLES
+    else:
+        # Without an index, each block within a long sample must read all of it to learn whether it is cut.
+        is_worth_slicing = info.kind == "counted" or _tail(info, lanes) < max(_LONGEST_TAIL, 4 * _sample_bytes(info))
+    if is_worth_slicing:
+        return sliced(info, layout, lanes)
+    return layout
 
-    if info.whole or info.section or info.sections:
-        # A lane reads these from their start, which is worth it only where it gets few samples.
-        has_few_samples = counted and lanes > 1 and info.samples < lanes * _FEW_SAMPLES
-        if not has_few_samples:
-            return layout
+
+def sliced(info: SourceInfo, layout: Layout, lanes: int) -> Layout:
+    """Equal bytes for all lanes, in place of the layout's samples or blocks."""
+    counted = info.kind == "counted"
+    sample_bytes = _sample_bytes(info)
+    tail = _tail(info, lanes)
+    if _is_read_from_start(info):
         together_bytes = info.size
     else:
         together_bytes = layout.block * sample_bytes if counted else layout.block
@@ -140,9 +149,24 @@ def _sliced(info: SourceInfo, layout: Layout, lanes: int) -> Layout:
         if samples_are_often_cut:
             together_bytes = max(together_bytes, _BLOCK_SAMPLES * sample_bytes)
 
-    slicing = Slicing(max(1, together_bytes // BLOCK_STEP), tail, counted)
+    merges = not (_is_read_from_start(info) or info.sidecar)
+    slicing = Slicing(max(1, together_bytes // BLOCK_STEP), tail, counted, merges)
     units = -(-info.size // BLOCK_STEP)
     return Layout("uncounted", units, BLOCK_STEP, info.typical, layout.limits_open_shards, slicing=slicing)
+
+
+def _is_read_from_start(info: SourceInfo) -> bool:
+    return bool(info.whole or info.section)
+
+
+def _sample_bytes(info: SourceInfo) -> int:
+    if info.kind == "counted":
+        return info.size // info.samples
+    return info.stored_bytes(info.typical)
+
+
+def _tail(info: SourceInfo, lanes: int) -> int:
+    return max(_SHORTEST_TAIL, info.size // (lanes * _TAILS_IN_A_SHARE))
 
 
 def _join_group(info: SourceInfo, budget: int) -> int:
@@ -169,6 +193,8 @@ def window_for(info: SourceInfo, layout: Layout, budget: int) -> int:
             return max(1, budget // layout.typical, in_open_sections)
         case Unit.SHARD:
             return max(OPEN_SHARDS, info.stored_bytes(budget) * info.shards // info.size)
+        case Unit.SHARD_SHARE:
+            return layout.units * window_for(info, replace(layout, block=0, shares_shards=False), budget) // info.shards
         case Unit.SLICE if layout.data_kind == "counted":
             return max(1, budget * layout.units // (info.samples * info.typical))
         case _:

@@ -13,6 +13,18 @@ from streammix.integers import Count
 Kind = Literal["counted", "uncounted", "stream", "private"]
 
 
+class Unevenness(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a source's samples are spread over its bytes. A spread is a standard deviation over the mean."""
+
+    mean_bytes: Count = 0  # stored, of a sample
+    density: float = 0  # the spread of the samples for each byte, from one part of the source to another
+    scatter: Count = 0  # within a part: over so many bytes, chance makes the number of samples vary by its own mean
+    shard_samples: float = 0  # the spread of the shards' numbers of samples
+    whole_bytes: Count = 0  # the size of the shards that are read from their start, times their part in the source
+    sample_size: float = 0  # the spread of the samples' mean size, from one section to another
+    is_accepted: bool = False  # by index=False
+
+
 class SourceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: Kind
     fingerprint: str  # equal for the same data, wherever it lies
@@ -25,6 +37,7 @@ class SourceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     lazy: bool = False  # its large members stay in the storage, so each sample is read on its own
     bare: bool = False  # an iterable that may or may not split itself
     may_drop: bool = False  # though computable, it has a user's function that could drop a sample by returning None
+    unevenness: Unevenness | None = None  # if lanes' shares of a pass may be unfair
 
     # Of rows. A section is a part that is read from its start, such as a row group.
     density: float = 0  # bytes of memory for each stored byte; 0 in a tar, where they are the same

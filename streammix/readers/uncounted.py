@@ -22,6 +22,7 @@ from streammix.order.permutations import block_order, permuted, shuffled
 from streammix.order.sizing import kept_together
 from streammix.order.work import WorkRange
 from streammix.readers.sample_buffer import BlockSamples, count_of, sample_buffer_of
+from streammix.readers.shard_shares import shares_between
 from streammix.readers.windows import Fill, WindowReader
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class UncountedReader(WindowReader):
         if self._unit is Unit.SHARD:
             files = [self._shards.files[shard] for shard in self._permuted_units(work)]
             return [self._shards.format.read(context.store, file, context.chunk) for file in files]
+        if self._unit is Unit.SHARD_SHARE:
+            return self._read_shard_shares(work, context)
 
         section_bytes = 0
         if self._shards.format.has_rows:
@@ -68,6 +71,14 @@ class UncountedReader(WindowReader):
             units = self._permuted_units(work)
         blocks = [block for unit in units.tolist() for block in self._blocks(unit, unit + 1, join_order)]
         return self._read(blocks, context._replace(slack=self._layout.block))
+
+    def _read_shard_shares(self, work: WorkRange, context: ReadContext) -> list[BlockResult]:
+        low, high = work.start * self._layout.block, work.stop * self._layout.block
+        results: list[BlockResult] = []
+        for share in shares_between(low, high, self._shards.starts, self.shard_order(work)):
+            chunks = self._shards.format.read(context.store, self._shards.files[share.shard], context.chunk)
+            results.append(share.of(chunks, self._pass_seed(work) if self._shuffle else 0))
+        return results
 
     def _permuted_units(self, work: WorkRange) -> Numbers:
         units = np.arange(work.start, work.stop)

@@ -85,7 +85,7 @@ class _WorkerEpoch:
         epoch = this_pass.epoch
         # Not refused at once, since torchdata may yet load a state into it.
         self._needs_set_epoch = self._topology.world_size > 1 and bool(this_pass.iteration)
-        start = first_state(job.lane_factory.plan, self._topology, epoch)
+        start = first_state(job.lane_factory.plan_on(self._topology), self._topology, epoch)
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:

@@ -5,7 +5,7 @@ from typing import Protocol
 from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.state import State
 from streammix.mixing.live_weights import WeightChange
-from streammix.plan import MixPlan
+from streammix.plan import MixPlan, Topology
 from streammix.readers.thread_pools import ThreadPools
 
 
@@ -25,6 +25,9 @@ class LaneFactory(Protocol):
 
     def plan_for(self, saved: State) -> MixPlan:
         """The plan under a saved state's choice of what is counted, and of how a pass ends."""
+
+    def plan_on(self, topology: Topology) -> MixPlan:
+        """The plan of a run that begins without a state. On many lanes, more sources may need counting."""
 
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
         """The lane that holds `state.batch`, from there on."""

@@ -20,12 +20,13 @@ from streammix.mixing.live_weights import WeightChange
 from streammix.mixing.quota import ONE
 from streammix.mixing.weights import Terms
 from streammix.order.cursor import Cursor
-from streammix.plan import MixPlan
+from streammix.plan import MixPlan, Topology
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.reader import LaneContext
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.function_digest import digest_in_this_process
 from streammix.runtime.lane import Lane
+from streammix.runtime.source_infos import fair_on
 from streammix.stages.ending import Ending
 from streammix.stages.feed import Feed, open_feed
 from streammix.stages.items import Picked
@@ -61,7 +62,14 @@ class LocalLaneFactory:
                 infos[name] = replace(adopted, samples=adopted.samples or infos[name].samples)
         return replace(plan, sources=infos)
 
+    def plan_on(self, topology: Topology) -> MixPlan:
+        return fair_on(self.plan.lane_count(topology), self.plan, self.sources)
+
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
+        is_new_run = not state.step and state.batch < state.lanes  # a stored state goes on as it is
+        if is_new_run:
+            for name, source in state.sources.items():
+                self.plan.check_fair(name, source.layout, state.lanes)
         return _LocalLane(self, state, thread_pools, self._ending())
 
     def stage_names(self) -> list[list[str]]:

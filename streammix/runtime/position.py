@@ -6,7 +6,7 @@ from streammix.checkpoint.complete import complete
 from streammix.checkpoint.resume import resume
 from streammix.checkpoint.start import start_at_step, start_of_next_pass
 from streammix.checkpoint.state import State
-from streammix.plan import Topology
+from streammix.plan import MixPlan, Topology
 from streammix.runtime.batch_stream import Job
 from streammix.runtime.run import Run
 from streammix.runtime.whole_state import WholeState
@@ -117,12 +117,17 @@ class Position:
     def _plan_from(self, start: State | int) -> tuple[Run, WholeState]:
         topology = self.topology
         if isinstance(start, int):
-            plan = self.plan
+            plan = self._plan_without_state(topology)
             state = start_at_step(plan, topology, start)
         else:
             plan = self._job.lane_factory.plan_for(start)
             state = resume(plan, start, topology)
         return self._run_from(state, complete(plan, state, topology.rank))
+
+    def _plan_without_state(self, topology: Topology) -> MixPlan:
+        if self.plan.until == "once":  # a loaded state may have changed how its passes end
+            return self.plan
+        return self._job.lane_factory.plan_on(topology)
 
     def _run_from(self, whole: State, own: State) -> tuple[Run, WholeState]:
         options = self._options

@@ -14,7 +14,7 @@ from streammix.errors import ConfigError, placed
 from streammix.hashing import derive
 from streammix.order.cursor import Place
 from streammix.order.work import Window, WorkRange
-from streammix.plan import MixPlan
+from streammix.plan import MixPlan, Topology
 from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.batch_stream import BatchStream, Job
 from streammix.runtime.lane import Lane
@@ -117,6 +117,9 @@ class _RemoteLaneFactory:
 
     def plan_for(self, saved: State) -> MixPlan:
         return plan_as_saved(self.plan, saved)
+
+    def plan_on(self, topology: Topology) -> MixPlan:
+        return self.plan
 
     def stage_names(self) -> list[list[str]]:
         return []

@@ -63,10 +63,10 @@ class CursorBounds:
         check_fit(plan, state)
 
         for name, source in state.sources.items():
-            self._check_buffer(name, source)
+            self._check_buffer(name, plan.sources[name], source)
             self._check_inherited_items(name, source)
             is_bounded = (
-                self._has_few_enough_reads(name, source)
+                self._has_few_enough_reads(name, plan.sources[name], source)
                 and _windows_fit_their_memory(plan.sources[name], source)
                 and self._pool_fits_its_size(name, source)
                 and _has_short_history(plan, source)
@@ -80,16 +80,15 @@ class CursorBounds:
                 self._check_replay(name, start)
         self._check_batch_sizes(state)
 
-    def _check_buffer(self, name: str, source: SourceState) -> None:
+    def _check_buffer(self, name: str, info: SourceInfo, source: SourceState) -> None:
         """Bounds the memory of a window, a block, a pool and a group's sidecars by the mix's `buffer`."""
-        info = self._plan.sources[name]
         layout = source.layout
         largest_budget = max(_smallest_budget(info), self._plan.buffer // 2)
         coarsest = layout_for(info, largest_budget, 1)
         fits = (
             max(window_budgets_of(source)) <= largest_budget
             and source.assignment.memory.pool_bytes <= 2 * largest_budget
-            and (layout.unit is Unit.SLICE or layout.block <= coarsest.block)
+            and (layout.unit in (Unit.SLICE, Unit.SHARD_SHARE) or layout.block <= coarsest.block)
             and layout.group <= coarsest.group
         )
         if not fits:
@@ -107,15 +106,16 @@ class CursorBounds:
                 "Resume on more ranks or workers."
             )
 
-    def _has_few_enough_reads(self, name: str, source: SourceState) -> bool:
+    def _has_few_enough_reads(self, name: str, info: SourceInfo, source: SourceState) -> bool:
         """Bounds the reads in a window: no block is finer than the smallest budget on the most lanes would cut it."""
-        info = self._plan.sources[name]
         layout = source.layout
         finest = layout_for(info, _smallest_budget(info), self._max_lanes)
         if min(window_budgets_of(source)) < _smallest_budget(info):
             return False
         if layout.typical != info.typical or bool(layout.group) != bool(finest.group):
             return False
+        if layout.shares_shards:
+            return info.whole and info.kind == "uncounted" and layout.block == BLOCK_STEP and not layout.slicing
         if not layout.slicing:
             is_aligned = layout.is_counted or layout.block % BLOCK_STEP == 0
             return is_aligned and layout.block >= finest.block
@@ -231,7 +231,7 @@ def _most_units(info: SourceInfo, layout: Layout, budget: int) -> int:
         fitting = info.stored_bytes(budget) * layout.units // info.size
 
     # What is read front to back passes through the window's memory, and is not held all at once.
-    if layout.unit in (Unit.SAMPLE_OF_SECTION, Unit.SHARD):
+    if layout.unit in (Unit.SAMPLE_OF_SECTION, Unit.SHARD, Unit.SHARD_SHARE):
         streamed = _SECTIONS_IN_A_WINDOW * layout.units // (info.sections or info.shards)
     else:
         streamed = kept_together(layout, info.section)

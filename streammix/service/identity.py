@@ -20,7 +20,8 @@ def identity_of(lane_factory: LocalLaneFactory, tag: str = "") -> str:
 def _plan_of(plan: MixPlan) -> dict[str, object]:
     """What it leaves out follows from the data or from the stages."""
     schedule = plan.weight_schedule
-    sources = [(name, info.kind, info.fingerprint, info.samples) for name, info in plan.sources.items()]
+    infos = plan.sources | plan.uncounted  # so that publishing an index does not strand the cursors
+    sources = [(name, info.kind, info.fingerprint, info.samples) for name, info in infos.items()]
     return {
         "sources": sources,
         "steps": schedule.steps,

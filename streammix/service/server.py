@@ -1,6 +1,7 @@
 """The HTTP server. It admits streams and hands them to its workers, and keeps nothing of a client but a connection."""
 
 import asyncio
+import dataclasses
 import gc
 import logging
 import signal
@@ -22,6 +23,7 @@ from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.mixing.quota import ONE
 from streammix.plan import MixPlan, Topology
 from streammix.runtime.local_lane import LocalLaneFactory
+from streammix.runtime.source_infos import with_uncounted_infos
 from streammix.service import compact, tar
 from streammix.service.access import is_authorized
 from streammix.service.admission import Admission, Admitted, OtherMixError
@@ -65,7 +67,8 @@ class _Refusal(Exception):
 
 class Server:
     def __init__(self, lane_factory: LocalLaneFactory, caps: Caps, token: str, workers: int = 1, tag: str = "") -> None:
-        plan = lane_factory.plan
+        plan = with_uncounted_infos(lane_factory.plan, lane_factory.sources)
+        lane_factory = dataclasses.replace(lane_factory, plan=plan)
         self._caps = caps
         self._token = token
         self.mix_id = identity_of(lane_factory, tag)

@@ -4,18 +4,23 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from streammix.catalog.shardset import ShardSet
-from streammix.errors import ConfigError, SampleError, placed
+from streammix.errors import ConfigError
+from streammix.order.fairness import USUAL_LANES
 from streammix.order.source_info import SourceInfo
 from streammix.plan import MixPlan
 from streammix.readers.shards import ShardData
 from streammix.readers.stream import StreamData
-from streammix.spec.counting import decide_counting, needs_length
+from streammix.runtime.source_infos import shard_sets, source_info, with_counted
+from streammix.spec.counting import (
+    PROBES_AT_ONCE,
+    counted_cheaply,
+    counted_for_fairness,
+    decide_counting,
+    needs_length,
+)
 from streammix.spec.planning import SourceTraits
 from streammix.stages.source import Source
 from streammix.storage.store import concurrently
-
-_PROBES_AT_ONCE = 8
 
 
 def traits_of(sources: Mapping[str, Source]) -> dict[str, SourceTraits]:
@@ -33,30 +38,22 @@ def _traits(source: Source) -> SourceTraits:
 
 def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
     """Fill in the plan's `sources`. This reads from the storage, and may scan shards to count their samples."""
-    plan, (counted, stated_counts, refused_bytes) = decide_counting(plan, _shard_sets(sources))
+    plan, (counted, stated_counts, refused_bytes) = decide_counting(plan, shard_sets(sources))
     if needs_length(plan):
         _check_length_can_be_derived(plan, sources, refused_bytes)
+    shards = shard_sets(sources)
+    counted |= counted_cheaply(plan, {name: one for name, one in shards.items() if name not in counted})
 
     def info_of(name: str) -> SourceInfo:
-        with placed(name):
-            info = sources[name].info(name in counted)
-        info = replace(info, samples=stated_counts.get(name, info.samples))
-        if name in counted and not info.samples:
-            raise SampleError(
-                f"{name}: there is no sound sample in {sources[name].data}. "
-                "`streammix check` tells what the shards hold."
-            )
-        if not plan.pad:  # the step does not tell where the source ended
-            info = replace(info, computable=False)
-        return info
+        info = source_info(plan, name, sources[name], name in counted)
+        if name in counted:
+            return info
+        return replace(info, samples=stated_counts.get(name, info.samples))
 
     # A source keeps its probe, so the second call for it is free.
-    concurrently(info_of, [name for name in sources if name not in counted], _PROBES_AT_ONCE)
-    return replace(plan, sources={name: info_of(name) for name in sources})
-
-
-def _shard_sets(sources: Mapping[str, Source]) -> dict[str, ShardSet]:
-    return {name: source.data.shards for name, source in sources.items() if isinstance(source.data, ShardData)}
+    concurrently(info_of, [name for name in sources if name not in counted], PROBES_AT_ONCE)
+    plan = replace(plan, sources={name: info_of(name) for name in sources})
+    return with_counted(plan, sources, counted_for_fairness(plan, shards, plan.lanes or USUAL_LANES))
 
 
 def _check_length_can_be_derived(plan: MixPlan, sources: Mapping[str, Source], refused_bytes: int) -> None:

@@ -25,6 +25,7 @@ from streammix.formats.protocol import (
     BlockResult,
     Bounds,
     Contents,
+    Density,
     Note,
     Opened,
     Parsed,
@@ -82,6 +83,16 @@ class Parquet(ShardFormat):
         section = max(max(np.diff(one.edges).max(), min(file.size, 16 * one.size)) for file, one in sound)
         expansion = memory / sum(int(footer.offsets[-1]) for _, footer in sound)
         return Probe(memory // rows, False, digest, problems, True, expansion, memory / size, int(section))
+
+    def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
+        """Of the sections that hold these bytes, by the footer."""
+        footer = self._footers.get(store, file)
+        if isinstance(footer, Damage) or not footer.rows:
+            return []
+        edges = np.interp(footer.sections, footer.firsts, footer.edges)
+        by_section = np.diff(footer.sections) / np.maximum(1, np.diff(edges))
+        sections = edges[1:-1].searchsorted(offsets, "right")
+        return [Density(density, density) for density in by_section[sections].tolist()]
 
     def is_whole(self, store: Store, file: File) -> bool:
         return False

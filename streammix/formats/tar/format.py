@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from streammix.formats.bytewise import SCAN_CHUNK, ByteFormat
+from streammix.formats.bytewise import HEAD_BYTES, SCAN_CHUNK, ByteFormat
 from streammix.formats.expanding import Expanded
-from streammix.formats.protocol import Advance, Block, BlockResult, Contents, Note, Parsed, ReadContext
+from streammix.formats.protocol import Advance, Block, BlockResult, Contents, Density, Note, Parsed, ReadContext
 from streammix.formats.tar.blocks import fetch_block, is_whole, parse_block
-from streammix.formats.tar.headers import RECORD, Buffer, decode_name, first_member
+from streammix.formats.tar.density import densities
+from streammix.formats.tar.headers import RECORD, Buffer, decode_name, first_member, parse_header
 from streammix.formats.tar.hopping import hop_through, worth_a_hop
 from streammix.formats.tar.offsets import Fetched, in_groups, with_offsets
 from streammix.formats.tar.probe import probe
@@ -31,6 +32,13 @@ class Tar(ByteFormat):
     probe = staticmethod(probe)
     is_whole = staticmethod(is_whole)
     entries = staticmethod(read_shard)
+
+    def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
+        head = store.read(file, 0, HEAD_BYTES)
+        header = parse_header(head[:RECORD])
+        if file.ranges and header and header.ustar:
+            return densities(store, file, head, offsets)
+        return [self.density_from_start(store, file)]
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         yield from read_shard(Expanded(store, file, chunk), _KEYS_REMEMBERED)
@@ -82,7 +90,7 @@ class Tar(ByteFormat):
         """Large payloads are not fetched. Around damage they have a say, so a damaged shard is read in full."""
         if file.size <= worth_a_hop(file) or is_whole(store, file):
             return super().count(store, file, advance)
-        contents = self.contents_of(file, hop_through(store, file, advance))
+        contents = self.contents_of(file, hop_through(store, file, advance, worth_a_hop(file)))
         if contents.problems:
             return super().count(store, file, lambda _: None)
         return contents

@@ -6,13 +6,12 @@ small the reads grow to 4 MB, and it is an ordinary scan.
 
 from collections.abc import Iterator
 
-from streammix.formats.bytewise import SCAN_CHUNK
+from streammix.formats.bytewise import HEAD_BYTES, SCAN_CHUNK
 from streammix.formats.protocol import Advance, Parsed
 from streammix.formats.tar.samples import SampleParser
 from streammix.storage.files import File, is_local
 from streammix.storage.store import Store
 
-_FIRST_READ = 16 << 10
 _GROWTH = 8
 _LOCAL_HOP = 128 << 10
 _REMOTE_HOP = 1 << 20
@@ -25,19 +24,18 @@ def worth_a_hop(file: File) -> int:
     return _REMOTE_HOP
 
 
-def hop_through(store: Store, file: File, advance: Advance) -> Iterator[Parsed]:
-    """The shard's entries with their right bounds, though a large field may be cut short."""
+def hop_through(store: Store, file: File, advance: Advance, least_hop: int) -> Iterator[Parsed]:
+    """The shard's entries with their right bounds, though a field of over `least_hop` bytes may be cut short."""
     parser = SampleParser(file.shown, store.limits)
     walker = parser.walker
-    least_hop = worth_a_hop(file)
     position = 0
-    step = _FIRST_READ
+    step = HEAD_BYTES
     while position < file.size:
         is_large_payload = walker.upcoming is not None and walker.wanted >= least_hop
         if is_large_payload and position + walker.wanted <= file.size:
             passed = walker.wanted
             parser.pass_payload()
-            step = _FIRST_READ
+            step = HEAD_BYTES
         else:
             chunk = store.read(file, position, position + step)
             passed = len(chunk)

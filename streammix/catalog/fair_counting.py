@@ -1,0 +1,71 @@
+"""Decide which sources are counted so that their passes are fair, beyond those that `lengths` has counted.
+
+All ranks must decide alike, so only what lies with the shards has a say, and never a machine's cache.
+"""
+
+from collections.abc import Mapping
+
+from streammix.catalog import lengths, unevenness
+from streammix.catalog.shardset import BULK_OF_A_FILE, ShardSet
+from streammix.order.source_info import SourceInfo, Unevenness
+from streammix.storage.store import Store
+
+_BYTES_OF_A_REQUEST = 1 << 20  # that take as long to fetch as a request takes to answer
+
+
+def is_cheap_to_count(shards: ShardSet, recut: bool) -> bool:
+    """By an index beside the shards, or by the headers of a few hundred large samples."""
+    if shards.index_option is not None:
+        return False
+    # Samples that give many items are shared by their bytes, with or without an index.
+    has_useful_index = not recut and len(shards.unindexed) < len(shards.files)
+    if has_useful_index and _bulk_to_scan(shards) <= lengths.COUNTED_FREELY:
+        return True
+    return _share_to_fetch(shards) < 1 and counting_cost(shards) <= lengths.COUNTED_FREELY
+
+
+def affordable(shards: Mapping[str, ShardSet]) -> set[str]:
+    """Those that may be counted unasked, the cheapest first."""
+    costs = sorted((counting_cost(one), name) for name, one in shards.items() if one.index_option is None)
+    chosen = set()
+    total = 0
+    for cost, name in costs:
+        total += cost
+        if total <= lengths.LARGEST_SCAN:
+            chosen.add(name)
+    return chosen
+
+
+def counting_cost(shards: ShardSet) -> int:
+    """In the bytes of a scan that takes as long, on a machine with an empty cache."""
+    return round(_bulk_to_scan(shards) * _share_to_fetch(shards))
+
+
+def _bulk_to_scan(shards: ShardSet) -> int:
+    if shards.format.has_table:
+        return sum(file.size for file in shards.unindexed)
+    return len(shards.unindexed) * BULK_OF_A_FILE
+
+
+def _share_to_fetch(shards: ShardSet) -> float:
+    """Under 1 where counting goes from header to header."""
+    found = unevenness.of_samples(shards.places, shards.files)
+    if shards.format.has_rows or found.whole_bytes:
+        return 1
+    return _BYTES_OF_A_REQUEST / max(_BYTES_OF_A_REQUEST, found.mean_bytes)
+
+
+def unevenness_of(shards: ShardSet, info: SourceInfo, recut: bool) -> Unevenness | None:
+    """None where the lanes' shares are exact, or where a small source is uncounted only because its user said so."""
+    if info.kind == "counted":
+        if not (recut and info.whole):
+            return None
+        if not shards.format.has_table:
+            return unevenness.of_sample_sizes(shards.places)
+        with Store(shards.access) as store:
+            return unevenness.of_sample_sizes(unevenness.look_into_index(store, shards.index()))
+    if shards.index_option is False and shards.bulk <= lengths.COUNTED_FREELY:
+        return None
+    if recut and not info.lazy:
+        return unevenness.of_bytes(shards.places, shards.files)
+    return unevenness.of_samples(shards.places, shards.files)

@@ -1,0 +1,155 @@
+"""Look into some dozens of places at once, to tell how unevenly a source's samples are spread over its bytes.
+
+Half of the places are spread over the shards and half over the bytes, since small shards may hold most of the samples.
+Each place gives the *density*, in samples for each stored byte, of two adjoining stretches. What the two have in common
+is a trait of that part of the source. How they differ is chance, which evens out within a block.
+
+All ranks must come to the same figures, so they rest on the shards' bytes and on exactly rounded sums alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import chain
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from streammix.catalog.index import Index
+from streammix.errors import ShardError
+from streammix.formats.protocol import Density, ShardFormat
+from streammix.order.layout import BLOCK_STEP
+from streammix.order.permutations import noise
+from streammix.order.source_info import Unevenness
+from streammix.storage.files import File
+from streammix.storage.store import Store, concurrently
+
+_PLACES = 32
+_ROUNDING_VARIANCE = 0.25  # of the number of samples in a stretch, even where all are of one size
+
+
+class Place(NamedTuple):
+    density: Density
+    shard_bytes: int
+    shards: float  # how many of the source's it stands for, in proportion to the other places
+
+    @property
+    def bytes(self) -> float:
+        return self.shards * self.shard_bytes
+
+
+class _Pick(NamedTuple):
+    shard: int
+    offsets: list[int]
+    shards: float  # that it stands for
+
+
+def look_into(store: Store, format: ShardFormat, files: Sequence[File]) -> list[Place]:
+    def places_in(pick: _Pick) -> list[Place]:
+        file = files[pick.shard]
+        try:
+            densities = format.densities(store, file, pick.offsets)
+        except ShardError:  # whoever reads the shard will meet this, and knows whether it may be skipped
+            return []
+        return [Place(density, file.size, pick.shards / len(densities)) for density in densities]
+
+    return list(chain.from_iterable(concurrently(places_in, _picks(files), _PLACES)))
+
+
+def look_into_index(store: Store, index: Index) -> list[Place]:
+    """The same from an index, for which a place is a run of a shard's samples."""
+
+    def places_in(pick: _Pick) -> list[Place]:
+        entry = index.entries[pick.shard]
+        runs = min(entry.samples, len(pick.offsets))
+        firsts = [entry.samples * run // runs for run in range(1, runs)]
+        starts = [int(index.bounds(store, pick.shard, first, first + 1)[0, 0]) for first in firsts]
+        sizes = np.diff([0, *starts, entry.extent]).tolist()[:runs]
+        densities = [entry.samples / runs / size for size in sizes]
+        return [Place(Density(one, one), size, pick.shards) for one, size in zip(densities, sizes, strict=True)]
+
+    return list(chain.from_iterable(concurrently(places_in, _picks(index.files), _PLACES)))
+
+
+def _picks(files: Sequence[File]) -> list[_Pick]:
+    """The shards, by size and then as listed, are cut into parts of equal chance. Each part gets one place."""
+    sizes = np.array([file.size for file in files])
+    chances = 1 / len(files) + sizes / max(1, sizes.sum())
+    order = np.argsort(np.frexp(sizes)[1], kind="stable")
+    edges = np.append(0, np.cumsum(chances[order]))
+    offsets = defaultdict(list)
+    for point in (np.arange(_PLACES) + noise(_PLACES, seed=1)) / _PLACES * edges[-1]:
+        turn = int(edges.searchsorted(point, "right")) - 1
+        shard = int(order[turn])
+        offset = int((point - edges[turn]) / chances[shard] * sizes[shard])
+        offsets[shard].append(offset - offset % BLOCK_STEP)
+    return [_Pick(shard, own, len(own) / float(chances[shard])) for shard, own in offsets.items() if sizes[shard]]
+
+
+def of_samples(places: Sequence[Place], files: Sequence[File]) -> Unevenness:
+    """For a source whose samples are served one for one."""
+    by_bytes = [place.bytes for place in places]
+    by_shards = [place.shards for place in places]
+    if not any(place.density.mean for place in places):
+        return of_bytes(places, files)
+    density = fmean([place.density.mean for place in places], by_bytes)
+
+    def relative_mean(value: Callable[[Place], float]) -> float:
+        return fmean(map(value, places), by_bytes) / density**2
+
+    shard_samples = [(one.first * shard_bytes, one.second * shard_bytes) for one, shard_bytes, _ in places]
+    return Unevenness(
+        mean_bytes=math.ceil(1 / density),
+        density=_spread([place.density[:2] for place in places], by_bytes),
+        shard_samples=_spread(shard_samples, by_shards),
+        scatter=max(0, round(relative_mean(lambda place: _scatter(place.density)))),
+        whole_bytes=round(relative_mean(lambda place: place.density.mean**2 * _bytes_if_whole(place))),
+    )
+
+
+def of_bytes(places: Sequence[Place], files: Sequence[File]) -> Unevenness:
+    """For a source whose samples give as many items as they have bytes, as packed documents do."""
+    sizes = [(file.size or 1, file.size or 1) for file in files]
+    whole_bytes = 0.0
+    if places:
+        whole_bytes = fmean(map(_bytes_if_whole, places), [place.bytes for place in places])
+    return Unevenness(shard_samples=_spread(sizes, [1] * len(sizes)), whole_bytes=round(whole_bytes))
+
+
+def of_sample_sizes(places: Sequence[Place]) -> Unevenness:
+    """For such a source whose lanes take equal numbers of samples, as they do of counted row groups."""
+    places = [place for place in places if place.density.mean]
+    if not places:
+        return Unevenness()
+    by_bytes = [place.bytes for place in places]
+    density = fmean([place.density.mean for place in places], by_bytes)
+    size = fmean([1 / place.density.mean for place in places], by_bytes)
+    return Unevenness(sample_size=_root(density * size - 1))
+
+
+def _spread(pairs: Sequence[tuple[float, float]], weights: Sequence[float]) -> float:
+    """The standard deviation over the mean, of what each pair are two measurements of, less what chance explains."""
+    mean = fmean([(first + second) / 2 for first, second in pairs], weights)
+    covariance = fmean([(first - mean) * (second - mean) for first, second in pairs], weights)
+    errors = [weight * (first - second) ** 2 / 2 for (first, second), weight in zip(pairs, weights, strict=True)]
+    by_chance = math.hypot(*errors) / math.fsum(weights)
+    return _root((covariance - by_chance) / mean**2)
+
+
+def _root(variance: float) -> float:
+    return round(math.sqrt(max(0, variance)), 3)
+
+
+def _scatter(density: Density) -> float:
+    """The variance of the number of samples in a stretch, for each of its bytes."""
+    if not density.stretch:
+        return 0
+    difference = (density.first - density.second) * density.stretch
+    return (difference**2 / 2 - _ROUNDING_VARIANCE) / density.stretch
+
+
+def _bytes_if_whole(place: Place) -> int:
+    if place.density.whole:
+        return place.shard_bytes
+    return 0
