@@ -5,21 +5,25 @@ Every sample gets a number, `n`. A stage's model turns the numbers that go in in
 A new kind of source is an entry of SOURCES, with its files in `write_data`. A new stage is one of STAGES or ENDINGS.
 """
 
+import math
 import random
 from collections.abc import Callable
 from functools import partial
+from itertools import count, islice
 from typing import NamedTuple
 
 from streammix import IndexedShards, Shards, Stream
+from streammix.stages.subsets import hash_of
 from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
 from tests.support.pictures import picture
-from tests.support.shards import write_rows, write_source
+from tests.support.shards import tar_bytes, write_rows, write_source
 
 JPEG = encoded(image=scene(40, 24))
 LABELS = encoded("PNG", "L", scene(40, 24))
 SIZES = [13, 2, 10]
 KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
+SPLIT_STOP = math.nextafter(max(map(hash_of, KEYS)), 1)
 
 
 def write_data(root):
@@ -36,7 +40,31 @@ def write_data(root):
         [[{"__key__": one["name"], "sidecar": one["name"]} for one in file[::-1]] for file in rows],
         ".jsonl",
     )
+    write_data_with_extras(root)
     return root
+
+
+def write_data_with_extras(root):
+    """Among the usual samples are some that `split(0, SPLIT_STOP)` rejects, and some with a score of 0."""
+    held_out = (key for key in map("held-out-{}".format, count()) if hash_of(key) >= SPLIT_STOP)
+    (root / "extras").mkdir()
+    scores = []
+    for shard in range(len(SIZES)):
+        keys = [key for key in KEYS if key.startswith(f"a-{shard:03}")]
+        keys += [*islice(held_out, 3), *(f"bad-{shard}-{number}" for number in range(4))]
+        random.Random(shard).shuffle(keys)
+        (root / "extras" / f"{shard}.tar").write_bytes(tar_bytes([(f"{key}.txt", b"x" * 4000) for key in keys]))
+        scores.append([{"name": key, "score": int(not key.startswith("bad"))} for key in keys])
+    write_rows(root / "scores", scores, ".jsonl")
+
+
+def sifted_tars(root, **options):
+    scored = Shards(root / "extras", **options).split(0, SPLIT_STOP).join(Shards(root / "scores"), on="name")
+    return scored.select(lambda one: one["score"], reads="score")
+
+
+def split_lines(root):
+    return Shards(root / "scores").split(0, SPLIT_STOP, by="name").select(lambda one: one["score"], reads="score")
 
 
 def matched(sample):
@@ -80,6 +108,11 @@ SOURCES = {
     "uncounted lines": shards("lines", counted=False),
     "counted compressed lines": shards("compressed lines", counted=True),
     "uncounted compressed lines": shards("compressed lines", counted=False),
+    "counted lazy tars": Source(lambda root: Shards(root / "long", lazy="txt"), counted=True),
+    "uncounted lazy tars": Source(lambda root: Shards(root / "long", lazy="txt", index=False)),
+    "sifted tars": Source(sifted_tars),
+    "sifted lazy tars": Source(partial(sifted_tars, lazy="txt")),
+    "lines split by a column": Source(split_lines),
     "joined tars": Source(joined_tars),
     "joined rows": Source(joined_rows),
     "stream": Source(stream, can_be_served=False),

@@ -29,7 +29,7 @@ def reading_costs(survey: Survey, state: SourceState, samples_read: float, worke
     info = survey.info
     lanes = state.assignment.lanes
     window_bytes = state.assignment.memory.window_bytes
-    size_in_memory = info.samples * info.typical if info.whole or info.density else info.size
+    size_in_memory = info.samples * info.typical if info.whole or info.density or info.lazy else info.size
 
     # These are all in passes over the source. A window ends with its lane's share of a pass. A lane stands, on average,
     # half-way through one window and holds the next.
@@ -41,7 +41,7 @@ def reading_costs(survey: Survey, state: SourceState, samples_read: float, worke
     fetched_passes = read_passes
 
     memory = 2 * window * size_in_memory
-    if state.layout.kind == "counted" and size_in_memory <= window_bytes:
+    if state.layout.kind == "counted" and size_in_memory <= window_bytes and not info.lazy:
         # Each lane keeps what it has fetched of a source that fits its buffer.
         fetched_passes = min(read_passes, _distinct(read_passes, among=lanes))
         steady_passes = 0
@@ -126,6 +126,8 @@ def _traffic_of_a_pass(survey: Survey, state: SourceState) -> Traffic:
     layout = state.layout
     lanes = state.assignment.lanes
     is_counted = info.kind == "counted"
+    if info.lazy:  # at most: a sample's small members, and all of its file
+        return Traffic(info.size, 3 * info.samples)
     if survey.row_groups:
         times = 1.0
         if is_counted or layout.block < (info.section or 0):

@@ -28,6 +28,7 @@ _PLACES = 16
 _PLACE_BYTES = 1 << 20
 _MOST_BYTES = 64 << 20
 _COMPRESSED_CHUNK = 64 << 10
+_LAZY_SAMPLES = 8  # at each place, since each takes a request
 
 
 class Traffic(NamedTuple):
@@ -108,7 +109,9 @@ def _survey_shards(source: ShardSource, store: Store, exact: bool, counted: bool
     elif info.whole and counts is not None:
         spread = counts.std() / counts.mean()
 
-    is_plain_tar = not (info.whole or shards.format.has_rows)
+    if counted and info.lazy:  # only without an index is it read front to back
+        info = replace(info, whole=False)
+    is_plain_tar = not (info.whole or info.lazy or shards.format.has_rows)
     if counted and not exact and is_plain_tar:  # the mix will know the mean size, not only a probe's
         info = replace(info, typical=-(-shards.size // samples))
     info = replace(info, kind="counted" if counted else "uncounted", samples=samples)
@@ -140,6 +143,8 @@ def _density_at(shards: ShardSet, read_bytes: int, offset: int) -> float:
     with Store(shards.access) as store:
         if not shards.format.has_table:  # the footer has the count
             return shards.format.count(store, file, lambda _: None).samples / max(1, file.size)
+        if shards.format.lazy:
+            return _density_of_first_samples(shards.format.read(store, file, 0))
         if probe.whole or shards.format.is_whole(store, file):
             return _density_of_head(store, shards.format.read(store, file, _COMPRESSED_CHUNK), read_bytes)
         start = max(0, min(offset - int(shards.starts[shard]), file.size - read_bytes))
@@ -148,6 +153,16 @@ def _density_at(shards: ShardSet, read_bytes: int, offset: int) -> float:
         [parts] = shards.format.read_blocks(ReadContext(store, probe.typical), [block])
     samples = sum(len(part.samples()) for part in parts if isinstance(part, Parsed))
     return samples / min(read_bytes, file.size - start)
+
+
+def _density_of_first_samples(parts: Iterator[Parsed]) -> float:
+    """Of a plain shard whose bytes are not all fetched."""
+    ends: list[int] = []
+    for part in parts:
+        ends += part.ends
+        if len(ends) >= _LAZY_SAMPLES:
+            break
+    return len(ends) / max(ends, default=1)
 
 
 def _density_of_head(store: Store, parts: Iterator[Parsed], read_bytes: int) -> float:

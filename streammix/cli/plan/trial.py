@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -34,6 +34,9 @@ def try_stages(name: str, source: Source, batch_length: float, largest_batch: fl
     available = len(stored)
     # Packing and pooling hold items back, so the trial ends before them and only measures.
     stages, holding_stage = _split_at_holding_stage(source.pipeline)
+    # The trial's stream has no stored keys to split by, and the fraction is known anyway.
+    unsplit = tuple(stage for stage in stages if not stage.takes_stored_key)
+    fraction = source.pipeline.fraction if unsplit != stages else 1
     label = "trial=" if holding_stage is None else holding_stage.name
     measuring = Stage(label, partial(_length_and_memory, holding_stage, batch_length))
     deadline = time.monotonic() + _SECONDS
@@ -42,7 +45,7 @@ def try_stages(name: str, source: Source, batch_length: float, largest_batch: fl
         while stored and time.monotonic() < deadline:
             yield stored.pop()
 
-    pipeline = replace(source.pipeline, stages=(*stages, measuring))
+    pipeline = replace(source.pipeline, stages=(*unsplit, measuring))
     with placed(name):
         measured = list(Streamed(Source(StreamData(samples_until_deadline, split=True), pipeline), Ranks(0, 1)))
     tried = available - len(stored)
@@ -61,7 +64,7 @@ def try_stages(name: str, source: Source, batch_length: float, largest_batch: fl
     if batch_length:
         batch_fraction = fmean(1 / min(largest_batch, batch_length // (length or 1e-9)) for length in lengths)
     memory = sum(memory for _, memory in measured)
-    return StageYield(items / tried, fmean(lengths), batch_fraction, memory / items)
+    return StageYield(fraction * items / tried, fmean(lengths), batch_fraction, memory / items)
 
 
 def _split_at_holding_stage(pipeline: Pipeline) -> tuple[tuple[Stage, ...], Stage | None]:
@@ -83,15 +86,23 @@ def _length_and_memory(holding_stage: Stage | None, batch_length: float, item: A
     return 0, memory_of(item)
 
 
+@dataclass
+class _Boxed:
+    """A batch does not look into it, so the sample's lazy files stay unread."""
+
+    sample: Any
+
+
 def _stored_samples(name: str, source: Source) -> list[Any]:
-    unstaged = Streamed(Source(source.data, replace(source.pipeline, stages=())), Ranks(None, None))
+    boxing = replace(source.pipeline, stages=(Stage("trial=", _Boxed),))
+    unstaged = Streamed(Source(source.data, boxing), Ranks(None, None))
     mix = Mix({name: unstaged}, [8], until="once", pad=False, buffer=_BYTES, rank=0, world_size=1, collate_fn=list)
     samples: list[Any] = []
     memory = 0
     with Loader(mix) as loader:
         for batch in loader:
-            samples += batch
-            memory += sum(map(memory_of, batch))
+            samples += [boxed.sample for boxed in batch]
+            memory += sum(memory_of(boxed.sample) for boxed in batch)
             if len(samples) >= _SAMPLES or memory >= _BYTES:
                 break
     return samples
