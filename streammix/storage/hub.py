@@ -17,8 +17,8 @@ from weakref import WeakValueDictionary
 from streammix.errors import ConfigError
 from streammix.storage.backends import Backend, Listing
 from streammix.storage.faults import StatusError, changed_error
-from streammix.storage.files import File, printable
-from streammix.storage.responses import RangeReader, request_range
+from streammix.storage.files import UNKNOWN_SIZE, File, printable
+from streammix.storage.responses import ContentRange, RangeReader, first_bytes, request_range
 
 _URL = re.compile(
     r"hf://(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/+(.*))?",
@@ -87,6 +87,14 @@ class Hub(Backend):
             if file.url == url:
                 return file
         raise FileNotFoundError(url)
+
+    async def stat_and_read(self, url: str, most: int) -> tuple[File | None, bytes]:
+        """With no listing, since rows may name files in thousands of folders."""
+        async with await self._request_file(File(url, UNKNOWN_SIZE), 0, most) as response:
+            content = ContentRange.of(response)
+            if content.file_size is not None:
+                return File(url, content.file_size), await first_bytes(response.content, content, most)
+        return await self.stat(url), b""
 
     async def listing(self, folder: str) -> Listing:
         async with _lock_for(folder):

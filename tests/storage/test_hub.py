@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from streammix import Limits, Shards
+from streammix import Indexed, Limits, Shards
 from streammix.errors import ConfigError, StorageError
 from streammix.storage.store import Access, Store
 from tests.storage.hub import TOKEN, Hub
@@ -109,3 +109,12 @@ def test_mistakes_are_named(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):
         Shards(SET, storage_options=hub.options)
+
+
+def test_fetch_makes_no_api_call_for_a_file_that_is_there(hub):
+    source = Indexed([{"file": "é b/0.tar"}]).fetch("file", root=SET, storage_options=hub.options)
+    hub.calls.clear()
+    assert [row["file"]["bytes"] for row in source] == [SHARD]
+    assert hub.calls["api"] == 0
+    lost = Indexed([{"file": "lost"}], on_error="skip").fetch("file", root=SET, storage_options=hub.options)
+    assert list(lost) == []

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from streammix import Limits, Shards
+from streammix import Indexed, Limits, Shards
 from streammix.errors import ConfigError, StorageError
 from tests.storage.mixes import contents, loader_of, run, write_kinds
 from tests.support.runs import take
@@ -48,6 +48,24 @@ def test_folders_and_globs_match_as_on_a_disk(server, data, pattern):
 def test_what_is_missing_is_named_at_once(server, pattern):
     with pytest.raises((ConfigError, StorageError), match=r"(003\.tar|none) was not found|matches no file"):
         Shards(f"{server.url}/{pattern}", storage_options=server.options)
+
+
+@pytest.mark.slow
+def test_fetch_reads_odd_names_and_tells_a_missing_file_from_a_missing_root(server, tmp_path):
+    files = {"a b.bin": b"a" * 1000, "empty": b"", "deep/é[1]*.bin": b"c", "why?#.bin": b"d", "100%25.bin": b"e"}
+    if server.protocol == "gs":
+        del files["empty"]  # which the emulator cannot store
+    server.make_bucket("fetched")
+    for name, data in files.items():
+        server.put("fetched", f"files/{name}", data)
+    rows = Indexed([{"file": name} for name in [*files, "lost", "deep", "*.bin"]], on_error="skip")
+    options = {"root": f"{server.protocol}://fetched/files", "storage_options": server.options}
+    for more in ({}, {"lazy": True}, {"cache": tmp_path}):
+        assert {row["file"]["path"]: row["file"]["bytes"] for row in rows.fetch("file", **options, **more)} == files
+    rows.fetch("file", root=f"{server.protocol}://fetched", storage_options=server.options)
+    for root in ("fetched/lost", "no-such-bucket", "no-such-bucket/files"):
+        with pytest.raises(StorageError, match="not found"):
+            rows.fetch("file", root=f"{server.protocol}://{root}", storage_options=server.options)
 
 
 def test_a_replaced_shard_is_named(server):

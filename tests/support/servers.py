@@ -14,6 +14,7 @@ import sys
 import time
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 import pytest
@@ -135,7 +136,8 @@ class GcsEmulator(_Server):
         self._post("/storage/v1/b?project=dummy", b'{"name": "%s"}' % bucket.encode(), "application/json")
 
     def put(self, bucket, name, data):
-        self._post(f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={name}", data, "application/octet-stream")
+        path = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name)}"
+        self._post(path, data, "application/octet-stream")
 
 
 class Azurite(_Server):
