@@ -31,9 +31,10 @@ def _traits(source: Source) -> SourceTraits:
     pipeline = source.pipeline
     keeps_count = pipeline.keeps_count and not isinstance(source.data, StreamData)
     recuts_shards = pipeline.recuts and isinstance(source.data, ShardData)
-    if pipeline.pool is None:
-        return SourceTraits(keeps_count, recuts_shards)
-    return SourceTraits(keeps_count, recuts_shards, pipeline.pool.rule, pipeline.pool.size, pipeline.most_pooled)
+    pool = pipeline.pool
+    if pool is None:
+        return SourceTraits(keeps_count, recuts_shards, fraction=pipeline.fraction)
+    return SourceTraits(keeps_count, recuts_shards, pool.rule, pool.size, pipeline.most_pooled, pipeline.fraction)
 
 
 def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
