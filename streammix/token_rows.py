@@ -28,8 +28,9 @@ def positions_in(sizes: Numbers) -> Numbers:
     [0, 1, 2, 0, 0, 1]
     """
     starts = sizes.cumsum() - sizes
-    positions = starts.repeat(sizes)
-    return np.subtract(np.arange(len(positions)), positions, out=positions)
+    positions: Numbers = starts.repeat(sizes)
+    np.subtract(np.arange(len(positions)), positions, out=positions)
+    return positions
 
 
 def bounds_by_separator(tokens: NDArray[Any], separator: int) -> Numbers:

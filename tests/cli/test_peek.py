@@ -57,6 +57,19 @@ def test_the_contact_sheet_has_each_sample_in_its_sources_frame(run):
     assert seen[0x00, 0x72, 0xB2] > seen[0xD5, 0x5E, 0x00] > 3 * 4 * 96
 
 
+def test_a_packed_row_s_images_are_described_and_drawn(run):
+    members = [(f"{colour}.json", b"[1]") for colour in ("red", "lime")]
+    members += [(f"{colour}.png", picture(colour)) for colour in ("red", "lime")]
+    Path("a.tar").write_bytes(tar_bytes(sorted(members)))
+    Path("m.toml").write_text(
+        'steps_per_epoch=1\n[sources.a]\nurls="a.tar"\ncount=1\ndecode=true\ndecode_image={field="png"}\n'
+        'pack_tokens={length=2, field="json", whole=true, keep="png"}'
+    )
+    assert "a list of 2, the first torch.uint8 [3, 12, 20]" in run("peek", "m.toml", "--image", "sheet.png").out
+    seen = colours("sheet.png")
+    assert min(seen[255, 0, 0], seen[0, 255, 0]) > 1000
+
+
 def test_odd_samples_are_drawn_too(run):
     odd = [("text.txt", "größer\n".encode()), ("cut.jpg", picture(format="JPEG")[:200]), ("a.npy", b"")]
     odd += [("deep.png", picture(900, mode="I;16")), ("thin.png", picture("lime", (900, 1))), ("e.png", b"%!PS")]

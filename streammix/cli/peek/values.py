@@ -34,6 +34,8 @@ def described(field: str, value: Any, longest: int) -> str:
         return f"PIL image {value.width} x {value.height} {value.mode}"
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"{value.dtype} {list(value.shape)}"
+    if _is_list_of_arrays(value):
+        return f"a list of {len(value):,}, the first {described(field, value[0], longest)}"
     if type(value) is tuple:
         parts = [described("", part, longest) for part in value[: _PARTS_SHOWN + 1]]
         return f"({first_few(parts, _PARTS_SHOWN)})"
@@ -48,7 +50,7 @@ def size_in_bytes(value: Any) -> int:
         return value.width * value.height * len(value.getbands())
     if isinstance(value, np.ndarray | torch.Tensor):
         return int(value.nbytes)
-    if type(value) is tuple:
+    if type(value) is tuple or _is_list_of_arrays(value):
         return sum(map(size_in_bytes, value))
     if isinstance(value, bytes):
         return len(value)
@@ -79,12 +81,17 @@ def _png(picture: Image.Image) -> bytes:
 
 
 def _frames(value: Any) -> list[Image.Image]:
-    """Those of a clip, or of several views of an image. Of many, it takes some from the first to the last."""
-    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim != 4:
+    """Those of a clip, an image's views, or a list of images. Of many, it takes some from the first to the last."""
+    is_stack = isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 4
+    if not is_stack and not _is_list_of_arrays(value):
         return []
     numbers = np.linspace(0, len(value) - 1, min(len(value), MOST_FRAMES)).round().astype(int)
     pictures = [_picture(value[number]) for number in numbers.tolist()]
     return [picture for picture in pictures if picture]
+
+
+def _is_list_of_arrays(value: Any) -> bool:
+    return type(value) is list and bool(value) and isinstance(value[0], np.ndarray | torch.Tensor)
 
 
 def _name_for_text(field: str, value: Any, stored: Mapping[str, Any]) -> str:
