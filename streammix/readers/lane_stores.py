@@ -56,16 +56,21 @@ class LaneStores:
                 raise type(fault)(*fault.args)
 
     def with_files_read(self, samples: list[Any]) -> list[Any]:
-        """The samples as a batch holds them: each lazy file that is left in them has become its bytes."""
+        """The samples as a batch holds them."""
         if not self.has_lazy_files:
             return samples
         self.raise_lazy_fault()
-        files: list[RangedFile] = []
-        _replacing_files(samples, files.append)
-        if not files:
-            return samples
-        contents = iter(concurrently(lambda file: file.copy().getvalue(), files))
-        return list(_replacing_files(samples, lambda file: next(contents)))
+        return list(files_as_bytes(samples))
+
+
+def files_as_bytes(value: Any) -> Any:
+    """A sample or a list of them, in which each lazy file has become its bytes."""
+    files: list[RangedFile] = []
+    _replacing_files(value, files.append)
+    if not files:
+        return value
+    contents = iter(concurrently(lambda file: file.copy().getvalue(), files))
+    return _replacing_files(value, lambda file: next(contents))
 
 
 def with_own_files(sample: Any) -> Any:

@@ -115,7 +115,7 @@ class _LocalLane:
                 self._feeds[name] = open_feed(source, context, ending)
             if self._counts.is_active(name, self._batch):
                 self._feeds[name].start()
-        self._names_in_errors = names_in_errors
+        self._is_alone = factory.alone
         self._batcher = Batcher(plan, factory.sources, self._feeds, self._counts, names_in_errors)
 
         self._in_use = [name for name in factory.sources if plan.weight_schedule.largest_share(name)]
@@ -157,7 +157,10 @@ class _LocalLane:
         stores = self._stores[name]
         if not stores.has_lazy_files:
             return samples
-        with placed(self._names_in_errors[name]):
+        if self._is_alone:  # its batch is no unit to the user, so each sample's files are read as it is yielded
+            stores.raise_lazy_fault()
+            return samples
+        with placed(name):
             return stores.with_files_read(samples)
 
     def _tally(self, name: str) -> Tally:

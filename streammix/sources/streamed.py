@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from streammix.checkpoint.start import first_state_alone
 from streammix.plan import Topology
+from streammix.readers.lane_stores import files_as_bytes
 from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
@@ -46,9 +47,13 @@ class Streamed(Staged, IterableDataset[Any]):
         plan = replace(plan, sources={name: self._source.info(self._counted)})
         state = first_state_alone(plan, topology, epoch)
         checks = RankChecks(plan, topology)
+        may_have_lazy_files = plan.sources[name].lazy or any(stage.opens for stage in self._source.pipeline.stages)
         for message in Run(LocalLaneFactory(sources, plan, alone=True), state, topology).batches(worker):
             checks.note_batch()
-            yield from message.batch.get(name, ())
+            samples = message.batch.get(name, ())
+            if may_have_lazy_files:
+                samples = map(files_as_bytes, samples)
+            yield from samples
         checks.note_end()
 
     @stage_method

@@ -226,6 +226,14 @@ def test_a_lazy_file_fetches_only_what_is_read_and_each_output_has_its_own(rows,
     assert bucket.bytes_sent < 200_000
 
 
+def test_a_source_alone_reads_an_undecoded_file_only_when_it_yields_its_sample(rows, bucket):
+    source = rows(["film.mp4"] * 8).fetch("file", root=f"{bucket.url}/files", lazy=True)
+    bucket.reset()
+    size = len(next(iter(source))["file"]["bytes"])
+    assert size == 1_024_000
+    assert bucket.bytes_sent < 2 * size
+
+
 def test_decode_takes_a_lazy_file_and_leaves_unread_what_no_handler_takes(rows, root):
     seen = []
     source = rows(["5.png", ["6.png", "film.mp4"], "film.mp4"]).fetch("file", root=root, lazy=True)
