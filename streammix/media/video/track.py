@@ -196,16 +196,15 @@ class Track:
         return (stream.start_time or 0) + stream.duration
 
     def _end_in_matroska(self) -> int | None:
-        stream = self.stream
-        if stream.duration or not self._container.duration:  # if the stream has a length, FFmpeg has guessed it
-            return None
-        seconds = self._container.duration / 1e6  # of the longest stream
+        """The header has only the longest stream's length. FFmpeg and mkvmerge add a tag for each."""
         if len(self._container.streams) > 1:
-            tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
+            tag = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", self.stream.metadata.get("DURATION", ""))
             if tag is None:
                 return None
-            seconds = min(seconds, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
-        return round(seconds / self.tick)
+            return round((3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])) / self.tick)
+        if self.stream.duration or not self._container.duration:  # if the stream has a length, FFmpeg has guessed it
+            return None
+        return round(self._container.duration / 1e6 / self.tick)
 
 
 def time_of(packet: "Packet[Any]") -> int:
