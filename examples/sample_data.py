@@ -89,6 +89,21 @@ def segments(draw: random.Random) -> None:
             shard.write({"__key__": digit["__key__"], "jpg": picture, "seg.png": mask})
 
 
+def films(draw: random.Random) -> None:
+    """Videos of 5 s, in which a digit slides across the screen."""
+    import av
+
+    with TarWriter(str(new("films/0000.tar"))) as shard:
+        for digit in list(IndexedShards(SHARDS / "printed").decode("pil"))[:12]:
+            picture = np.asarray(digit["png"].resize((160, 120)))
+            with av.open(mp4 := io.BytesIO(), "w", "mp4") as file:
+                stream = file.add_stream("libx264", 24, {"g": "24"}, width=160, height=120)
+                for shift in range(120):
+                    file.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, shift, 1))))
+                file.mux(stream.encode(None))
+            shard.write({"__key__": digit["__key__"], "mp4": mp4.getvalue(), "txt": f"a sliding {digit['cls']}"})
+
+
 def text(draw: random.Random) -> None:
     """Python's reference as Parquet, and this project's examples as JSON Lines."""
     import pyarrow.parquet
@@ -137,7 +152,7 @@ def speech(draw: random.Random) -> None:
 
 
 if __name__ == "__main__":
-    kinds = (files, manifest, tables, photos, segments, text, chats, image_chats, speech)
+    kinds = (files, films, manifest, tables, photos, segments, text, chats, image_chats, speech)
     writers = {writer.__name__: writer for writer in kinds}
     if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
         sys.exit(f"Name some of: {', '.join(writers)}.")

@@ -82,8 +82,9 @@ class Limits:
             samples of a source and these are more than `skip_share` of the samples that it has seen.
         member_bytes: the largest tar member.
         header_bytes: the largest pax or long-name header.
-        expanded_bytes: the most that `decode` expands a `.gz` field, a recording, an `npz` or a `pth` to.
-        image_pixels: the most pixels in an image that `decode` and `decode_image` take.
+        expanded_bytes: the most that `decode` expands a `.gz` field, a recording, an `npz` or a `pth` to, and
+            the most in a clip.
+        image_pixels: the most pixels in an image that `decode` and `decode_image` take, and in a video's frame.
         urls: the most URLs that a source has.
 
     >>> Limits(retry_seconds=600, member_bytes="4GB").member_bytes

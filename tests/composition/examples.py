@@ -26,6 +26,11 @@ EXAMPLES = {
         job(2, None, Start("all", 2), Start("own", 1)),
         job(3, None, Start("all", 1), Start("all", 2)),
     ),
+    "clips among stills on other ranks": Case(
+        {"a": Pipeline("counted tars", ("clips",)), "b": Pipeline("uncounted tars", ("stills",))},
+        "counts",
+        [job(2, None, Start("all", 2), Start("own", 1)), job(3, None, Start("all", 1), Start("all", 1))],
+    ),
     # Where a lane ends early, the ranks stand at different steps.
     "an unpadded pass from all states": example(
         Pipeline("uncounted compressed tars"),

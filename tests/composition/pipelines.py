@@ -18,6 +18,8 @@ from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_rows, write_source
+from tests.support.videos import numbers_in as frame_numbers
+from tests.support.videos import still, video
 
 JPEG = encoded(image=scene(40, 24))
 LABELS = encoded("PNG", "L", scene(40, 24))
@@ -157,6 +159,19 @@ def with_pixels_summed(sample):
     return sample | {"sum": sum(int(part[..., 0].sum()) for part in pixels)}
 
 
+def clipping(source, field, file, step):
+    """Only the numbers that the frames show go on. In a clip they are `step` apart."""
+
+    def with_frames_read(sample):
+        sample = dict(sample)
+        first, second = frame_numbers(sample.pop("video"))
+        assert second - first == step
+        return sample | {"frame": first}
+
+    source = source.map(lambda one: one | {field: file})
+    return source.decode_video("mp4;png", (16, 24), frames=2, fps=10, start="random").map(with_frames_read)
+
+
 def tokens_of(n):
     return list(range(8 * n, 8 * n + 1 + n % 7))
 
@@ -199,6 +214,8 @@ STAGES = {
     "map on threads": Stage(lambda s: s.map(dict, threads=3), one_to_one=True),
     "decode": Stage(lambda s: s.decode(threads=2), one_to_one=True),
     "decode_image": Stage(cropping, one_to_one=True),
+    "clips": Stage(lambda s: clipping(s, "mp4", video(), step=3), one_to_one=True),
+    "stills": Stage(lambda s: clipping(s, "png", still(7), step=0), one_to_one=True),
     "rename": Stage(renaming, lambda numbers: [n + 1 for n in numbers], one_to_one=True),
     "skipping": Stage(skipping, not_skipped),
     "select": Stage(selecting, selected),

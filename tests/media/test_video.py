@@ -25,6 +25,7 @@ from tests.support.videos import (
     numbers_in,
     picture,
     place_of_packet,
+    still,
     video,
     with_packet_zeroed,
     write,
@@ -196,14 +197,8 @@ def test_a_video_whose_size_changes_keeps_its_crop(tmp_path):
     assert numbers_in(clip(file.getvalue(), fps=5)) == [0, 6, 12, 18]
 
 
-def png(*numbers, format="PNG"):
-    first, *others = (Image.fromarray(picture(number)) for number in numbers)
-    first.save(file := io.BytesIO(), format, save_all=bool(others), append_images=others)
-    return file.getvalue()
-
-
 @pytest.mark.parametrize(
-    ("field", "value"), [("png", png(7)), ("file", {"bytes": png(7), "path": "a/b.png"})], ids=["", ""]
+    ("field", "value"), [("png", still(7)), ("file", {"bytes": still(7), "path": "a/b.png"})], ids=["", ""]
 )
 def test_a_still_image_is_a_clip_of_any_length_with_the_pixels_of_decode_image(field, value):
     [still] = Stream([{field: value}], split=True).decode_image(field, 20)
@@ -218,9 +213,9 @@ def failure(data, **options):
 
 
 def test_an_image_is_no_still_if_it_moves_or_is_named_as_a_video():
-    assert "animated gif" in failure(png(1, 2, format="GIF"), field="gif")
-    assert "no kind that is read" in failure(png(1), field="mp4")
-    assert "no kind that is read" in failure({"bytes": png(1), "path": "a.mp4"}, field="file")
+    assert "animated gif" in failure(still(1, 2, format="GIF"), field="gif")
+    assert "no kind that is read" in failure(still(1), field="mp4")
+    assert "no kind that is read" in failure({"bytes": still(1), "path": "a.mp4"}, field="file")
 
 
 @pytest.mark.parametrize("options", [{"fps": 0.75}, {"fps": 8, "start": at(3.7)}, {"start": at(4)}])

@@ -14,12 +14,12 @@ from streammix import Limits, Loader, Mix, Shards, Stream
 from streammix.errors import StorageError
 from streammix.storage.ranged_file import RangedFile
 from streammix.storage.store import Access, Store
-from tests.media.test_video import WHOLE, png
+from tests.media.test_video import WHOLE
 from tests.service.serving import remote, serving
 from tests.support.bucket import Bucket
 from tests.support.runs import run_ranks, take
 from tests.support.shards import tar_bytes, write_rows
-from tests.support.videos import encoded, numbers_in, video, write
+from tests.support.videos import encoded, numbers_in, still, video, write
 
 RANDOM = {"frames": 4, "fps": 5, "start": "random"}
 
@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("videos")
     films = [(f"{n}.mp4", video()) if n % 2 else (f"{n}.webm", video("vp9", "webm")) for n in range(6)]
     (folder / "films.tar").write_bytes(tar_bytes(films))
-    (folder / "photos.tar").write_bytes(tar_bytes([(f"{n}.png", png(1000 + n)) for n in range(5)]))
+    (folder / "photos.tar").write_bytes(tar_bytes([(f"{n}.png", still(1000 + n)) for n in range(5)]))
     (folder / "large.mp4").write_bytes(video(frame_bytes=25_000))  # which is too large to be fetched whole
     write_rows(folder / "rows", [[{"file": "large.mp4"}]], ".jsonl")
     return folder
@@ -160,7 +160,7 @@ def test_a_short_clip_fetches_little_of_a_long_video_in_few_requests(tmp_path, c
             "video", WHOLE, frames=16, fps=8, start="random"
         )
         clips = [numbers_in(clip) for batch in Mix([source], [4], until="once") for clip in batch["video"]]
-        print(bucket.requests / 12, bucket.bytes_sent / 12 / len(film), *bucket.log, sep="\n")
+        print(bucket.requests / 12, bucket.bytes_sent / 12 / len(film))
         assert len(clips) == 12 and set(np.diff(clips).flat) == {3, 4}
         assert bucket.bytes_sent / 12 < 0.15 * len(film)
         assert bucket.requests / 12 < 8

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
+from PIL import Image
 
 os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder would print its settings
 
@@ -48,6 +49,12 @@ def picture(number):
     pixels[HEIGHT // 2 :, : WIDTH // 2] = 200, 30, 30
     pixels[HEIGHT // 2 :, WIDTH // 2 :] = 30, 30, 200
     return pixels
+
+
+def still(*numbers, format="PNG"):
+    first, *others = (Image.fromarray(picture(number)) for number in numbers)
+    first.save(file := io.BytesIO(), format, save_all=bool(others), append_images=others)
+    return file.getvalue()
 
 
 def numbers_in(clip):
