@@ -18,10 +18,14 @@ def is_cheap_to_count(shards: ShardSet, recut: bool) -> bool:
     if shards.index_option is not None:
         return False
     # Samples that give many items are shared by their bytes, with or without an index.
-    has_useful_index = not recut and len(shards.unindexed) < len(shards.files)
-    if has_useful_index and _bulk_to_scan(shards) <= lengths.COUNTED_FREELY:
+    if not recut and has_index_beside(shards):
         return True
     return _share_to_fetch(shards) < 1 and counting_cost(shards) <= lengths.COUNTED_FREELY
+
+
+def has_index_beside(shards: ShardSet) -> bool:
+    """Of all the shards, or of all but a few that are quickly scanned."""
+    return len(shards.unindexed) < len(shards.files) and _bulk_to_scan(shards) <= lengths.COUNTED_FREELY
 
 
 def affordable(shards: Mapping[str, ShardSet]) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from streammix.catalog.fair_counting import has_index_beside
 from streammix.errors import ConfigError
 from streammix.order.fairness import USUAL_LANES
 from streammix.order.source_info import SourceInfo
@@ -19,6 +20,7 @@ from streammix.spec.counting import (
     needs_length,
 )
 from streammix.spec.planning import SourceTraits
+from streammix.stages.sieve import sieved_stages
 from streammix.stages.source import Source
 from streammix.storage.store import concurrently
 
@@ -43,6 +45,7 @@ def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
     if needs_length(plan):
         _check_length_can_be_derived(plan, sources, refused_bytes)
     shards = shard_sets(sources)
+    counted |= {name for name in shards if name not in counted and reads_less_by_index(sources[name])}
     counted |= counted_cheaply(plan, {name: one for name, one in shards.items() if name not in counted})
 
     def info_of(name: str) -> SourceInfo:
@@ -55,6 +58,15 @@ def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
     concurrently(info_of, [name for name in sources if name not in counted], PROBES_AT_ONCE)
     plan = replace(plan, sources={name: info_of(name) for name in sources})
     return with_counted(plan, sources, counted_for_fairness(plan, shards, plan.lanes or USUAL_LANES))
+
+
+def reads_less_by_index(source: Source) -> bool:
+    """Whether an index beside its shards would spare it samples that it rejects, or hops over lazy files."""
+    if not isinstance(source.data, ShardData):
+        return False
+    shards = source.data.shards
+    reads_parts = bool(shards.format.lazy or sieved_stages(source))
+    return reads_parts and shards.index_option is None and shards.format.has_table and has_index_beside(shards)
 
 
 def _check_length_can_be_derived(plan: MixPlan, sources: Mapping[str, Source], refused_bytes: int) -> None:

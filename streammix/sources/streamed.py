@@ -16,7 +16,7 @@ from streammix.runtime.rank_checks import RankChecks
 from streammix.runtime.ranks import Ranks
 from streammix.runtime.run import Run
 from streammix.sources.alone import Pass
-from streammix.sources.planning import traits_of
+from streammix.sources.planning import reads_less_by_index, traits_of
 from streammix.sources.staged import Staged, stage_method
 from streammix.spec.mix_spec import MixSpec
 from streammix.spec.planning import unchecked_plan
@@ -44,7 +44,8 @@ class Streamed(Staged, IterableDataset[Any]):
         sources = {name: self._source}
         spec = MixSpec((name,), counts=[_TAKEN_AT_ONCE], until="once", pad=False, seed=self._seed)
         plan = unchecked_plan(spec, traits_of(sources))
-        plan = replace(plan, sources={name: self._source.info(self._counted)})
+        counted = self._counted or reads_less_by_index(self._source)
+        plan = replace(plan, sources={name: self._source.info(counted)})
         state = first_state_alone(plan, topology, epoch)
         checks = RankChecks(plan, topology)
         may_have_lazy_files = plan.sources[name].lazy or any(stage.opens for stage in self._source.pipeline.stages)

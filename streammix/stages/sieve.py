@@ -29,15 +29,22 @@ log = logging.getLogger("streammix")
 
 
 def sieve_for(source: Source, context: Context) -> Sieve | None:
-    """None unless the source begins with such filters."""
+    stages = sieved_stages(source)
+    if not stages:
+        return None
+    return _EarlyFilters(Pipeline(tuple(stages)), context)
+
+
+def sieved_stages(source: Source) -> list[Stage]:
+    """Empty unless the source begins with such filters."""
     stages = _early_stages(source)
     while stages and stages[-1].kind != "filter":
         stages.pop()
     filters = [stage.name for stage in stages if stage.kind == "filter"]
     saves_little = filters == ["split"] and source.pipeline.fraction > _LARGEST_SPLIT_WORTH_IT and source.data.named
-    if not filters or saves_little:
-        return None
-    return _EarlyFilters(Pipeline(tuple(stages)), context)
+    if saves_little:
+        return []
+    return stages
 
 
 def _early_stages(source: Source) -> list[Stage]:

@@ -14,6 +14,7 @@ def test_plan_counts_on_a_splits_fraction(report, tmp_path):
     assert source["passes"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", ["", "shuffle = { pool = 4 }\n"])
 def test_plan_fetches_no_lazy_file(report, tmp_path, stages):
     for shard in range(2):

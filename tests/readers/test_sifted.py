@@ -25,7 +25,7 @@ def photos(tmp_path_factory):
         members = [(f"{key}.{field}", size) for key in of_shard for field, size in (("jpg", 90_000), ("txt", 60))]
         sparse_tar(root / "tars" / f"{shard:03}.tar", members)
     write_scores(root / "scores", [key for of_shard in keys for key in of_shard], 3)
-    Shards(root / "tars", index=root / "index")
+    Shards(root / "tars", index=root / "tars" / ".streammix-index")
     return root
 
 
@@ -39,13 +39,22 @@ def photos(tmp_path_factory):
     ],
     ids=["split", "joined score", "by chance", "before flat_map"],
 )
-def test_a_tenth_of_the_images_costs_little_more_than_their_bytes(photos, tenth):
+def test_a_tenth_of_the_images_costs_little_more_than_their_bytes(photos, tenth, monkeypatch):
+    """With default options, for a source that is too large to be scanned unasked."""
+    monkeypatch.setattr("streammix.catalog.lengths.COUNTED_FREELY", 1_000_000)
     with Bucket(photos) as bucket:
-        tars = Shards(f"{bucket.url}/tars/{{000..002}}.tar", index=f"{bucket.url}/index")
+        tars = Shards(f"{bucket.url}/tars/{{000..002}}.tar")
         source = tenth(tars, Shards(f"{bucket.url}/scores/{{000..002}}.jsonl"))
         mix = Mix([source], [8], until="once", buffer="16MB", collate_fn=list)
         served = [len(sample["jpg"]) for batch in Loader(mix) for sample in batch]
         assert 40 < len(served) < 80
+        assert bucket.bytes_sent < 1.2 * sum(served)
+
+
+def test_a_source_that_is_iterated_alone_uses_the_index_too(photos, monkeypatch):
+    monkeypatch.setattr("streammix.sources.shards.COUNTED_FREELY", 1_000_000)
+    with Bucket(photos / "tars") as bucket:
+        served = [len(sample["jpg"]) for sample in Shards(f"{bucket.url}/{{000..002}}.tar").split(0.9, 1)]
         assert bucket.bytes_sent < 1.2 * sum(served)
 
 

@@ -61,6 +61,7 @@ def end_of_film(sample):
 
 
 @COUNTED_OR_NOT
+@pytest.mark.slow
 def test_films_of_a_gigabyte_are_neither_fetched_nor_held(tmp_path, index):
     for shard in range(2):
         fields = [("json", 50), ("mp4", 10**9), ("txt", 7)]
@@ -79,6 +80,7 @@ def test_films_of_a_gigabyte_are_neither_fetched_nor_held(tmp_path, index):
         assert peak < 40_000_000  # 31 MiB of it is the untouched block of `keep_freed_batches`
 
 
+@pytest.mark.slow
 def test_the_first_batch_waits_for_the_headers_of_few_samples(tmp_path):
     sparse_tar(tmp_path / "tars" / "0.tar", [(f"{number}.mp4", 200_000) for number in range(1500)])
     Shards(tmp_path / "tars", index=tmp_path / "index")
@@ -89,6 +91,7 @@ def test_the_first_batch_waits_for_the_headers_of_few_samples(tmp_path):
         assert len({key // 100 for key in keys}) > 6  # from all over the shard
 
 
+@pytest.mark.slow
 def test_thousands_of_shards_are_not_counted_and_each_sample_comes_once(tmp_path, monkeypatch):
     monkeypatch.setattr("streammix.catalog.shardset.MOST_SHARDS_COUNTED", 40)
     for shard in range(48):
