@@ -3,8 +3,6 @@
 Each is built from its message alone, which is how torch rebuilds an error from a worker process.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 __all__ = ["ConfigError", "SampleError", "ShardError", "StateError", "StorageError", "StreamMixError"]
@@ -49,14 +47,20 @@ def about(error: SampleError, url: str | None, key: Any, source: str | None = No
     return error
 
 
-@contextmanager
-def placed(place: str | None) -> Iterator[None]:
-    """Put a place, such as a source's name, before the messages of our errors that are raised within."""
-    try:
-        yield
-    except StreamMixError as error:
-        if place is not None:
-            error.args = (f"{place}: {error}",)
+class placed:
+    """Put a place, such as a source's name, before the messages of our errors that are raised within.
+
+    It is entered for every batch, where a generator's context would cost several times as much.
+    """
+
+    def __init__(self, place: str | None) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._place is not None and isinstance(error, StreamMixError):
+            error.args = (f"{self._place}: {error}",)
             if isinstance(error, SampleError):
-                error.source = error.source or place
-        raise
+                error.source = error.source or self._place

@@ -31,7 +31,7 @@ from .harness import SLOW_BUCKET, alternate, isolated, options, peak_memory, rep
 
 LENGTH, ROWS, SEPARATOR = 2048, 16, 0
 FILES, TOKENS_IN_A_FILE, MEAN_DOCUMENT = 8, 25_000_000, 700
-BATCHES_IN_A_WINDOW = 1900  # of the default buffer
+BATCHES_IN_A_WINDOW = 1838  # of the default buffer
 RATE = "rows a CPU second"
 
 

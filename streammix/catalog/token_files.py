@@ -39,7 +39,7 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|zip|npz)$")
 _FILES_CHECKED_AT_FIRST = 16  # the others are checked by each lane before it first serves a row of theirs
 _SMALLEST_CHECKED_AT_FIRST = 8  # beside those, since a file that is cut to less than a row is never read
 _MOST_LEFT_OUT = 0.01  # of the tokens
-_BOOKKEEPING_BYTES = 64  # of memory for each row of a window
+_BOOKKEEPING_BYTES = 256  # of memory for each row of a window: its numbers, and the arrays that order them
 
 
 class TokenFiles:

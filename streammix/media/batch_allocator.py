@@ -36,17 +36,21 @@ class BatchAllocator:
         self._allocate = allocate
         self._columns: dict[tuple[str, Shape], _Column] = {}
         self._expected_rows: dict[str, int] = {}  # by field, from the last batch
+        self._outer: BatchAllocator | None = None  # a source may itself run a mix
 
-    @contextmanager
-    def for_batch(self) -> Iterator[None]:
-        try:
-            with _using(self):
-                yield
-        finally:
-            self._expected_rows = {
-                name: len(column.addresses) for (name, _), column in self._columns.items() if column.was_stacked
-            }
-            self._columns = {}
+    def for_batch(self) -> AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
+        self._outer = _current.allocator
+        _current.allocator = self
+
+    def __exit__(self, *_: object) -> None:
+        _current.allocator = self._outer
+        self._expected_rows = {
+            name: len(column.addresses) for (name, _), column in self._columns.items() if column.was_stacked
+        }
+        self._columns = {}
 
     def image(self, name: str, shape: Shape) -> np.ndarray:
         column = self._columns.get((name, shape))
@@ -85,18 +89,14 @@ _current = _ThreadState()
 
 
 @contextmanager
-def _using(allocator: BatchAllocator | None) -> Iterator[None]:
-    outer = _current.allocator  # a source may itself run a mix
-    _current.allocator = allocator
+def no_allocator() -> Iterator[None]:
+    """A context for decoding images that may be kept beyond the batch that is being made."""
+    outer = _current.allocator
+    _current.allocator = None
     try:
         yield
     finally:
         _current.allocator = outer
-
-
-def no_allocator() -> AbstractContextManager[None]:
-    """A context for decoding images that may be kept beyond the batch that is being made."""
-    return _using(None)
 
 
 def empty_image(name: str, shape: Shape) -> np.ndarray:

@@ -61,12 +61,12 @@ class RowBlock(Sequence[dict[str, Any]]):
     @classmethod
     def joined(cls, parts: Sequence[Any]) -> "RowBlock | None":
         """All the parts' rows, in their order. None unless all are rows with the same fields."""
-        if not parts or not all(type(part) is cls for part in parts):
+        if not parts or type(parts[0]) is not cls:
             return None
         first: RowBlock = parts[0]
         if len(parts) == 1:
             return first
-        if any(part.fields != first.fields for part in parts):
+        if any(type(part) is not cls or part.fields != first.fields for part in parts):
             return None
         last_rows: list[int] = []
         before = 0

@@ -4,6 +4,7 @@ A pass gives a window blocks of rows from all over the files. Each block is one 
 follows them. The blocks lie end to end in one array, and a batch takes its rows from there in one step.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -76,24 +77,28 @@ class _LoadedWindow:
         self.window = window
         self.left = len(rows.files)
         self._fields = data.fields
-        self._rows = rows
         self._row_at = sliding_window_view(tokens, files.length + 1)
-        self._ends_file = (rows.in_file + 1) * files.length == files.tokens[rows.files]
-        self._names = files.names
-        self._urls = {number: files.files[number].shown for number in np.unique(rows.files).tolist()}
+        self._starts = rows.starts
+        # Lists, since NumPy's calls cost more than they save on the few rows of a batch.
+        prefixes = {number: f"{files.names[number]}:" for number in np.unique(rows.files).tolist()}
+        urls = {number: files.files[number].shown for number in prefixes}
+        file_numbers = rows.files.tolist()
+        self._prefixes = list(map(prefixes.__getitem__, file_numbers))
+        self._urls = list(map(urls.__getitem__, file_numbers))
+        self._in_file: list[int] = rows.in_file.tolist()
+        ends_file = (rows.in_file + 1) * files.length == files.tokens[rows.files]
+        self._last_rows: list[int] = ends_file.nonzero()[0].tolist()
 
     def take(self, most: int) -> RowBlock:
-        first = len(self._rows.files) - self.left
-        taken = slice(first, first + most)
-        files = self._rows.files[taken].tolist()
-        in_file = self._rows.in_file[taken].tolist()
-        self.left -= len(files)
-        labels = {
-            "__key__": [f"{self._names[file]}:{row}" for file, row in zip(files, in_file, strict=True)],
-            "__url__": [self._urls[file] for file in files],
-        }
-        stored = self._row_at[self._rows.starts[taken]]
-        return RowBlock(self._fields, stored, self._ends_file[taken].nonzero()[0].tolist(), labels)
+        first = len(self._urls) - self.left
+        stop = first + min(most, self.left)
+        self.left -= stop - first
+        places = zip(self._prefixes[first:stop], self._in_file[first:stop], strict=True)
+        labels = {"__key__": [f"{prefix}{row}" for prefix, row in places], "__url__": self._urls[first:stop]}
+        last_rows = self._last_rows
+        if last_rows:
+            last_rows = [row - first for row in last_rows[bisect_left(last_rows, first) : bisect_left(last_rows, stop)]]
+        return RowBlock(self._fields, self._row_at[self._starts[first:stop]], last_rows, labels)
 
 
 class _WindowLoader:

@@ -9,18 +9,19 @@ from streammix.errors import ConfigError
 _ENLARGE_SHM = "Enlarge it (docker run --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
 
 
-@contextmanager
-def explaining_full_shm() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "/torch_" not in str(error) or "No space left" not in str(error):
-            raise
-        raise ConfigError(
-            f"/dev/shm has no room for the tensors that torch passes from a worker. {_ENLARGE_SHM}, or use "
-            "streammix.Loader, which passes none there unless a collate_fn calls torch's default_collate: "
-            "streammix.Collate() does that work."
-        ) from error
+class explaining_full_shm:
+    """A class, since it is entered for every batch and a generator's context costs several times as much."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError) and "/torch_" in str(error) and "No space left" in str(error):
+            raise ConfigError(
+                f"/dev/shm has no room for the tensors that torch passes from a worker. {_ENLARGE_SHM}, or use "
+                "streammix.Loader, which passes none there unless a collate_fn calls torch's default_collate: "
+                "streammix.Collate() does that work."
+            ) from error
 
 
 @contextmanager

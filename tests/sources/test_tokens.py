@@ -17,7 +17,7 @@ LENGTH = 16
 SIZES = [1600, 7, 963, 320]
 KEYS = [f"{number:03}.bin:{row}" for number, size in enumerate(SIZES) for row in range(size // LENGTH)]
 FIELDS = ("input_ids", "document_ids", "position_ids", "targets")
-SMALL_BUFFER = 6000  # windows of 31 rows
+SMALL_BUFFER = 18_000  # windows of 31 rows
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_each_document_of_a_row_has_an_origin_that_tells_its_place(source):
 
 def test_a_batch_draws_on_many_files(tmp_path):
     write_tokens(tmp_path, [3200] * 20)
-    batches = take(Loader(Mix([Tokens(tmp_path, LENGTH)], [16], buffer=100_000)), 20)
+    batches = take(Loader(Mix([Tokens(tmp_path, LENGTH)], [16], buffer=300_000)), 20)
     assert min(len(set(batch["__url__"])) for batch in batches) >= 6
 
 
