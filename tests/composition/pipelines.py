@@ -10,9 +10,10 @@ import random
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
+from pathlib import Path
 from typing import NamedTuple
 
-from streammix import IndexedShards, Shards, Stream
+from streammix import Indexed, IndexedShards, Shards, Stream
 from streammix.stages.subsets import hash_of
 from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
@@ -87,6 +88,16 @@ def stream(root):
     return Stream(lambda: ({"__key__": key} for key in KEYS), split=True)
 
 
+class NoisyDataset:
+    """Its items draw from a global generator, as a transform does."""
+
+    def __len__(self):
+        return len(KEYS)
+
+    def __getitem__(self, index):
+        return {"__key__": KEYS[index], "own noise": random.random()}
+
+
 class Source(NamedTuple):
     open: Callable  # of the data's folder
     counted: bool = False  # its length is known, and it drops nothing
@@ -118,6 +129,8 @@ SOURCES = {
     "joined tars": Source(joined_tars),
     "joined rows": Source(joined_rows),
     "stream": Source(stream, can_be_served=False),
+    "Indexed list": Source(lambda root: Indexed([{"__key__": key} for key in KEYS]), counted=True),
+    "Indexed dataset that draws": Source(lambda root: Indexed(NoisyDataset()), counted=True),
     "indexed tars": Source(lambda root: IndexedShards(root / "plain"), counted=True, map_style=True),
     "indexed Parquet": Source(lambda root: IndexedShards(root / "parquet"), counted=True, map_style=True),
 }
@@ -172,6 +185,12 @@ def clipping(source, field, file, step):
     return source.decode_video("mp4;png", (16, 24), frames=2, fps=10, start="random").map(with_frames_read)
 
 
+def fetching(source, lazy):
+    """A sample names up to two files. Lazy ones go on unread, through any later stages, until a batch holds them."""
+    source = source.map(lambda one: one | {"files": ["conftest.py"] * (one["n"] % 3)})
+    return source.fetch("files", root=Path(__file__).parent, lazy=lazy, threads=3)
+
+
 def tokens_of(n):
     return list(range(8 * n, 8 * n + 1 + n % 7))
 
@@ -216,6 +235,8 @@ STAGES = {
     "decode_image": Stage(cropping, one_to_one=True),
     "clips": Stage(lambda s: clipping(s, "mp4", video(), step=3), one_to_one=True),
     "stills": Stage(lambda s: clipping(s, "png", still(7), step=0), one_to_one=True),
+    "fetch": Stage(partial(fetching, lazy=False), one_to_one=True),
+    "lazy fetch": Stage(partial(fetching, lazy=True), one_to_one=True),
     "rename": Stage(renaming, lambda numbers: [n + 1 for n in numbers], one_to_one=True),
     "skipping": Stage(skipping, not_skipped),
     "select": Stage(selecting, selected),
