@@ -69,7 +69,8 @@ def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tup
 def _memory(plan: MixPlan, name: str, layout: Layout, budget: int) -> Memory:
     info = plan.sources[name]
     window_bytes = limited_by_files(info, budget, layout.block)
-    return Memory(window_bytes, window_for(info, layout, window_bytes), plan.pool_bytes(name, budget))
+    pool_bytes = plan.pool_bytes(name, budget)
+    return Memory(window_bytes, window_for(info, layout, window_bytes), pool_bytes, weighs_all=bool(pool_bytes))
 
 
 def _counts(plan: MixPlan, name: str, state: State) -> Counts:

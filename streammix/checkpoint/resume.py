@@ -134,7 +134,8 @@ def _apply(strategy: Strategy, plan: MixPlan, name: str, budget: int, saved: Sta
 def _kept(assignment: Assignment, plan: MixPlan, name: str, budget: int, state: State) -> Assignment:
     """The same shares, with the plan's counts from here on, and with memory for a pool that was added."""
     if not assignment.memory.pool_bytes:
-        memory = replace(assignment.memory, pool_bytes=plan.pool_bytes(name, budget))
+        pool_bytes = plan.pool_bytes(name, budget)
+        memory = replace(assignment.memory, pool_bytes=pool_bytes, weighs_all=bool(pool_bytes))
         assignment = replace(assignment, memory=memory)
     if state.next_batch_is_by_totals:
         return assignment

@@ -34,6 +34,7 @@ class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
     window_bytes: Positive
     window_units: Positive  # the most units in a window
     pool_bytes: Count = 0
+    weighs_all: bool = False  # a pool of the default size weighs every item, and not only a few
 
 
 class Counts(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -13,6 +13,7 @@ Which items come in and leave when is decided by a rule in `batching/`.
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from time import perf_counter
 from typing import Any
 
@@ -37,7 +38,8 @@ from streammix.stages.runner import StageRunner
 from streammix.stages.source import Source
 from streammix.stages.stage import DEFAULT_POOL, Pooling
 
-_ITEMS_WEIGHED = 16  # to tell how many fit in memory
+_ITEMS_WEIGHED = 16  # to tell how many fit in memory, under the state of an earlier release
+_MOST_READ_UNWEIGHED = 32  # items
 _REREAD_AT_ONCE = 64  # items; many of them were served already, and are let go before more are made
 
 
@@ -70,6 +72,10 @@ class Pool:
         self._waiting = bytearray()  # by slot: 1 until its item is served
         self.measures: list[Any] = []  # by slot: a length, a key or a document's size
         self.held = 0  # how many items wait
+        has_default_size = self.pooling.rule in ("sort_by", "group_by") and not self.pooling.size
+        self._weighs_all = has_default_size and lane.state.assignment.memory.weighs_all
+        self._weights: list[int] = []  # by slot, if it weighs all: the item's memory
+        self._held_bytes = 0
         self._ahead: list[Item] = []  # read, but without a slot yet
         self._source_ended = False
 
@@ -130,7 +136,7 @@ class Pool:
                 for slot, item in enumerate(items, start=len(self._slots)):
                     if not waiting[slot]:
                         item.value = SERVED
-                self._add(items)
+                self._add(items, self._weights_of(items))
         if saved.end is not None and not _at_same_place(self.cursor.frontier, saved.end):
             warn_of_other_items(self._source, self._lane)
 
@@ -144,6 +150,7 @@ class Pool:
         del self._slots[:dropped]
         del self._waiting[:dropped]
         del self.measures[:dropped]
+        del self._weights[:dropped]
 
     # Taking items in
 
@@ -170,23 +177,50 @@ class Pool:
         return self._slots[-1].pass_number
 
     def admit(self, most: int) -> Sequence[Any]:
-        """Give slots to up to `most` items, all of the next one's pass. Returns the measures of those that wait."""
+        """Give slots to up to `most` items, all of the next one's pass, and none after one that fills the budget.
+
+        Returns the measures of those that wait.
+        """
         pass_number = self.next_pass()
         first_slot = len(self._slots)
         lacking = most
         with placed(self._lane.name):
             while lacking:
-                items = self._ahead or self._read(lacking)
+                items = self._ahead or self._read(self._to_read(lacking))
                 if not items:
                     break
                 of_this_pass = _leading_items_of_pass(items, pass_number)
                 count = min(of_this_pass, lacking)
+                weights = self._weights_of(items[:count], until_full=True)
+                if self._weighs_all:
+                    count = len(weights)
                 self._ahead = items[count:]
-                self._add(items[:count])
+                self._add(items[:count], weights)
                 lacking -= count
-                if of_this_pass < len(items):
+                is_full = self._weighs_all and self._held_bytes >= self.budget
+                if is_full or count == of_this_pass < len(items):
                     break
         return [measure for measure in self.measures[first_slot:] if measure is not SERVED]
+
+    def _to_read(self, lacking: int) -> int:
+        """An item's size shows only once it is made, so few are made at a time."""
+        if not self._weights:
+            return lacking
+        like_the_last = (self.budget - self._held_bytes) // self._weights[-1]
+        return max(1, min(lacking, like_the_last, _MOST_READ_UNWEIGHED))
+
+    def _weights_of(self, items: list[Item], until_full: bool = False) -> list[int]:
+        """Empty unless it weighs all."""
+        weights: list[int] = []
+        if not self._weighs_all:
+            return weights
+        room = self.budget - self._held_bytes
+        for item in items:
+            weights.append(memory_of(item.value))
+            room -= weights[-1]
+            if until_full and room <= 0:
+                break
+        return weights
 
     def _own_size(self) -> int:
         if self.pooling.size:
@@ -198,9 +232,11 @@ class Pool:
     def _items_that_fit_in_memory(self) -> int:
         if not self.held:
             return 1
+        if self._weighs_all:
+            return min(DEFAULT_POOL, self.budget * self.held // self._held_bytes)
         stride = math.ceil(self.held / _ITEMS_WEIGHED)
         weighed = self.waiting()[::stride].tolist()
-        memory = sum(memory_of(self._slots[slot].value) for slot in weighed)
+        memory = sum(memory_of(self._slots[slot].value, opens_objects=False) for slot in weighed)
         return min(DEFAULT_POOL, self.budget * len(weighed) // memory)
 
     def _read(self, most: int) -> list[Item]:
@@ -212,12 +248,15 @@ class Pool:
         self._source_ended = not items
         return items
 
-    def _add(self, items: list[Item]) -> None:
+    def _add(self, items: list[Item], weights: list[int]) -> None:
         began = perf_counter()
         measures = [self._measure(item) for item in items]
         self._slots += items
         self.measures += measures
-        self._waiting += bytes([measure is not SERVED for measure in measures])
+        waiting = bytes([measure is not SERVED for measure in measures])
+        self._waiting += waiting
+        self._weights += weights
+        self._held_bytes += sum(compress(weights, waiting))
         self.held = self._waiting.count(1)
         self.step.add_time_since(began)
 
@@ -286,6 +325,8 @@ class Pool:
             held[slot].value = SERVED
             waiting[slot] = 0
         self.held -= len(slots)
+        if self._weighs_all:
+            self._held_bytes -= sum([self._weights[slot] for slot in slots])
         return items
 
     def finish(self, items: list[Item]) -> list[Item]:
