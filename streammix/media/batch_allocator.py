@@ -10,7 +10,7 @@ keeping one keeps no others.
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,16 +30,13 @@ class _Column:
 
 
 class BatchAllocator:
-    """Gives the decoder its memory while a batch is made. `allocate(size)` gives the bytes for a block."""
+    """Entered for each batch, it gives the decoder its memory. `allocate(size)` gives the bytes for a block."""
 
     def __init__(self, allocate: Callable[[int], np.ndarray]) -> None:
         self._allocate = allocate
         self._columns: dict[tuple[str, Shape], _Column] = {}
         self._expected_rows: dict[str, int] = {}  # by field, from the last batch
         self._outer: BatchAllocator | None = None  # a source may itself run a mix
-
-    def for_batch(self) -> AbstractContextManager[None]:
-        return self
 
     def __enter__(self) -> None:
         self._outer = _current.allocator

@@ -152,7 +152,7 @@ class Run:
     def _allocating(self, allocator: BatchAllocator) -> AbstractContextManager[object]:
         """Images are decoded into the batch's own memory, unless a user's function collates them."""
         if self._collator and self._collator.is_ours:
-            return allocator.for_batch()
+            return allocator
         return nullcontext()
 
     def _message(self, raw: RawBatch, number: int) -> BatchMessage:
