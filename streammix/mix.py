@@ -49,6 +49,8 @@ class Mix(BatchStream):
         buffer: the memory of one lane for shuffling and prefetching.
         collate_fn: gets the list of samples. With `by_source`, it may be a dict by source name.
         by_source: collate each source apart, and yield `{name: batch}`.
+        on_change: what a resume does when shards, a dataset, a stream's order or the stages before a pool are not
+            those of the state. "raise" names what differs. "continue" goes on, and logs what it did.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Mix(BatchStream):
         buffer: int | str = DEFAULT_BUFFER,
         collate_fn: CollateFn | Mapping[str, CollateFn] | None = None,
         by_source: bool = False,
+        on_change: Literal["raise", "continue"] = "raise",
     ) -> None:
         named = sources_by_name(sources)
         spec = MixSpec(
@@ -88,6 +91,7 @@ class Mix(BatchStream):
             world_size=world_size,
             buffer=buffer,
             by_source=by_source,
+            on_change=on_change,
         )
         if until == "shortest" and steps_per_epoch is not None:
             warnings.warn('steps_per_epoch sets the epoch\'s length, so until="shortest" has no effect.', stacklevel=2)

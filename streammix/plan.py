@@ -41,6 +41,7 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     sizes: tuple[int, ...] = ()  # by source, where the weights are only shares of steps or lengths: the most samples
     # Under until="once", pad= was left out. With `pad` the last batches are then short; without, it is for one rank.
     default_pad: bool = False
+    on_change: str = "raise"  # or "continue": what a resume does with other data than the state's
     # Of a service: what the sources that are counted only for fair passes are without, as a stored cursor may have it.
     uncounted: dict[str, SourceInfo] = {}
 

@@ -45,6 +45,11 @@ class Index:
         self._homes = homes
         self._held = held
 
+    def rearranged(self, files: Sequence[File], places: Sequence[int | tuple[Entry, IndexFolder]]) -> "Index":
+        """The index of these files. Each is a shard of this one, or comes with its entry and its table's folder."""
+        known = [(self.entries[place], self._homes[place]) if isinstance(place, int) else place for place in places]
+        return Index(self.format, files, [entry for entry, _ in known], [home for _, home in known], self._held)
+
     def is_whole(self, shard: int) -> bool:
         """Whether it, or each of its sections, can only be read from its start."""
         return self.entries[shard].compressed or not self.files[shard].ranges or not self.format.has_table

@@ -32,6 +32,11 @@ _WORTH_A_PROGRESS_BAR = 64_000_000
 log = logging.getLogger("streammix")
 
 
+def cached_index() -> IndexFolder:
+    """This machine's."""
+    return IndexFolder(os.path.join(platformdirs.user_cache_dir("streammix"), "index"), private=True)
+
+
 class IndexBuilder:
     """What is known of a source's shards before any scan, and the means to learn the rest.
 
@@ -47,7 +52,7 @@ class IndexBuilder:
         self._format = format or FORMATS[0]()
         folder, names = relative_names(files)
         self._names = [printable(name) for name in names]
-        self._cached = IndexFolder(os.path.join(platformdirs.user_cache_dir("streammix"), "index"), private=True)
+        self._cached = cached_index()
         self._held: dict[str, bytes] = {}  # tables that could not be cached, by digest
 
         self.manifest: dict[str, Entry] | None = None

@@ -20,6 +20,8 @@ from streammix.catalog.unevenness import Place, look_into
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
 from streammix.formats.tar.lazy import not_plain
+from streammix.integers import Numbers
+from streammix.order.cursor import FillRecord
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.source_info import SourceInfo
 from streammix.storage.files import File, printable, redact
@@ -33,9 +35,11 @@ Columns = str | Iterable[str] | None
 BULK_OF_A_FILE = 256_000  # counting a file of rows takes as long as counting so many bytes
 _MOST_PROBLEMS_OF_A_SHARD = 1000
 
+AFTER_A_REPAIR = 'To resume a checkpoint once the shard is repaired or removed, pass Mix(on_change="continue").'
+
 
 def refusal(problem: str) -> ShardError:
-    return ShardError(f'{problem}, or pass on_error="skip".')
+    return ShardError(f'{problem}, or pass on_error="skip". {AFTER_A_REPAIR}')
 
 
 def _column_names(columns: Columns, kind: type[ShardFormat]) -> tuple[str, ...] | None:
@@ -53,8 +57,18 @@ def _column_names(columns: Columns, kind: type[ShardFormat]) -> tuple[str, ...] 
     return names
 
 
+def starts_of(files: list[File]) -> Numbers:
+    """Where each shard starts, if they are laid end to end. An empty one takes a step too, so that a block meets it."""
+    steps = [max(1, -(-file.size // BLOCK_STEP)) for file in files]
+    return np.cumsum([0, *steps]) * BLOCK_STEP
+
+
 class ShardSet:
     """Lists the shards at once. The probe and the index are made when first asked for, and kept."""
+
+    # Only a frozen table has these. See frozen.py.
+    holes: frozenset[int] = frozenset()
+    fills_to_rebuild: tuple[FillRecord, ...] = ()
 
     def __init__(
         self,
@@ -84,9 +98,7 @@ class ShardSet:
             self.format = lazy_format(lazy, kind, self.files)
         self.index_option = self._index_or_default(index)
 
-        # Where each shard starts, if they are laid end to end. An empty one takes a step too, so that a block meets it.
-        steps = [max(1, -(-file.size // BLOCK_STEP)) for file in self.files]
-        self.starts = np.cumsum([0, *steps]) * BLOCK_STEP
+        self.starts = starts_of(self.files)
         self.size = int(self.starts[-1])
         self.bulk = self.size  # what counting costs, in bytes, when a mix decides on it
         if kind.has_rows:
@@ -95,6 +107,7 @@ class ShardSet:
         self._probe: Probe | None = None
         self._index: Index | None = None
         self._open_bytes: int | None = None
+        self.frozen: dict[object, ShardSet] = {}  # those that loaded states have asked for
         self.wholes: dict[int, bool] = {}  # by shard: whether it can only be read from its start, once that is known
         if kind.has_rows or self.format.lazy:
             self.probe()  # it settles the columns that every shard must have, or finds that none can be read lazily
@@ -116,6 +129,15 @@ class ShardSet:
         index = self._index_or_default(index)
         if index != self.index_option:
             vars(shards).update(index_option=index, _index=None)
+        return shards
+
+    def with_format(self, format: ShardFormat) -> Self:
+        """The same shards and index, read by a format that differs only in the keys that it gives."""
+        shards = copy.copy(self)
+        index = copy.copy(self._index)
+        if index is not None:
+            index.format = format
+        vars(shards).update(format=format, _index=index)
         return shards
 
     def as_sidecars(self, columns: tuple[str, ...] | None) -> Self:
@@ -304,6 +326,6 @@ class ShardSet:
         """One message for each problem that the scan met. The index keeps only that of a shard's first."""
         problems = []
         for file, entry in zip(self.files, self.index().entries, strict=True):
-            if entry.damaged:
+            if entry.damaged and entry.problem:  # a hole has none
                 problems += [printable(file.shown + entry.problem)] * min(entry.damaged, _MOST_PROBLEMS_OF_A_SHARD)
         return problems

@@ -144,6 +144,10 @@ class Sidecars:
         if self._key == self.own_key or was_not_asked_for:
             self.not_added += (self._key,)
 
+    @property
+    def options(self) -> str:
+        return f"a join on {self._key!r} with columns={self._asked}"
+
     def added_to(self, info: SourceInfo) -> SourceInfo:
         """The source's description, with the memory that these sidecars add."""
         sidecars = self.shards

@@ -15,15 +15,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from streammix.catalog.frozen import files_of
 from streammix.catalog.splits import by_split
 from streammix.catalog.suggesting import pattern_for
+from streammix.checkpoint.difference import folder_mark
+from streammix.checkpoint.listing import FrozenTable, Listing, Shard
 from streammix.errors import ConfigError
 from streammix.formats.protocol import digest_of
 from streammix.formats.registry import formats_of
 from streammix.formats.tokens import HEAD_BYTES, TokenLayout, checked_dtype, layout_of
 from streammix.order.source_info import SourceInfo
 from streammix.settings import whole_number
-from streammix.storage.files import File, is_local, printable, show
+from streammix.storage.files import File, is_local, printable, relative_to, show
 from streammix.storage.globbing import list_folder
 from streammix.storage.listing import Match, Urls, look_up, ready_to_read, relative_names
 from streammix.storage.options import check_storage_options
@@ -50,6 +53,7 @@ class TokenFiles:
         self.length = whole_number("length", length, 1)
         self._given_dtype = checked_dtype(dtype)
         self.part = Fraction(0), Fraction(1)
+        self.holes: list[int] = []  # the files of a frozen table that are gone
         with Store(access) as store:
             self.files = _find_token_files(urls, store)
             check_storage_options([file.url for file in self.files], access.options)
@@ -110,6 +114,26 @@ class TokenFiles:
             size=self.rows * self.row_bytes,
             typical=self.row_bytes + _BOOKKEEPING_BYTES,
         )
+
+    def listing(self, shuffle: bool) -> Listing:
+        rows = np.diff(self.firsts).tolist()
+        shards = list(map(Shard, map(printable, self.names), [file.size for file in self.files], rows))
+        folder = folder_mark(printable(self.folder))
+        return Listing(shards, f"shuffle={shuffle}", self.settings, self._contents, folder=folder)
+
+    def frozen(self, table: FrozenTable) -> Self:
+        frozen = copy.copy(self)
+        frozen.files = files_of(table, self.files, self.folder)
+        frozen.holes = list(table.holes)
+        frozen.checked = frozenset()
+        frozen.tokens = np.array([self.layout.tokens_in(file) for file in frozen.files])
+        frozen._count_rows()  # noqa: SLF001
+        return frozen.named_from(self.folder)
+
+    def named_from(self, folder: str) -> Self:
+        named = copy.copy(self)
+        named.names = [relative_to(file.shown, folder) for file in self.files]
+        return named
 
     @property
     def settings(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
+from streammix.checkpoint.begun_windows import fills_to_keep
 from streammix.checkpoint.long_schedules import MOST_STORED_SPANS
 from streammix.checkpoint.packed import pack
 from streammix.checkpoint.remaining import backlog_of, final_cursors, remaining
@@ -29,7 +30,7 @@ def new_source(plan: MixPlan, name: str, budget: int, state: State, first_pass: 
         left_out=first_pass,
     )
     assignment = Assignment(state.lanes, _memory(plan, name, layout, budget), _counts(plan, name, state), passes)
-    return SourceState(info.fingerprint, layout, assignment, {}, Tracking.of(info))
+    return SourceState(info.fingerprint, layout, assignment, {}, Tracking.of(info), info.mark)
 
 
 def assign(
@@ -56,7 +57,11 @@ def assign(
         passes = replace(passes, rounds=len(work.rounds))
     memory = _memory(plan, name, layout, budget)
     assignment = Assignment(state.lanes, memory, _counts(plan, name, state), passes, backlog)
-    return SourceState(old.fingerprint, layout, assignment, {}, Tracking.of(plan.sources[name]))
+    tracking = Tracking.of(plan.sources[name])
+    if old.tracking == Tracking.BY_CURSOR and any(one.table for one in work.ranges()):  # it may have holes
+        tracking = Tracking.BY_CURSOR
+    fills = fills_to_keep(old, (cursors or {}).values(), work)
+    return SourceState(old.fingerprint, layout, assignment, {}, tracking, old.mark, old.root, fills)
 
 
 def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tuple[CountSpan, ...]:
@@ -64,6 +69,10 @@ def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tup
     if state.spread:
         return spans_from(plan.spread_pass(world_size, state.lanes).spans[name], state.batch)
     return plan.weight_schedule.spans(name, state.step, state.batch, world_size)
+
+
+def memory_for(plan: MixPlan, name: str, layout: Layout) -> Memory:
+    return _memory(plan, name, layout, plan.window_budgets()[name])
 
 
 def _memory(plan: MixPlan, name: str, layout: Layout, budget: int) -> Memory:
@@ -95,7 +104,15 @@ def _ended(source: SourceState, batch: int, cursors: Mapping[int, Cursor] | None
     if cursors is None:
         by_lane = final_cursors(source.layout, past, backlog_of(source.layout, assignment))
     else:
-        by_lane = [replace(cursors[lane], dropped=False, stream_state=None, deficit=0) for lane in sorted(cursors)]
+        by_lane = [_bare(cursors[lane]) for lane in sorted(cursors)]
     # With the cursors at hand, the counts matter only for cutting a counted source's shares again.
     spans = counts.of_shares if source.layout.is_counted else even_spans(0)
     return PastAssignment(replace(past.assignment, counts=Counts(spans)), batch, pack(by_lane))
+
+
+def _bare(cursor: Cursor) -> Cursor:
+    """With only what tells the work that it leaves."""
+    pool = cursor.pool
+    if pool and pool.end:
+        pool = replace(pool, end=replace(pool.end, fills=()))
+    return replace(cursor, dropped=False, stream_state=None, deficit=0, pool=pool, fills=())

@@ -2,11 +2,12 @@
 
 It has just these keys at every step, because torch.distributed.checkpoint flattens nested dicts and loads only the keys
 that a fresh object has. The text is JSON, deflated and in base 64. It holds the step again, and zlib adds a checksum.
+Long texts that do not change from step to step are attached to it, each after a full stop.
 """
 
 import base64
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,9 +22,16 @@ _LARGEST_EXPANDED = 1 << 30
 _FASTEST = 1  # zlib's level
 
 
-def encode(body: object, step: int) -> dict[str, Any]:
+def encode(body: object, step: int, attached: Iterable[str] = ()) -> dict[str, Any]:
     deflated = zlib.compress(msgspec.json.encode((step, body)), _FASTEST)
-    return {"format": FORMAT, "step": step, "state": base64.b64encode(deflated).decode()}
+    return {"format": FORMAT, "step": step, "state": ".".join([base64.b64encode(deflated).decode(), *attached])}
+
+
+def attachments(stored: Mapping[str, Any]) -> list[str]:
+    """Of a state that `decode` has read."""
+    if stored["format"] < FORMAT:
+        return []
+    return list(stored["state"].split(".")[1:])
 
 
 def decode(stored: object, kind: type[T], migrate: Callable[[Mapping[str, Any]], T]) -> T:
@@ -45,7 +53,7 @@ def _decode(stored: Mapping[str, Any], kind: type[T]) -> T:
     if not isinstance(stored.get("state"), str):
         raise ValueError('it has no text under "state"')
     inflater = zlib.decompressobj()
-    plain = inflater.decompress(base64.b64decode(stored["state"], validate=True), _LARGEST_EXPANDED)
+    plain = inflater.decompress(base64.b64decode(stored["state"].partition(".")[0], validate=True), _LARGEST_EXPANDED)
     if not inflater.eof:
         raise ValueError("it is cut short")
     step, body = msgspec.json.decode(plain, type=tuple[int, msgspec.Raw])

@@ -84,7 +84,8 @@ class _SourceState(msgspec.Struct):
         cursors = self.cursors
         if not (self.deal.earlier or self.shares):
             cursors = {lane: _without_remainders(cursor) for lane, cursor in cursors.items()}
-        return SourceState(self.fingerprint, layout, self.deal.migrated(layout), cursors, None, self.shares)
+        assignment = self.deal.migrated(layout)
+        return SourceState(self.fingerprint, layout, assignment, cursors, fills=None, lane_backlogs=self.shares)
 
 
 def _without_remainders(cursor: Cursor) -> Cursor:

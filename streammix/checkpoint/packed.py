@@ -20,9 +20,9 @@ def pack(values: list[Any]) -> bytes:
     return zlib.compress(msgspec.json.encode(values))
 
 
-def unpack(packed: bytes, kind: type[list[T]], size: int) -> list[T]:
+def unpack(packed: bytes, kind: type[list[T]], size: int, most_bytes: int = _LARGEST) -> list[T]:
     try:
-        values = msgspec.json.decode(_expanded(packed, _LARGEST), type=kind)
+        values = msgspec.json.decode(_expanded(packed, most_bytes), type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         raise damaged() from None
     if len(values) != size:

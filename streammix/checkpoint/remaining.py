@@ -51,7 +51,7 @@ def remaining(layout: Layout, history: History) -> Remaining:
     if (layout, history[:-1]) in _latest:
         result, to_follow = _latest[layout, history[:-1]], history[-1:]
     else:
-        result, to_follow = Remaining(RemainingWork(history[0].assignment.backlog.listed), 0), history
+        result, to_follow = Remaining(history[0].assignment.backlog.listed_work, 0), history
 
     for past in to_follow:
         backlog = result.work
@@ -67,7 +67,7 @@ def backlog_of(layout: Layout, assignment: Assignment) -> RemainingWork:
     """Empty if it is served and forgotten."""
     backlog = assignment.backlog
     if not backlog.history:
-        return RemainingWork(backlog.listed)
+        return backlog.listed_work
     work = remaining(layout, backlog.history).work
     if round_sizes(layout, work.rounds) != backlog.sizes:
         raise damaged()
@@ -77,7 +77,7 @@ def backlog_of(layout: Layout, assignment: Assignment) -> RemainingWork:
 def lane_backlogs(source: SourceState, lanes: Sequence[int]) -> dict[int, RemainingWork]:
     """These lanes' shares of a backlog that is not listed, so that no worker has to work it out again."""
     assignment = source.assignment
-    if not assignment.backlog.history:
+    if not (assignment.backlog.history or assignment.backlog.pool_remainders):
         return {}
     backlog = backlog_of(source.layout, assignment)
     schedule = WindowSchedule(source.layout, assignment, backlog.rounds)
@@ -160,18 +160,20 @@ def _rest_of_pool(
     for remainder in inherited[cursor.pool.remainders_done :]:
         taken_in, waiting = waiting[: remainder.size], waiting[remainder.size :]
         not_taken_in = unpack_bits(remainder.waiting, remainder.size)[len(taken_in) :]
-        yield from _remainder(remainder.ranges, np.append(taken_in, not_taken_in))
+        yield from _remainder(remainder.ranges, np.append(taken_in, not_taken_in), remainder.origins)
     if waiting.any():
         windows = takewhile(lambda window: window.place <= cursor.frontier.place, schedule.windows_from(lane, cursor))
         ranges = [window.work for window in islice(windows, _MOST_WINDOWS_OF_A_POOL)]
-        yield from _remainder(tuple(work for work in ranges if not _is_empty(work, layout)), waiting)
+        yield from _remainder(
+            tuple(work for work in ranges if not _is_empty(work, layout)), waiting, cursor.pool.origins
+        )
 
 
-def _remainder(ranges: tuple[WorkRange, ...], waiting: Bits) -> Iterator[PoolRemainder]:
+def _remainder(ranges: tuple[WorkRange, ...], waiting: Bits, origins: bytes) -> Iterator[PoolRemainder]:
     """One, unless nothing waits."""
     waiting = np.trim_zeros(waiting, "b")
     if len(waiting):
-        yield PoolRemainder(ranges, len(waiting), pack_bits(waiting))
+        yield PoolRemainder(ranges, len(waiting), pack_bits(waiting), origins)
 
 
 def _is_empty(work: WorkRange, layout: Layout) -> bool:
@@ -182,15 +184,15 @@ def _is_empty(work: WorkRange, layout: Layout) -> bool:
 def _tidy(ranges: list[WorkRange], layout: Layout) -> tuple[WorkRange, ...]:
     """Drop empty ranges and join what belongs together, so that repeated resumes do not splinter a pass."""
 
-    def windows_first(work: WorkRange) -> tuple[bool, int, bool, int]:
-        return not work.is_window, work.start, work.last is None, work.first
+    def windows_first(work: WorkRange) -> tuple[bool, int, int, bool, int]:
+        return not work.is_window, work.table, work.start, work.last is None, work.first
 
     kept: list[WorkRange] = []
     for work in sorted(_with_strides_joined(ranges), key=windows_first):
         if _is_empty(work, layout):
             continue
         adjoins_unread = bool(kept) and not kept[-1].is_window and kept[-1].stop == work.start
-        if adjoins_unread and not work.is_window:
+        if adjoins_unread and not work.is_window and kept[-1].table == work.table:
             work = replace(work, start=kept.pop().start)
         kept.append(work)
     return tuple(kept)
@@ -202,7 +204,7 @@ def _with_strides_joined(ranges: list[WorkRange]) -> list[WorkRange]:
     by_window = defaultdict(list)
     for index, work in enumerate(ranges):
         if work.last is None and work.step > 1:
-            by_window[work.start, work.stop, work.budget, work.step].append(index)
+            by_window[work.key, work.budget, work.step].append(index)
 
     for (*_, step), indices in by_window.items():
         if len(indices) != step:

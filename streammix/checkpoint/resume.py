@@ -25,6 +25,7 @@ from streammix.checkpoint.validate import check_fit
 from streammix.errors import StateError
 from streammix.mixing.quota import spans_before, spans_from
 from streammix.order.assignment import Assignment
+from streammix.order.cursor import Cursor
 from streammix.plan import MixPlan, Topology
 
 
@@ -48,6 +49,15 @@ def resume(plan: MixPlan, saved: State, topology: Topology) -> State:
     return _carried_over(plan, _at_own_step(plan, saved, topology), topology)
 
 
+def reassigned_on_same_lanes(plan: MixPlan, saved: State, name: str) -> SourceState:
+    """The source with all that is left of its open passes as its backlog. Each lane keeps its deficit."""
+    old = _restored(plan, saved, name)
+    saved = replace(saved, sources=saved.sources | {name: old})
+    strategy = Strategy.REASSIGN_BY_STEP if saved.follows_step(name) else Strategy.REASSIGN_BY_CURSORS
+    source = _apply(strategy, plan, name, plan.window_budgets()[name], saved, saved)
+    return replace(source, cursors={lane: Cursor(deficit=at.deficit) for lane, at in old.cursors.items() if at.deficit})
+
+
 def plan_as_saved(plan: MixPlan, saved: State) -> MixPlan:
     """A source that was saved uncounted stays so, and a pass with full batches keeps them, though pad= is left out."""
     saved_uncounted = {name for name, source in saved.sources.items() if source.layout.data_kind == "uncounted"}
@@ -61,9 +71,12 @@ def plan_as_saved(plan: MixPlan, saved: State) -> MixPlan:
 def _restored(plan: MixPlan, saved: State, name: str) -> SourceState:
     """With what the stored state leaves to the mix."""
     source = replace(with_long_schedule(plan, saved, name), lane_backlogs={})
-    if source.tracking is None and name in plan.sources:
-        return replace(source, tracking=Tracking.of(plan.sources[name]))
-    return source
+    if name not in plan.sources:
+        return source
+    info = plan.sources[name]
+    if source.tracking is None:
+        source = replace(source, tracking=Tracking.of(info))
+    return replace(source, mark=info.mark)
 
 
 def _carried_over(plan: MixPlan, saved: State, topology: Topology) -> State:
@@ -120,12 +133,12 @@ def _apply(strategy: Strategy, plan: MixPlan, name: str, budget: int, saved: Sta
         return replace(source, assignment=_kept(source.assignment, plan, name, budget, state))
     if strategy is Strategy.REASSIGN_BY_STEP:
         reassigned = assign(plan, name, budget, source, None, state)
-        return replace(reassigned, assumes_no_drops=assumes_no_drops(saved, name, all_lanes))
+        return replace(reassigned, assumes_no_drops=source.assumes_no_drops or assumes_no_drops(saved, name, all_lanes))
 
     cursors = known_cursors(saved, name, all_lanes)
     if len(cursors) < saved.lanes:
         raise StateError(
-            f"To go on with other ranks, workers or counts, {name!r} needs the cursors of all {saved.lanes} "
+            f"To go on with other ranks, workers, counts or shards, {name!r} needs the cursors of all {saved.lanes} "
             f"lanes, but the state has {len(cursors)}. {WHOLE_STATE_REMEDY}, or resume as the run was."
         )
     return assign(plan, name, budget, source, cursors, state)

@@ -40,10 +40,15 @@ def start_at_step(plan: MixPlan, topology: Topology, step: int) -> State:
             "Use load_state_dict, or start it anew."
         )
     epoch_step = step % (plan.epoch_length(topology) or 1)
-    first_pass = step * _PASSES_PER_STEP
+    first_pass = fresh_pass_at(step)
     if plan.until == "once":
         step = epoch_step
     return replace(_start(plan, topology, step, first_pass), epoch_step=epoch_step)
+
+
+def fresh_pass_at(step: int) -> int:
+    """The number of a pass that no earlier step has used."""
+    return step * _PASSES_PER_STEP
 
 
 def start_of_next_pass(plan: MixPlan, topology: Topology, before: State, named_epoch: int | None) -> State:

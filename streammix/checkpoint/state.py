@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from streammix.integers import Count, Positive
 from streammix.mixing.live_weights import LiveWeights
 from streammix.order.assignment import Assignment
-from streammix.order.cursor import Cursor
+from streammix.order.cursor import Cursor, FillRecord
 from streammix.order.layout import Layout
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import RemainingWork
@@ -47,10 +47,17 @@ class SourceState(msgspec.Struct, frozen=True, omit_defaults=True):
     assignment: Assignment
     cursors: dict[int, Cursor]  # by lane, for the lanes that this state knows of
     tracking: Tracking | None = None  # formats 1 and 2 do not say, so `resume` takes the mix's word for them
+    mark: str = ""  # as in its `SourceInfo`
+    root: str = ""  # the way from the shards' common folder to the one that the run began with
+    fills: tuple[FillRecord, ...] | None = ()  # of the backlog's begun windows; None if some are not known
 
     # `complete` works these out for a rank that is about to run. They are not saved.
     lane_backlogs: dict[int, RemainingWork] = {}  # where the backlog is not listed
     assumes_no_drops: bool = False  # a cursor was computed that would be wrong if a `map` had dropped a sample
+
+    @property
+    def has_frozen_work(self) -> bool:
+        return self.assignment.backlog.has_frozen_work
 
 
 class RankProgress(NamedTuple):
@@ -68,6 +75,7 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
     live_weights: LiveWeights | None = None
+    tables: dict[str, str] = {}  # of each source's shards, packed. See listing.py
 
     # Of an until="once" pass.
     spread: bool = False  # it ends in short batches, and is not filled up
@@ -138,13 +146,15 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
         return by_lane
 
     def only(self, lanes: Iterable[int]) -> Self:
-        """Without what it knows of other lanes."""
+        """Without what it knows of other lanes, and without what only a change of the shards needs."""
         lanes = list(lanes)
         sources = {
-            name: replace(source, cursors=_of(lanes, source.cursors), lane_backlogs=_of(lanes, source.lane_backlogs))
+            name: replace(
+                source, cursors=_of(lanes, source.cursors), lane_backlogs=_of(lanes, source.lane_backlogs), fills=()
+            )
             for name, source in self.sources.items()
         }
-        return replace(self, sources=sources)
+        return replace(self, sources=sources, tables={})
 
     def with_cursors(self, reported: Mapping[int, Mapping[str, Cursor]]) -> Self:
         """With the cursors that these lanes have reported, in place of those that it had for them."""

@@ -1,10 +1,11 @@
 """From a `State` to what `state_dict()` returns, and back."""
 
+import zlib
 from typing import Any
 
 from msgspec.structs import replace
 
-from streammix.checkpoint.envelope import decode, encode
+from streammix.checkpoint.envelope import attachments, decode, encode
 from streammix.checkpoint.long_schedules import without_long_schedule
 from streammix.checkpoint.merge import merge, report_of
 from streammix.checkpoint.migrate import migrate
@@ -17,7 +18,9 @@ from streammix.order.window_schedule import WindowSchedule
 
 
 def save(state: State) -> dict[str, Any]:
-    return encode(compact(state), state.step)
+    """The tables are packed already, so they are attached as they are. Their checksums take their place."""
+    checksums = {name: _checksum(text) for name, text in state.tables.items()}
+    return encode(replace(compact(state), tables=checksums), state.step, state.tables.values())
 
 
 def load(stored: object) -> State:
@@ -25,12 +28,22 @@ def load(stored: object) -> State:
     listed = stored if isinstance(stored, list | tuple) else [stored]
     if not listed:
         raise StateError("The list of states is empty. Pass every rank's state.")
-    states = [decode(one, State, migrate) for one in listed]
+    states = [_with_tables(decode(one, State, migrate), attachments(one)) for one in listed]
     for state in states:
         check_state(state)
     if len(states) == 1:
         return states[0]
     return merge(states[0], [report_of(state) for state in states])
+
+
+def _with_tables(state: State, attached: list[str]) -> State:
+    if list(state.tables.values()) != list(map(_checksum, attached)):
+        raise StateError("The state is damaged: its tables of shards are not whole. Resume from an earlier checkpoint.")
+    return replace(state, tables=dict(zip(state.tables, attached, strict=True)))
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):x}"
 
 
 def compact(state: State) -> State:
@@ -50,7 +63,10 @@ def _compact_source(state: State, name: str) -> SourceState:
     cursors = dict(sorted(source.cursors.items()))
     if follows_step:
         cursors = {lane: cursor for lane, cursor in cursors.items() if cursor.deficit}
-    return SourceState(source.fingerprint, source.layout, assignment, cursors, source.tracking)
+    fills = () if assignment.backlog.is_forgotten else source.fills
+    return replace(
+        source, assignment=assignment, cursors=cursors, fills=fills, lane_backlogs={}, assumes_no_drops=False
+    )
 
 
 def _backlog_is_served(source: SourceState, batch: int, follows_step: bool) -> bool:

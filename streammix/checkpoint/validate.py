@@ -1,7 +1,7 @@
 """Refuse a state whose numbers contradict each other, or that is not of this mix."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from streammix.checkpoint.state import SourceState, State
 from streammix.errors import StateError
@@ -20,6 +20,17 @@ _LARGEST_SHARE = 2**56
 
 
 def check_fit(plan: MixPlan, saved: State) -> None:
+    check_options(plan, saved)
+    for name, source in saved.sources.items():
+        if name in plan.sources and not is_same_data(source, plan.sources[name]):
+            remedy = (
+                "Restore the data, or give the source a new name to start it afresh. Only a Loader of a local "
+                'Mix(on_change="continue") goes on with other data'
+            )
+            raise other_data(name, source, plan.sources[name], remedy)
+
+
+def check_options(plan: MixPlan, saved: State) -> None:
     if saved.seed != plan.seed:
         raise StateError(f"The state was saved with seed={saved.seed}, but this mix has seed={plan.seed}.")
     if saved.ends == plan.pad or (saved.spread and plan.until != "once"):
@@ -32,29 +43,34 @@ def check_fit(plan: MixPlan, saved: State) -> None:
             "Keep the names of the sources that should go on."
         )
     for name in kept:
-        source = saved.sources[name]
-        info = plan.sources[name]
-        if not _is_same_data(source, info):
-            raise StateError(
-                f"{name!r} is not the data that the state was saved on: it was {source.fingerprint}, and is "
-                f"{info.fingerprint}. Restore the data, or give the source a new name to start it afresh."
-            )
-        if source.assignment.memory.pool_bytes and name not in plan.pooled:
+        if saved.sources[name].assignment.memory.pool_bytes and name not in plan.pooled:
             raise StateError(
                 f"{name!r} was saved with samples waiting in a pool. Keep its shuffle, sort_by, group_by or "
                 "whole=True, or give the source a new name to start it afresh."
             )
 
 
-def _is_same_data(source: SourceState, info: SourceInfo) -> bool:
+def is_same_data(source: SourceState, info: SourceInfo) -> bool:
     layout = source.layout
+    if source.mark not in ("", info.mark):
+        return False
+    return (source.fingerprint, layout.data_kind, layout.units) == (info.fingerprint, info.kind, units_of(layout, info))
+
+
+def units_of(layout: Layout, info: SourceInfo) -> int:
+    """How many units this data has, if it is cut as the layout says."""
     if layout.kind != "uncounted":
-        units = max(1, info.samples)
-    elif layout.block:
-        units = -(-info.size // layout.block)
-    else:
-        units = info.shards
-    return (source.fingerprint, layout.data_kind, layout.units) == (info.fingerprint, info.kind, units)
+        return max(1, info.samples)
+    if layout.block:
+        return -(-info.size // layout.block)
+    return info.shards
+
+
+def other_data(name: str, source: SourceState, info: SourceInfo, remedy: str) -> StateError:
+    what = f"it was {source.fingerprint}, and is {info.fingerprint}"
+    if source.fingerprint == info.fingerprint and source.mark != info.mark:
+        what = f"it is still {info.fingerprint}, but has other items, or the same in another order"
+    return StateError(f"{name!r} is not the data that the state was saved on: {what}. {remedy}.")
 
 
 def check_state(state: State) -> None:
@@ -94,13 +110,11 @@ def _is_sound_source(source: SourceState, state: State) -> bool:
 def listed_ranges(source: SourceState) -> Iterator[WorkRange]:
     """All the ranges of work that the source's state spells out."""
     backlog = source.assignment.backlog
-    yield from chain(*backlog.listed)
+    yield from backlog.listed_work.ranges()
     for past in backlog.history:
-        yield from chain(*past.assignment.backlog.listed)
+        yield from past.assignment.backlog.listed_work.ranges()
     for lane_backlog in source.lane_backlogs.values():
-        yield from chain(*lane_backlog.rounds)
-        for remainder in lane_backlog.pool_remainders:
-            yield from remainder.ranges
+        yield from lane_backlog.ranges()
 
 
 def is_sound_cursor(cursor: Cursor, layout: Layout) -> bool:
@@ -132,7 +146,7 @@ def _are_sound_spans(spans: tuple[CountSpan, ...], batch: int) -> bool:
 
 
 def _is_sound_range(work: WorkRange, layout: Layout) -> bool:
-    if not work.start < work.stop <= layout.units:
+    if work.start >= work.stop or (work.stop > layout.units and not work.table):
         return False
     if not work.is_window and (work.first, work.last, work.step) != (0, None, 1):
         return False

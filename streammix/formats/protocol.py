@@ -38,7 +38,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streammix.storage.arena import ArenaBuffer
-from streammix.storage.files import File
+from streammix.storage.files import File, relative_to
 from streammix.storage.store import Store
 
 Sample = dict[str, Any]
@@ -260,7 +260,7 @@ class ShardFormat(ABC):
         """What the keys of the shard's samples begin with. An index leaves it out, as it depends on other shards."""
         if not self.has_rows:
             return ""
-        return f"{file.shown[len(self.folder) + 1 :]}:"
+        return f"{relative_to(file.shown, self.folder)}:"
 
 
 def digest_of(*parts: bytes) -> str:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from streammix.integers import Count, Positive
 from streammix.mixing.quota import CountSpan
-from streammix.order.work import OpenPasses
+from streammix.order.work import OpenPasses, PoolRemainder, RemainingWork
 
 MOST_LANES = 1 << 20
 
@@ -68,10 +68,21 @@ class Backlog(msgspec.Struct, frozen=True, omit_defaults=True):
     sizes: tuple[Count, ...] = ()  # each round's samples; 0 in an uncounted source
     listed: OpenPasses = ()
     history: "tuple[PastAssignment, ...]" = ()  # the oldest first
+    pool_remainders: tuple[PoolRemainder, ...] = ()  # listed only when the shards change, which ends a history
 
     @property
     def is_forgotten(self) -> bool:
-        return not (self.listed or self.history)
+        return not (self.listed or self.history or self.pool_remainders)
+
+    @property
+    def listed_work(self) -> RemainingWork:
+        return RemainingWork(self.listed, self.pool_remainders)
+
+    @property
+    def has_frozen_work(self) -> bool:
+        """Whether some of it may be of shards as they were before a change."""
+        oldest = self.history[0].assignment.backlog if self.history else self
+        return any(work.table for work in oldest.listed_work.ranges())
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):

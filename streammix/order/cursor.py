@@ -23,6 +23,29 @@ class Place(NamedTuple):
     window: Count = 0  # within that range
 
 
+class WindowKey(NamedTuple):
+    """Names a window, whichever lane has it."""
+
+    table: Count
+    pass_number: Count
+    start: Count
+    stop: Count
+
+
+class FillRecord(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What some samples of a window were made of, where no index tells. A resume holds the data against it."""
+
+    window: WindowKey
+    passed: Count  # the window's samples before these
+    size: Count
+    contents: bytes  # the reader's own
+    ends_window: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.passed + self.size
+
+
 class PoolCursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """The `size` items that a pool has taken in: first those of its `PoolRemainder`s, then those after the cursor."""
 
@@ -30,6 +53,7 @@ class PoolCursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
     size: PoolSize = 0
     waiting: bytes = b""  # a packed bit for each item: it is yet to be served
     end: "Cursor | None" = None  # after the last item, unless that is of a remainder
+    origins: bytes = b""  # packed, for each item after the cursor: its raw sample. Earlier releases kept none
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -43,6 +67,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     outputs: tuple[Count, ...] = ()  # each flat_map's in turn: of the next sample, those that were served already
     deficit: Signed = 0  # the batch counts': the source's shares so far, less what it gave, in 1 / ONE
     pool: PoolCursor | None = None  # the pool's
+    fills: tuple[FillRecord, ...] = ()  # the reader's: of the last sample. A pool's end has all since the cursor
 
     @property
     def frontier(self) -> "Cursor":

@@ -42,7 +42,7 @@ class _Line:
             if work.is_window:
                 parts.append(replace(work.after(first), last=work.first + last))
             else:
-                parts.append(WorkRange(work.pass_number, work.start + first, work.start + last))
+                parts.append(work.part(work.start + first, work.start + last))
         return parts
 
 
@@ -86,7 +86,7 @@ class UncountedRound:
         if self._unread.size < lanes:  # too few to go round, so each unit becomes a window
             for work in unread:
                 units = range(work.start, work.stop)
-                self._windows += [WorkRange(work.pass_number, unit, unit + 1, budget) for unit in units]
+                self._windows += [work.part(unit, unit + 1, budget) for unit in units]
 
     def takers(self) -> Sequence[int]:
         return range(self._lanes)

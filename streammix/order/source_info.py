@@ -39,6 +39,8 @@ class SourceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     may_drop: bool = False  # though computable, it has a user's function that could drop a sample by returning None
     unevenness: Unevenness | None = None  # if lanes' shares of a pass may be unfair
 
+    mark: str = ""  # of a list: a digest of a few of its items
+
     # Of rows. A section is a part that is read from its start, such as a row group.
     density: float = 0  # bytes of memory for each stored byte; 0 in a tar, where they are the same
     section: Count = 0  # if uncounted: the stored bytes of one

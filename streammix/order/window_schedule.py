@@ -72,10 +72,10 @@ class WindowSchedule:
         window = self._window(work, window_number)
         if cursor.has_begun_window:
             begun = window.after(cursor.served, cursor.tokens, cursor.outputs)
-            return [begun, WorkRange(work.pass_number, window.stop, work.stop), *later]
+            return [begun, work.part(window.stop, work.stop), *later]
         if work.is_window:
             return [work, *later]
-        return [WorkRange(work.pass_number, window.start, work.stop), *later]
+        return [work.part(window.start, work.stop), *later]
 
     def seek(self, lane: int, drawn: int) -> Cursor:
         """Where a lane of a counted source stands after `drawn` samples."""
@@ -155,7 +155,7 @@ class WindowSchedule:
         windows = self._window_count(work)
         start = work.start + work.units * number // windows
         stop = work.start + work.units * (number + 1) // windows
-        return WorkRange(work.pass_number, start, stop, self._assignment.memory.window_bytes)
+        return work.part(start, stop, self._assignment.memory.window_bytes)
 
     def _shares(self, lane: int, first: int, stop: int | None) -> Iterator[tuple[int, list[WorkRange]]]:
         """The lane's shares that are not empty, each with its round."""

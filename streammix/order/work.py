@@ -8,13 +8,15 @@ be cut by units. So `WorkRange(3, 40, 48, budget, first=10)` is that window's sh
 These are stored as arrays, so fields may be added only at the end.
 """
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from streammix.integers import Count, Positive
-from streammix.order.cursor import Place, PoolSize
+from streammix.order.cursor import FillRecord, Place, PoolSize, WindowKey
 from streammix.order.layout import Layout
 
 
@@ -29,6 +31,11 @@ class WorkRange(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     step: Positive = 1
     tokens: Count = 0  # of its first sample, as in a cursor
     outputs: tuple[Count, ...] = ()
+    table: Count = 0  # of any range: the frozen table of shards that its units are of, or 0. See checkpoint/listing.py
+
+    @property
+    def key(self) -> WindowKey:
+        return WindowKey(self.table, self.pass_number, self.start, self.stop)
 
     @property
     def is_window(self) -> bool:
@@ -44,6 +51,10 @@ class WorkRange(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
         if self.last is None:
             return self.units - self.first
         return self.last - self.first
+
+    def part(self, start: int, stop: int, budget: int = 0) -> "WorkRange":
+        """These units of the same pass. With a budget they are a window."""
+        return WorkRange(self.pass_number, start, stop, budget, table=self.table)
 
     def after(self, served: int, tokens: int = 0, outputs: tuple[int, ...] = ()) -> "WorkRange":
         """What is left of this window once so much of it is served."""
@@ -72,6 +83,9 @@ class Window(NamedTuple):
     place: Place
     work: WorkRange  # what is left of it
     served: int  # the samples before that
+    # `Intake` sets these in the window that it gives to an item.
+    samples_before: int = 0  # that it has read of earlier windows
+    fill: FillRecord | None = None
 
 
 class PoolRemainder(msgspec.Struct, frozen=True, array_like=True):
@@ -80,6 +94,7 @@ class PoolRemainder(msgspec.Struct, frozen=True, array_like=True):
     ranges: tuple[WorkRange, ...]
     size: PoolSize
     waiting: bytes  # a packed bit for each item
+    origins: bytes = b""  # as in a `PoolCursor`
 
 
 class RemainingWork(msgspec.Struct, frozen=True, array_like=True):
@@ -87,6 +102,9 @@ class RemainingWork(msgspec.Struct, frozen=True, array_like=True):
 
     rounds: OpenPasses = ()
     pool_remainders: tuple[PoolRemainder, ...] = ()
+
+    def ranges(self) -> Iterator[WorkRange]:
+        return chain(*self.rounds, *(remainder.ranges for remainder in self.pool_remainders))
 
 
 def round_sizes(layout: Layout, rounds: OpenPasses) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from streammix.integers import Numbers
 from streammix.order.layout import Unit
 from streammix.order.permutations import block_order, permuted, shuffled
 from streammix.order.work import WorkRange
+from streammix.readers.holes import Holes
 from streammix.readers.sample_buffer import SampleBuffer, SampleList
 from streammix.readers.windows import Fill, WindowReader
 
@@ -67,12 +68,22 @@ class CountedReader(WindowReader):
                     order = self._serving_order(work, passed, len(located.numbers))
                     passed += len(located.numbers)
                     if len(order):
-                        yield Fill(self._samples(located, order, work), problems)
+                        yield self._fill(located, order, work, problems)
                         problems = []
             else:
                 passed += len(numbers)
             if not keeps_shards_open:
                 self._open_sections.clear()
+
+    def shards_in(self, work: WorkRange) -> set[int]:
+        numbers = np.concatenate([selection.numbers for selection in self._selections(work)])
+        return set((self._index.firsts.searchsorted(numbers, "right") - 1).tolist())
+
+    def _fill(self, located: Located, order: Numbers, work: WorkRange, problems: list[str]) -> Fill:
+        if not self._shards.holes:
+            return Fill(self._samples(located, order, work), problems)
+        is_hole = np.isin(located.shards[order], list(self._shards.holes))
+        return Fill(self._samples(located, order[~is_hole], work), problems, Holes(is_hole))
 
     def _budget_in_shard(self, work: WorkRange) -> int:
         if self._index.format.lazy:  # the few samples that were probed need not have had files of the usual size
@@ -137,6 +148,8 @@ class CountedReader(WindowReader):
 
     def _samples(self, located: Located, order: Numbers, work: WorkRange) -> SampleBuffer:
         """Fetch the samples at the places in `order`."""
+        if not len(order):
+            return SampleList([])
         if self._index.extent <= self._budget_in_shard(work):
             return self._held_samples(located, order, work)
         format = self._index.format

@@ -1,18 +1,22 @@
 """Any map-style dataset as a source."""
 
+import os
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from streammix import randomness
 from streammix.errors import SampleError, StreamMixError
-from streammix.hashing import derive
+from streammix.hashing import derive, digest
 from streammix.integers import Numbers
 from streammix.order.permutations import permuted
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window, WorkRange
 from streammix.readers.reader import SIFTED_OUT, Chunk, Data, LaneContext, Reader
+
+_ITEMS_MARKED = 64
 
 
 def read_items(dataset: Any, indices: list[Any]) -> list[Any]:
@@ -37,6 +41,31 @@ def own_copy(item: Any) -> Any:
     return item
 
 
+def _mark_of(dataset: Any) -> str:
+    """A list or tuple is known by a few of its items. Those of other datasets may be random, or costly."""
+    if type(dataset) not in (list, tuple, range):
+        return ""
+    places = np.unique(np.linspace(0, len(dataset) - 1, _ITEMS_MARKED).astype(int)).tolist()
+    return digest(ascii([_plain_part(dataset[place], depth=3) for place in places]))
+
+
+def _plain_part(item: Any, depth: int) -> Any:
+    """As much of an item as reads the same in every process. Of a path that is its name, since folders move."""
+    if isinstance(item, os.PathLike):
+        item = os.fspath(item)
+    if isinstance(item, str) and os.path.isabs(item):
+        return os.path.basename(item)
+    if isinstance(item, np.generic):
+        return item.item()
+    if isinstance(item, str | bytes | int | float):
+        return item
+    if depth and isinstance(item, dict):
+        return sorted(ascii(_plain_part(value, depth - 1)) for value in item.values())
+    if depth and isinstance(item, list | tuple):
+        return [_plain_part(value, depth - 1) for value in islice(item, _ITEMS_MARKED)]
+    return None
+
+
 class DatasetData(Data):
     """A dataset with `__len__` and `__getitem__`.
 
@@ -59,7 +88,9 @@ class DatasetData(Data):
         samples = len(self.dataset)
         if not samples:
             raise SampleError("The dataset is empty. Leave it out of the mix.")
-        return SourceInfo("counted", f"a dataset of {samples:,} samples{self.contents}", samples=samples)
+        return SourceInfo(
+            "counted", f"a dataset of {samples:,} samples{self.contents}", samples=samples, mark=_mark_of(self.dataset)
+        )
 
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
         return DatasetReader(self, context, windows)

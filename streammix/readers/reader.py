@@ -9,9 +9,12 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from streammix.checkpoint.listing import FrozenTable, Listing
 from streammix.checkpoint.state import SourceState
+from streammix.order.cursor import Cursor, FillRecord
+from streammix.order.layout import Layout
 from streammix.order.source_info import SourceInfo
-from streammix.order.work import Window
+from streammix.order.work import Window, WorkRange
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.thread_pools import ThreadPools
 
@@ -36,6 +39,14 @@ class LaneContext(NamedTuple):
     thread_pools: ThreadPools
     stores: LaneStores
     sieve: Sieve | None = None  # a reader may use it, to read less
+    tables: str = ""  # of its shards, packed
+    on_change: str = "raise"
+
+    @property
+    def known_fills(self) -> set[FillRecord]:
+        """What the state tells of the windows that were begun when it was saved."""
+        cursor = self.state.cursors.get(self.lane, Cursor())
+        return {*(self.state.fills or ()), *cursor.fills, *cursor.frontier.fills}
 
 
 # The fraction of a long sample's outputs that one lane serves: (1/4, 1/2) is the second quarter. See `sliced`.
@@ -50,6 +61,8 @@ class Chunk(NamedTuple):
     samples: Sequence[Any]  # a list, or a `RowBlock`
     tags: Sequence[Any] | None = None  # for samples that need not have a `__key__`: an index, or an item's number
     problems: Sequence[tuple[str | None, str]] = ()  # damage that was met on the way: the shard, and the message
+    holes: int = 0  # the positions just before these samples whose shard has been removed
+    fill: FillRecord | None = None  # for the cursors that stand after these samples
 
 
 class Reader(ABC):
@@ -87,3 +100,20 @@ class Data(ABC):
 
     @abstractmethod
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader: ...
+
+    # Data in files implements the rest, so that a run goes on when those change. See checkpoint/listing.py.
+
+    def listing(self, layout: Layout) -> Listing | None:
+        return None
+
+    def frozen(self, table: FrozenTable, layout: Layout) -> "Data":
+        """The data as it was in this table. Its readers pass over the holes."""
+        raise NotImplementedError
+
+    def shards_in(self, windows: Sequence[WorkRange], layout: Layout, seed: int) -> list[set[int]]:
+        """For each window, the shards that it may take samples from."""
+        raise NotImplementedError
+
+    def named_from(self, root: str) -> "Data":
+        """The same data, with the files named in keys by their path from `root`, which is relative to `folder`."""
+        return self

@@ -1,14 +1,20 @@
 """A set of shards as a source. Each fill of a lane's shuffle buffer is read while the one before it is served."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
+from msgspec.structs import replace
+
 from streammix import randomness
+from streammix.catalog.frozen import frozen_shards, listing_of, named_from
 from streammix.catalog.shardset import ShardSet
 from streammix.catalog.sidecars import Sidecars
+from streammix.checkpoint.listing import FrozenTable, Listing
+from streammix.hashing import digest
 from streammix.order.layout import Layout, Unit
 from streammix.order.source_info import SourceInfo
-from streammix.order.work import Window
+from streammix.order.work import Window, WorkRange
 from streammix.readers.counted import CountedReader
 from streammix.readers.joined import SidecarMatcher, slot
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader, Sieve
@@ -17,6 +23,7 @@ from streammix.readers.sliced import CountedSlices, UncountedSlices
 from streammix.readers.thread_pools import ThreadPools
 from streammix.readers.uncounted import UncountedReader
 from streammix.readers.windows import Fill, WindowReader
+from streammix.storage.files import resolved
 from streammix.storage.listing import relative_names
 from streammix.storage.store import Store
 
@@ -28,6 +35,7 @@ class ShardData(Data):
 
     def __init__(self, shards: ShardSet, shuffle: bool, sidecars: tuple[Sidecars, ...] = ()) -> None:
         self.shards = shards
+        self._listed = shards  # by whose numbers the sidecars go, even where `shards` are frozen
         self.shuffle = shuffle
         self.sidecars = sidecars
         self.folder = relative_names(shards.files)[0]
@@ -43,6 +51,34 @@ class ShardData(Data):
             info = sidecars.added_to(info)
         return info
 
+    def listing(self, layout: Layout) -> Listing:
+        options = [f"shuffle={self.shuffle}"]
+        if self.shards.format.has_rows:
+            options.append(f"columns={self.shards.format.columns}")
+        if self.shards.format.lazy:
+            options.append(f"lazy={self.shards.format.lazy}")
+        options += [sidecars.options for sidecars in self.sidecars]
+        joined = digest([(sidecars.shards.digest, sidecars.shards.probe().digest) for sidecars in self.sidecars])
+        return replace(listing_of(self.shards, layout), options=", ".join(options), sidecars=joined)
+
+    def frozen(self, table: FrozenTable, layout: Layout) -> Data:
+        return self._with_shards(frozen_shards(self.shards, table, layout.data_kind == "counted"))
+
+    def shards_in(self, windows: Sequence[WorkRange], layout: Layout, seed: int) -> list[set[int]]:
+        with Store(self.shards.access) as store, ThreadPools() as pools:
+            reader = _window_reader_class(layout)(self.shards, store, pools, seed, layout, self.shuffle)
+            return [reader.shards_in(work) for work in windows]
+
+    def named_from(self, root: str) -> Data:
+        if not (root and self.shards.format.has_rows):
+            return self
+        return self._with_shards(named_from(self.shards, resolved(self.folder, root)))
+
+    def _with_shards(self, shards: ShardSet) -> Data:
+        data = copy.copy(self)
+        data.shards = shards
+        return data
+
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
         layout = context.state.layout
         pools = context.thread_pools
@@ -57,9 +93,9 @@ class ShardData(Data):
         sieve = self._usable_sieve(context)
         if sieve:
             reader_class = SiftedSlices if layout.slicing else SiftedReader
-        window_reader = reader_class(self.shards, store, pools, context.seed, layout, self.shuffle)
+        window_reader = reader_class(self.shards, store, pools, context.seed, layout, self.shuffle, context.known_fills)
         matchers = [
-            SidecarMatcher(self.shards, store, sidecars, slot(number), pools, layout.group or 1)
+            SidecarMatcher(self._listed, store, sidecars, slot(number), pools, layout.group or 1)
             for number, sidecars in enumerate(self.sidecars)
         ]
         own_stores += [matcher.store for matcher in matchers]
@@ -94,12 +130,13 @@ def _fills(reader: WindowReader, matchers: list[SidecarMatcher], windows: Iterat
             problems = fill.problems
             if matchers and fill.samples:
                 problems = problems + _match(matchers, fill, reader, window)
-            yield window, Fill(fill.samples, problems)
+            yield window, fill._replace(problems=problems)
 
 
 def _match(matchers: list[SidecarMatcher], fill: Fill, reader: WindowReader, window: Window) -> list[str]:
     heads = fill.samples.heads()
-    shard_order = reader.shard_order(window.work)
+    is_frozen = bool(window.work.table)  # its shards' numbers are not the sidecars'
+    shard_order = None if is_frozen else reader.shard_order(window.work)
     return [problem for matcher in matchers for problem in matcher.match(heads, shard_order)]
 
 
@@ -138,16 +175,19 @@ class _ShardReader(Reader):
 
     def read(self, most: int) -> Chunk | None:
         problems = []
-        is_used_up = self._current is None or not self._current[1].samples
+        is_used_up = self._current is None or not (self._current[1].samples or self._current[1].holes)
         if is_used_up:
             problems = self._advance()
         if self._current is None:
             return None
         window, fill = self._current
+        holes = 0
+        if fill.holes:
+            holes, most = fill.holes.next_run(most)
         samples = fill.samples.take(most)
         self.fetched = sum(store.fetched for store in self._stores)
         self.retries = sum(store.retries for store in self._stores)
-        return Chunk(window, samples, None, problems)
+        return Chunk(window, samples, None, problems, holes, fill.record)
 
     def _advance(self) -> list[tuple[str | None, str]]:
         """Go on to the next fill, and return its problems."""

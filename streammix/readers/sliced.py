@@ -10,7 +10,7 @@ as large as all of them, which follows the shares of the windows before it in th
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
 
@@ -24,6 +24,7 @@ from streammix.order.permutations import block_order, places_in_block_order
 from streammix.order.sizing import LARGEST_BLOCK
 from streammix.order.work import WorkRange
 from streammix.readers.counted import CountedReader, Selection
+from streammix.readers.pieces import Piece, pieces_of
 from streammix.readers.reader import OUTPUT_SHARE, OutputShare
 from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.uncounted import ShardBlock, UncountedReader, consecutive_ranges
@@ -42,6 +43,13 @@ class _SliceReader(WindowReader):
     def _slicing(self) -> Slicing:
         assert self._layout.slicing is not None
         return self._layout.slicing
+
+    def shards_in(self, work: WorkRange) -> set[int]:
+        starts = self._shards.starts // BLOCK_STEP
+        shards: set[int] = set()
+        for start, stop in self._unit_ranges(work):
+            shards.update(range(int(starts.searchsorted(start, "right")) - 1, int(starts.searchsorted(stop))))
+        return shards
 
     def _unit_ranges(self, work: WorkRange) -> list[tuple[int, int]]:
         """The window's units, in stored order."""
@@ -135,6 +143,8 @@ class CountedSlices(_SliceReader, CountedReader):
             return Fraction(first)
 
         share = Fraction(border - shard_start, shard_stop - shard_start)
+        if shard in self._shards.holes and not self._index.format.has_table:  # only the file itself could tell
+            return Fraction(first + math.floor(share * samples))
         told_by_format = self._index.format.samples_before(self._context, self._index.files[shard], share)
         if told_by_format is not None:
             return Fraction(first + told_by_format)
@@ -181,24 +191,25 @@ def _shares_of_cut_samples(ranges: list[_SampleRange]) -> dict[int, tuple[Fracti
 
 
 class UncountedSlices(_SliceReader, UncountedReader):
-    def _read_window(self, work: WorkRange, context: ReadContext) -> list[BlockResult]:
+    def _read_window(self, work: WorkRange, context: ReadContext) -> list[Piece]:
         context = context._replace(typical=min(context.typical, _LARGEST_TYPICAL))
         blocks = [block for start, stop in self._unit_ranges(work) for block in self._blocks(start, stop)]
+        blocks = self._outside_holes(blocks)
         requests = [_as_requests(block) for block in blocks]
         answers = iter(self._read_each([request for of_block in requests for request in of_block], context))
-        results: list[BlockResult] = []
+        results: list[tuple[int, Iterable[BlockResult]]] = []
         merged: dict[int, int] = {}  # by shard, the end of the last sample that has its share of the whole window
         for (shard, block), of_block in zip(blocks, requests, strict=True):
             own = [result for _ in of_block for result in next(answers)]
             if self._shards.wholes[shard]:
-                results += own
+                results.append((shard, own))
                 continue
             marked = self._marked(block, _read_through(own), context, merged.get(shard, 0))
             if self._merges:
                 for parsed in marked:
                     merged[shard] = self._merge(parsed, shard, work, merged.get(shard, 0))
-            results += marked
-        return results
+            results.append((shard, marked))
+        return pieces_of(results)
 
     def _merge(self, parsed: Parsed, shard: int, work: WorkRange, merged_until: int) -> int:
         """Give the cut samples their shares of the whole window, or remove those that an earlier block has given.

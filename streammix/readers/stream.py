@@ -2,26 +2,29 @@
 
 With `split=True` and 4 lanes, every lane iterates the whole stream, and lane 1 keeps items 1, 5, 9 and so on. With
 `split=False` the stream splits itself, as it would among a DataLoader's workers. A resume loads the stream's own
-`state_dict` where that proves exact, and otherwise replays the items that were served.
+`state_dict` where that proves exact, and otherwise replays the items that were served. A cursor keeps marks of the
+pass's first items, by which a replay tells that the order is still the same.
 """
 
 import copy
+import logging
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import cloudpickle
 import msgspec
 
 from streammix import randomness
-from streammix.errors import SampleError, StreamMixError
+from streammix.errors import SampleError, StateError, StreamMixError
 from streammix.hashing import derive
 from streammix.internals.iterables import has_shuffle_buffer
 from streammix.internals.pytorch import as_worker
-from streammix.order.cursor import Cursor, Place
+from streammix.order.cursor import Cursor, FillRecord, Place
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window
 from streammix.readers.dataset import own_copy
@@ -31,6 +34,8 @@ from streammix.storage.faults import describe
 
 _END = object()
 _ITEMS_COMPARED = 8
+
+log = logging.getLogger("streammix")
 
 
 class StreamData(Data):
@@ -78,6 +83,9 @@ class _StreamReader(Reader):
         self._taken = 0  # items of this pass, those of other lanes too
         self._generators: randomness.Snapshot | None = None
         self._snapshots: deque[_Snapshot] = deque()
+        known = sorted(context.known_fills, key=lambda record: record.size)
+        self._known_starts = {record.window: record for record in known}
+        self._start: FillRecord | None = None  # the marks of this pass's first items
 
     def close(self) -> None:
         self._items = self._iterable = None
@@ -112,7 +120,7 @@ class _StreamReader(Reader):
             if self._items is not None and is_stateful(self._iterable):
                 saved = [self._taken, copy.deepcopy(self._iterable.state_dict())]
                 self._snapshots.append(_Snapshot((self._window.place, self._read), saved))
-        return Chunk(self._window, samples, numbers)
+        return Chunk(self._window, samples, numbers, fill=self._start)
 
     def saved(self, window: Window, served: int) -> Any:
         """The last state up to there. One that JSON cannot hold unchanged is left out, and the stream is replayed."""
@@ -140,14 +148,20 @@ class _StreamReader(Reader):
         self._seed = derive(self._context.seed, "stream", self._pass_number, lane)
 
         saved = self._saved_state(window)
+        self._start = self._known_starts.get(window.work.key)
         is_first_window = self._iterable is None
-        if is_first_window:
-            self._check_order_repeats(replays=window.work.first > 0 and saved is None)
+        if is_first_window or self._start:
+            replays = saved is None and (window.work.first > 0 or self._start is not None)
+            if not self._has_the_same_order(replays):
+                self._give_up_pass()
+                return
 
         taken, state = saved or (0, None)
         with self._running(afresh=True):
             self._iterable = self._restarted(state)
             self._items = iter(self._iterable)
+            if saved is None:
+                self._items = chain(self._marking(self._items, window), self._items)
             self._taken = taken
         self._snapshots.append(_Snapshot((window.place, 0), saved))
 
@@ -165,21 +179,42 @@ class _StreamReader(Reader):
         )
         return None
 
-    def _check_order_repeats(self, replays: bool) -> None:
+    def _marking(self, items: Iterator[Any], window: Window) -> Iterator[Any]:
+        """The pass's first items."""
+        marks = b""
+        for number, item in enumerate(islice(items, _ITEMS_COMPARED), start=1):
+            marks += _mark(identity(item))
+            self._start = FillRecord(window.work.key, 0, number, marks)
+            yield item
+
+    def _has_the_same_order(self, replays: bool) -> bool:
         """Sharing a stream's items and replaying them both need the same order from every start."""
         is_shared = self._split and self._lanes > 1
-        if not (is_shared or replays) or self._starts_alike():
-            return
-        if is_shared:
+        if not (is_shared or replays):
+            return True
+        first_items = self._first_items()
+        starts_alike = first_items == self._first_items()
+        if is_shared and not starts_alike:
             raise SampleError(
                 "it gives another order each time it starts, so split=True would repeat some items and miss "
                 "others. Seed its shuffling, or let it split itself and pass split=False."
             )
-        warnings.warn(
-            f"{self._context.name}: the stream gives another order each time it starts, so the resumed pass repeats "
-            "some items and misses others. Seed its shuffling.",
-            stacklevel=3,
-        )
+        if replays and self._start is not None:
+            return starts_alike and b"".join(map(_mark, first_items)).startswith(self._start.contents)
+        return starts_alike
+
+    def _give_up_pass(self) -> None:
+        what = "the stream gives another order than when the state was saved"
+        remedy = "Seed its shuffling, and sort what it lists"
+        is_only_pass = self._context.state.assignment.passes.rounds is not None
+        if is_only_pass:
+            raise StateError(f"{what}, so its one pass cannot go on, whatever on_change says. {remedy}.")
+        if self._context.on_change == "raise":
+            raise StateError(
+                f"{what}, so the rest of its pass would repeat some items and miss others. {remedy}, or pass "
+                'Mix(on_change="continue") to begin a fresh pass.'
+            )
+        log.warning("%s: %s, so lane %d begins a fresh pass.", self._context.name, what, self._context.lane)
 
     def _restarted(self, state: Any = None) -> Any:
         seed = derive(self._context.seed, "pipeline", self._pass_number)
@@ -188,12 +223,9 @@ class _StreamReader(Reader):
             iterable.load_state_dict(copy.deepcopy(state))
         return iterable
 
-    def _starts_alike(self) -> bool:
-        starts = []
-        for _ in range(2):
-            with self._running(afresh=True):
-                starts.append(_next_few(iter(self._restarted())))
-        return starts[0] == starts[1]
+    def _first_items(self) -> list[Any]:
+        with self._running(afresh=True):
+            return _next_few(iter(self._restarted()))
 
     def _state_is_exact(self) -> bool:
         """As far as the pass's first items tell. A stream that reads ahead of its state would silently lose items."""
@@ -233,6 +265,10 @@ def _survives_json(value: Any) -> bool:
     with suppress(TypeError, ValueError, msgspec.MsgspecError):
         return bool(msgspec.json.decode(msgspec.json.encode(value)) == value)
     return False
+
+
+def _mark(item_identity: Any) -> bytes:
+    return zlib.crc32(ascii(item_identity).encode()).to_bytes(4, "little")
 
 
 def _next_few(items: Iterator[Any]) -> list[Any]:

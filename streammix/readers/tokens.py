@@ -5,7 +5,7 @@ follows them. The blocks lie end to end in one array, and a batch takes its rows
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,16 +17,20 @@ from numpy.typing import NDArray
 from streammix import randomness
 from streammix.catalog.fetching import changes, runs
 from streammix.catalog.token_files import TokenFiles
+from streammix.checkpoint.listing import FrozenTable, Listing
 from streammix.errors import ConfigError
 from streammix.hashing import derive
 from streammix.integers import Numbers
+from streammix.order.layout import Layout
 from streammix.order.permutations import block_order, shuffled
 from streammix.order.sizing import LARGEST_BLOCK
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window, WorkRange
+from streammix.readers.holes import Holes
 from streammix.readers.reader import Chunk, Data, LaneContext, Reader
 from streammix.readers.row_block import RowBlock, RowFields
 from streammix.storage.arena import Arena
+from streammix.storage.files import resolved
 from streammix.storage.store import Store
 
 _SMALL_READ = 64 << 10  # bytes of a local window, which cost less to read than to hand to threads
@@ -57,6 +61,28 @@ class TokenData(Data):
     def open(self, context: LaneContext, windows: Iterator[Window]) -> Reader:
         return _TokenReader(self, context, windows)
 
+    def listing(self, layout: Layout) -> Listing:
+        return self.files.listing(self.shuffle)
+
+    def frozen(self, table: FrozenTable, layout: Layout) -> Data:
+        return TokenData(self.files.frozen(table), self.fields, self.shuffle)
+
+    def shards_in(self, windows: Sequence[WorkRange], layout: Layout, seed: int) -> list[set[int]]:
+        numbers = (self.rows_in(work, layout, seed) for work in windows)
+        return [set((self.files.firsts.searchsorted(rows, "right") - 1).tolist()) for rows in numbers]
+
+    def named_from(self, root: str) -> Data:
+        if not root:
+            return self
+        return TokenData(self.files.named_from(resolved(self.folder, root)), self.fields, self.shuffle)
+
+    def rows_in(self, work: WorkRange, layout: Layout, seed: int) -> Numbers:
+        """The window's rows, ascending."""
+        if not self.shuffle:
+            return np.arange(work.start, work.stop)
+        pass_seed = derive(seed, "pass", work.pass_number)
+        return np.sort(block_order(work.start, work.stop, layout.units, layout.block, pass_seed))
+
 
 class _Rows(NamedTuple):
     """Some of a source's rows."""
@@ -72,9 +98,10 @@ class _Rows(NamedTuple):
 class _LoadedWindow:
     """A window's tokens, and its rows in serving order."""
 
-    def __init__(self, data: TokenData, window: Window, tokens: NDArray[Any], rows: _Rows) -> None:
+    def __init__(self, data: TokenData, window: Window, tokens: NDArray[Any], rows: _Rows, holes: Holes | None) -> None:
         files = data.files
         self.window = window
+        self.holes = holes
         self.left = len(rows.files)
         self._fields = data.fields
         self._row_at = sliding_window_view(tokens, files.length + 1)
@@ -118,12 +145,17 @@ class _WindowLoader:
     def load(self, window: Window) -> _LoadedWindow:
         work = window.work
         files = self._files
-        numbers = self._numbers(work)
+        numbers = self._data.rows_in(work, self._context.state.layout, self._context.seed)
         order = self._serving_order(work)
         file_numbers = files.firsts.searchsorted(numbers, "right") - 1
         in_file = numbers - files.firsts[file_numbers] + files.skipped[file_numbers]
         rows_in_a_read = max(1, LARGEST_BLOCK // files.row_bytes)
         apart = changes(numbers, 1) | changes(file_numbers)
+        holes = None
+        if files.holes:
+            is_hole = np.isin(file_numbers[order], files.holes)
+            holes = Holes(is_hole)
+            order = order[~is_hole]
         is_wanted = np.zeros(len(numbers), bool)
         is_wanted[order] = True
 
@@ -145,15 +177,7 @@ class _WindowLoader:
                 stop = int(wanted[-1]) + 1
                 reads += [(at, min(stop, at + rows_in_a_read)) for at in range(wanted[0], stop, rows_in_a_read)]
         self._fetch(rows, reads, tokens, work)
-        return _LoadedWindow(self._data, window, tokens, rows.at(order))
-
-    def _numbers(self, work: WorkRange) -> Numbers:
-        """The window's rows, ascending."""
-        if not self._data.shuffle:
-            return np.arange(work.start, work.stop)
-        layout = self._context.state.layout
-        seed = derive(self._context.seed, "pass", work.pass_number)
-        return np.sort(block_order(work.start, work.stop, layout.units, layout.block, seed))
+        return _LoadedWindow(self._data, window, tokens, rows.at(order), holes)
 
     def _serving_order(self, work: WorkRange) -> Numbers:
         """The places of the rows that are still to be served."""
@@ -220,14 +244,17 @@ class _TokenReader(Reader):
         self._current = None
 
     def read(self, most: int) -> Chunk | None:
-        if self._current is None or not self._current.left:
+        if self._current is None or not (self._current.left or self._current.holes):
             self._advance()
         current = self._current
         if current is None:
             return None
         self.fetched = self._store.fetched
         self.retries = self._store.retries
-        return Chunk(current.window, current.take(most))
+        holes = 0
+        if current.holes:
+            holes, most = current.holes.next_run(most)
+        return Chunk(current.window, current.take(most), holes=holes)
 
     def _advance(self) -> None:
         self._current = None  # this frees its memory for the window after the next

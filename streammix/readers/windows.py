@@ -6,7 +6,7 @@ A lane reads its work one window at a time. The samples that are in memory toget
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -16,11 +16,13 @@ from streammix.catalog.shardset import ShardSet
 from streammix.formats.protocol import ReadContext
 from streammix.hashing import derive
 from streammix.integers import Numbers
+from streammix.order.cursor import FillRecord
 from streammix.order.join_order import JoinOrder, shard_order
 from streammix.order.layout import Layout, Unit
 from streammix.order.permutations import shuffled
 from streammix.order.sizing import chunk_for, open_at_most
 from streammix.order.work import WorkRange
+from streammix.readers.holes import Holes
 from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.thread_pools import ThreadPools
 from streammix.storage.arena import Arena
@@ -35,19 +37,29 @@ class Fill(NamedTuple):
 
     samples: SampleBuffer
     problems: list[str]
+    holes: Holes | None = None
+    record: FillRecord | None = None
 
 
 class WindowReader(ABC):
     """Turns one lane's windows of a set of shards into fills."""
 
     def __init__(
-        self, shards: ShardSet, store: Store, thread_pools: ThreadPools, seed: int, layout: Layout, shuffle: bool
+        self,
+        shards: ShardSet,
+        store: Store,
+        thread_pools: ThreadPools,
+        seed: int,
+        layout: Layout,
+        shuffle: bool,
+        known_fills: Iterable[FillRecord] = (),
     ) -> None:
         self._shards = shards
         self._seed = seed
         self._layout = layout
         self._unit = layout.unit
         self._shuffle = shuffle
+        self._known_fills = known_fills
         self._is_local = is_local(shards.files[0].url) and is_local(shards.files[-1].url)
         self._context = ReadContext(
             store,
@@ -63,6 +75,10 @@ class WindowReader(ABC):
     @abstractmethod
     def fills(self, work: WorkRange) -> Iterator[Fill]:
         """What is left of the window, in its final order, which depends only on the seed and the window."""
+
+    @abstractmethod
+    def shards_in(self, work: WorkRange) -> set[int]:
+        """Those that the window may take samples from."""
 
     def is_small_read(self, work: WorkRange) -> bool:
         """Whether reading it costs less than handing that to a thread, as with a small source on many lanes."""

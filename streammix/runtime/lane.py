@@ -29,6 +29,12 @@ class LaneFactory(Protocol):
     def plan_on(self, topology: Topology) -> MixPlan:
         """The plan of a run that begins without a state. On many lanes, more sources may need counting."""
 
+    def on_present_data(self, plan: MixPlan, saved: State) -> State:
+        """The state as if it had been saved on the data as it is now, or a `StateError`."""
+
+    def with_tables(self, state: State) -> State:
+        """With the tables by which a resume tells which shards have changed."""
+
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
         """The lane that holds `state.batch`, from there on."""
 

@@ -24,6 +24,7 @@ from streammix.plan import MixPlan, Topology
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.reader import LaneContext
 from streammix.readers.thread_pools import ThreadPools
+from streammix.runtime.changed_data import on_present_data, with_tables
 from streammix.runtime.function_digest import digest_in_this_process
 from streammix.runtime.lane import Lane
 from streammix.runtime.source_infos import fair_on
@@ -64,6 +65,12 @@ class LocalLaneFactory:
 
     def plan_on(self, topology: Topology) -> MixPlan:
         return fair_on(self.plan.lane_count(topology), self.plan, self.sources)
+
+    def on_present_data(self, plan: MixPlan, saved: State) -> State:
+        return on_present_data(plan, self.sources, saved)
+
+    def with_tables(self, state: State) -> State:
+        return with_tables(self.sources, state)
 
     def open(self, state: State, thread_pools: ThreadPools) -> Lane:
         is_new_run = not state.step and state.batch < state.lanes  # a stored state goes on as it is
@@ -107,7 +114,14 @@ class _LocalLane:
         for name, source in factory.sources.items():
             seed = derive(state.seed, name)
             context = LaneContext(
-                names_in_errors[name], seed, lane, state.sources[name], thread_pools, self._stores[name]
+                names_in_errors[name],
+                seed,
+                lane,
+                state.sources[name],
+                thread_pools,
+                self._stores[name],
+                tables=state.tables.get(name, ""),
+                on_change=plan.on_change,
             )
             if source.pipeline.pool:
                 self._feeds[name] = Pool(source, context, ending, plan.batch_length)

@@ -68,6 +68,7 @@ class Position:
     def go_to_next_pass(self) -> None:
         """Under until="once"."""
         start = start_of_next_pass(self.plan, self.topology, self.run.state(), self.named_epoch)
+        start = self._job.lane_factory.with_tables(start)
         self._planned = self._run_from(start, complete(self.plan, start, self.topology.rank))
         self._start = 0
 
@@ -121,7 +122,8 @@ class Position:
             state = start_at_step(plan, topology, start)
         else:
             plan = self._job.lane_factory.plan_for(start)
-            state = resume(plan, start, topology)
+            state = resume(plan, self._job.lane_factory.on_present_data(plan, start), topology)
+        state = self._job.lane_factory.with_tables(state)
         return self._run_from(state, complete(plan, state, topology.rank))
 
     def _plan_without_state(self, topology: Topology) -> MixPlan:

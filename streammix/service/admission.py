@@ -35,6 +35,11 @@ class Admitted(NamedTuple):
 
 class Admission:
     def __init__(self, plan: MixPlan, mix_id: str, max_lanes: int) -> None:
+        if plan.on_change != "raise":
+            raise ConfigError(
+                'A mix with on_change="continue" cannot be served: a cursor holds no table of the shards, so a server '
+                "could not tell which have changed. Leave on_change out, or use a local Mix."
+            )
         for name, info in plan.sources.items():
             if info.kind in ("stream", "private"):
                 raise ConfigError(

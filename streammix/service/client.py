@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from streammix import randomness
 from streammix.batching.collator import CollateFn, Collator
 from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
-from streammix.errors import ConfigError, placed
+from streammix.errors import ConfigError, StateError, placed
 from streammix.hashing import derive
 from streammix.order.cursor import Place
 from streammix.order.work import Window, WorkRange
@@ -120,6 +122,19 @@ class _RemoteLaneFactory:
 
     def plan_on(self, topology: Topology) -> MixPlan:
         return self.plan
+
+    def on_present_data(self, plan: MixPlan, saved: State) -> State:
+        for name, source in saved.sources.items():
+            if source.has_frozen_work:
+                raise StateError(
+                    f"{name!r} is finishing a pass over shards that have changed since, and a server knows only the "
+                    "present ones. Go on with a local Mix until that pass is over."
+                )
+        return saved
+
+    def with_tables(self, state: State) -> State:
+        """Only the server has the listing. Those that a loaded state has stay."""
+        return replace(state, tables={name: text for name, text in state.tables.items() if name in state.sources})
 
     def stage_names(self) -> list[list[str]]:
         return []

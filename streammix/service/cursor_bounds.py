@@ -242,7 +242,7 @@ def _has_short_history(plan: MixPlan, source: SourceState) -> bool:
     """Bounds the work on earlier counts and passes. A client sends its lane's backlog, and no earlier assignments."""
     assignment = source.assignment
     counts = assignment.counts
-    if assignment.backlog.history:
+    if assignment.backlog.history or any(work.table for work in listed_ranges(source)):
         return False
     if max(len(counts.spans), len(counts.of_shares)) > len(plan.weight_schedule.steps) + _MOST_COUNT_CHANGES:
         return False

@@ -12,6 +12,7 @@ from streammix.spec.amounts import BatchShares, batch_shares
 from streammix.spec.value_types import COUNT, FLAG, POSITIVE_COUNT, POSITIVE_NUMBER, SIZE, ValueType, one_of
 
 _UNTIL = one_of("longest", "shortest", "once")
+_ON_CHANGE = one_of("raise", "continue")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class MixSpec:
     world_size: Annotated[int | None, POSITIVE_COUNT] = None
     buffer: Annotated[int | str, SIZE] = DEFAULT_BUFFER
     by_source: Annotated[bool, FLAG] = False
+    on_change: Annotated[str, _ON_CHANGE] = "raise"
 
     def __post_init__(self) -> None:
         for name in self.names:
@@ -48,6 +50,8 @@ class MixSpec:
         _ = self.shares  # working them out checks them
         whole_number("seed", self.seed, 0)
         byte_size("buffer", self.buffer)
+        if self.on_change not in ("raise", "continue"):
+            raise ConfigError(f"on_change must be {_ON_CHANGE.description}, but is {self.on_change!r}.")
         if self.lanes is not None:
             whole_number("lanes", self.lanes, 1)
 

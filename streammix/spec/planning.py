@@ -59,6 +59,7 @@ def unchecked_plan(spec: MixSpec, sources: Mapping[str, SourceTraits]) -> MixPla
         batch_length=float(spec.batch_length or 0),
         sizes=spec.shares.sizes,
         default_pad=spec.pad is None and spec.until == "once",
+        on_change=spec.on_change,
     )
     steps_are_known = not plan.runs_by_totals and all(source.keeps_count for source in sources.values())
     if plan.default_pad and not steps_are_known:

@@ -1,19 +1,22 @@
 """The first operator: it makes items of a reader's samples.
 
-It owns the cursor's `place`, `served` and `stream_state`.
+It owns the cursor's `place`, `served`, `stream_state` and `fills`.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from itertools import count, repeat, zip_longest
+from itertools import count, islice, repeat, zip_longest
 from time import perf_counter
 from typing import Any
 
 from streammix.catalog.shardset import refusal
-from streammix.order.cursor import Cursor
-from streammix.order.work import Window
+from streammix.order.cursor import Cursor, FillRecord, Place
+from streammix.order.work import Window, WorkRange
 from streammix.readers.reader import OUTPUT_SHARE, SIFTED_OUT, Chunk, LaneContext, Reader
 from streammix.readers.row_block import RowBlock
 from streammix.stages.items import REJECTED, WINDOW_START, Context, Gap, Item
+
+_MOST_FILLS_OF_A_POOL = 64  # that a cursor lists. Only the pool of a tiny source has more
 
 
 class Intake:
@@ -36,6 +39,8 @@ class Intake:
         self._may_get_stubs = lane.sieve is not None
         self._window: Window | None = None
         self._samples_read = 0  # of that window
+        self._items_window = Window(Place(), WorkRange(0, 0, 0), 0)  # the same, as its present items have it
+        self._fills: deque[FillRecord] = deque()  # from that of the last cursor on
 
     def take(self, most: int) -> list[Item] | None:
         chunk = self._read(most)
@@ -45,7 +50,7 @@ class Intake:
         urls, keys = _urls_and_keys(chunk.samples, chunk.tags)
         numbers = count(self._samples_read)
         tags = chunk.tags or repeat(None)
-        items = list(map(Item, chunk.samples, repeat(chunk.window), numbers, urls, keys, tags))
+        items = list(map(Item, chunk.samples, repeat(self._items_window), numbers, urls, keys, tags))
         self._samples_read += len(items)
 
         if type(chunk.samples) is RowBlock:
@@ -72,15 +77,29 @@ class Intake:
         items = self._gaps_before(chunk)
         self._samples_read += len(chunk.samples)
         if chunk.samples:
-            items.append(Item(None, chunk.window, self._samples_read - 1))
+            items.append(Item(None, self._items_window, self._samples_read - 1))
         return chunk.samples, items
 
-    def cursor(self, window: Window, served: int, with_stream_state: bool) -> Cursor:
-        """The cursor after so many of the samples that were read of this window."""
+    def cursor(self, window: Window, served: int, is_own: bool) -> Cursor:
+        """The cursor after so many of the samples that were read of this window.
+
+        `is_own` makes it the lane's, so that all before it is forgotten. Otherwise it is the end of a pool.
+        """
         stream_state = None
-        if with_stream_state:
+        if is_own:
             stream_state = self._reader.saved(window, served)
-        return Cursor(window.place, window.served + served, stream_state=stream_state)
+            while window.fill is not None and self._fills[0] is not window.fill:
+                self._fills.popleft()
+        return Cursor(
+            window.place, window.served + served, stream_state=stream_state, fills=self._fills_to(window.fill)
+        )
+
+    def _fills_to(self, last: FillRecord | None) -> tuple[FillRecord, ...]:
+        """Empty if they are too many."""
+        for number, record in enumerate(islice(self._fills, _MOST_FILLS_OF_A_POOL), start=1):
+            if record is last:
+                return tuple(islice(self._fills, number))
+        return ()
 
     def _read(self, most: int) -> Chunk | None:
         began = perf_counter()
@@ -100,9 +119,15 @@ class Intake:
         """One if the chunk begins a window, and one for each damage that the reader met."""
         gaps = []
         if chunk.window is not self._window:
+            samples_before = self._items_window.samples_before + self._samples_read
             self._window = chunk.window
+            self._items_window = chunk.window._replace(samples_before=samples_before)
             self._samples_read = 0
             gaps.append(Item(WINDOW_START, chunk.window, 0))
+        self._samples_read += chunk.holes
+        if chunk.fill is not None and chunk.fill is not self._items_window.fill:
+            self._items_window = self._items_window._replace(fill=chunk.fill)
+            self._fills.append(chunk.fill)
         for url, problem in chunk.problems:
             skip_message = f"{problem}." if self._context.skips else ""
             gap = Gap(refusal(problem), skip_message, is_damage=True)

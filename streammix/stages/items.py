@@ -13,6 +13,7 @@ from streammix.order.work import Window
 from streammix.randomness import Snapshot
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.reader import OutputShare
+from streammix.storage.files import relative_to
 
 Names = tuple[list[str | None], list[Any]]  # the urls and the keys of some samples
 
@@ -72,7 +73,10 @@ class Item(msgspec.Struct, gc=False):
         """A name that is the same in whichever lane reads the item, and wherever the source's `folder` lies."""
         sample = self.tag
         if sample is None:
-            sample = (self.url or "").removeprefix(folder), self.key
+            url = self.url or ""
+            if url and not url.startswith(folder):  # it was added beside the folder that the run began with
+                url = relative_to(url, folder)
+            sample = url.removeprefix(folder), self.key
         return ascii((sample, self.path))
 
 

@@ -12,6 +12,7 @@ Which items come in and leave when is decided by a rule in `batching/`.
 """
 
 import math
+from array import array
 from collections.abc import Sequence
 from itertools import compress
 from time import perf_counter
@@ -33,7 +34,8 @@ from streammix.stages.ending import Ending
 from streammix.stages.items import SERVED, Item
 from streammix.stages.ledger import Tally
 from streammix.stages.measures import checked_key, checked_length, memory_of
-from streammix.stages.pool_remainders import RemainderReader, warn_of_other_items
+from streammix.stages.pool_origins import note_other_items, origin_of, pack_origins, unpack_origins
+from streammix.stages.pool_remainders import RemainderReader
 from streammix.stages.runner import StageRunner
 from streammix.stages.source import Source
 from streammix.stages.stage import DEFAULT_POOL, Pooling
@@ -54,13 +56,9 @@ class Pool:
         self._source = source
         self._lane = lane
         self._longest = batch_length or math.inf
-        self._runner = StageRunner(source, lane, ending)
-        self.ledger = self._runner.ledger
-
-        place = source.pipeline.pool_place
-        self.step = self._runner.steps[place]  # its function measures an item
+        self._ending = ending
+        self._open_stages(lane)
         self.pooling: Pooling = self.step.stage.settings
-        self._later_stages = StagesAfterPool(self._runner.steps[place + 1 :], lane, self.ledger)
 
         saved = self._runner.saved_cursor
         self._start = replace(saved, deficit=0, pool=None)  # before the first slot that is not a remainder's
@@ -71,6 +69,8 @@ class Pool:
         self._slots: list[Item] = []
         self._waiting = bytearray()  # by slot: 1 until its item is served
         self.measures: list[Any] = []  # by slot: a length, a key or a document's size
+        self._origins = array("q")  # by slot; see pool_origins.py
+        self._start_origin = 0  # of the sample that the cursor stands on
         self.held = 0  # how many items wait
         has_default_size = self.pooling.rule in ("sort_by", "group_by") and not self.pooling.size
         self._weighs_all = has_default_size and lane.state.assignment.memory.weighs_all
@@ -78,6 +78,13 @@ class Pool:
         self._held_bytes = 0
         self._ahead: list[Item] = []  # read, but without a slot yet
         self._source_ended = False
+
+    def _open_stages(self, lane: LaneContext) -> None:
+        self._runner = StageRunner(self._source, lane, self._ending)
+        self.ledger = self._runner.ledger
+        place = self._source.pipeline.pool_place
+        self.step = self._runner.steps[place]  # its function measures an item
+        self._later_stages = StagesAfterPool(self._runner.steps[place + 1 :], lane, self.ledger)
 
     def start(self) -> None:
         if self._remainders.all_read:
@@ -116,10 +123,12 @@ class Pool:
         if not self._slots and not self._remainders.done:
             return self._start
         end = None
+        origins = b""
         if len(self._slots) > self._remainders.slots:
-            end = self._runner.cursor_after(self._slots[-1], with_stream_state=False)
+            end = self._runner.cursor_after(self._slots[-1], is_own=False)
+            origins = pack_origins(self._own_origins())
         waiting = pack_bits(self._waiting_bits())
-        return replace(self._start, pool=PoolCursor(self._remainders.done, len(self._slots), waiting, end))
+        return replace(self._start, pool=PoolCursor(self._remainders.done, len(self._slots), waiting, end, origins))
 
     def restore(self) -> None:
         """Make the items again that waited when the cursor was saved. Call it before anything else is asked."""
@@ -137,8 +146,30 @@ class Pool:
                     if not waiting[slot]:
                         item.value = SERVED
                 self._add(items, self._weights_of(items))
-        if saved.end is not None and not _at_same_place(self.cursor.frontier, saved.end):
-            warn_of_other_items(self._source, self._lane)
+            if saved.end is not None and not self._has_the_items_of(saved, saved.end):
+                note_other_items(self._source, self._lane)
+                self._go_on_from(saved.end)
+
+    def _has_the_items_of(self, saved: PoolCursor, end: Cursor) -> bool:
+        if len(self._slots) < saved.size or not _at_same_place(self.cursor.frontier, end):
+            return False
+        origins = self._own_origins()
+        return not saved.origins or np.array_equal(origins, unpack_origins(saved.origins, len(origins)))
+
+    def _own_origins(self) -> Numbers:
+        """Of the slots that are no remainder's, from the cursor on."""
+        return np.frombuffer(self._origins[self._remainders.slots :], np.int64) - self._start_origin
+
+    def _go_on_from(self, end: Cursor) -> None:
+        """Let go of all but the remainders' items."""
+        self._forget(slice(self._remainders.slots, None))
+        self.held = self._waiting.count(1)
+        self._held_bytes = sum(compress(self._weights, self._waiting))
+        self._source_ended = False
+        self._start = replace(end, fills=end.fills[-1:])
+        self._runner.close()
+        lane = self._lane
+        self._open_stages(lane._replace(state=replace(lane.state, cursors={lane.lane: self._start})))
 
     def trim(self) -> None:
         """Let go of the served slots at the front, and move the cursor past them. It renumbers the other slots."""
@@ -146,11 +177,17 @@ class Pool:
         dropped = self._remainders.drop_served(served)  # a cursor cannot stand within a remainder
         if self._remainders.all_served and served > dropped:
             self._start = self._runner.cursor_after(self._slots[served - 1])
+            stays_on_sample = bool(self._start.tokens or self._start.outputs)
+            self._start_origin = self._origins[served - 1] + (not stays_on_sample)
             dropped = served
-        del self._slots[:dropped]
-        del self._waiting[:dropped]
-        del self.measures[:dropped]
-        del self._weights[:dropped]
+        self._forget(slice(dropped))
+
+    def _forget(self, slots: slice) -> None:
+        del self._slots[slots]
+        del self._waiting[slots]
+        del self.measures[slots]
+        del self._origins[slots]
+        del self._weights[slots]
 
     # Taking items in
 
@@ -252,6 +289,7 @@ class Pool:
         began = perf_counter()
         measures = [self._measure(item) for item in items]
         self._slots += items
+        self._origins.extend(map(origin_of, items))
         self.measures += measures
         waiting = bytes([measure is not SERVED for measure in measures])
         self._waiting += waiting

@@ -7,8 +7,10 @@ of the other four. Only then does it go on to the lane's own windows.
 It owns the cursor's `pool.remainders_done`.
 """
 
-import warnings
+import sys
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from enum import IntEnum
 
 from msgspec.structs import replace
 
@@ -19,8 +21,19 @@ from streammix.readers.reader import LaneContext
 from streammix.stages.ending import Ending
 from streammix.stages.items import SERVED, Item
 from streammix.stages.ledger import Tally
+from streammix.stages.pool_origins import note_other_items, origin_of, unpack_origins
 from streammix.stages.runner import StageRunner
 from streammix.stages.source import Source
+
+_READ_AT_ONCE = 64  # items; many of them were served already, and are let go before more are made
+
+
+class _Fit(IntEnum):
+    """How the items that are made again compare with those that had the slots."""
+
+    SAME = 0
+    OTHER_SAMPLES = 1  # some samples give none now, or gave none then, as when their shard is gone
+    OTHER_ITEMS = 2
 
 
 class RemainderReader:
@@ -39,8 +52,8 @@ class RemainderReader:
         self.done = done
         self._unserved = list(remainders[done:])
         self._unread = list(remainders[done:])
-        self._runner: StageRunner | None = None  # of the first unread one, once that is begun
-        self._waits: list[bool] = []  # for each item of it that is still to come, the last first
+        self._runner: StageRunner | None = None  # while a remainder is made again
+        self._remade: list[Item] = []  # what the pool has not taken in yet of the first unread one
         self._closed = False
         self.tally: Tally | None = None  # of those that have been read
 
@@ -67,23 +80,12 @@ class RemainderReader:
 
     def read(self, most: int) -> list[Item]:
         """From 1 to `most` items of the first unread remainder."""
-        remainder = self._unread[0]
-        if self._runner is None:
-            self._runner = self._open(remainder)
-            self._waits = unpack_bits(remainder.waiting, remainder.size).tolist()[::-1]
-        runner = self._runner
-        count = min(most, len(self._waits))
-
-        items = self._take(runner, count)
-        if not items:  # the remainder's slots must be filled all the same, or later cursors would be misread
-            warn_of_other_items(self._source, self._lane)
-            last_window = _windows_of(remainder)[-1]
-            items = [Item(SERVED, last_window, 0) for _ in range(count)]
-        for item in items:
-            if not self._waits.pop():
-                item.value = SERVED
-        if not self._waits:
-            self._finish(runner)
+        if not self._remade:
+            self._remade = self._remake(self._unread[0])
+        items = self._remade[:most]
+        del self._remade[:most]
+        if not self._remade:
+            del self._unread[0]
         return items
 
     def close(self) -> None:
@@ -98,34 +100,71 @@ class RemainderReader:
         lane = self._lane._replace(state=replace(self._lane.state, cursors={}))
         return StageRunner(self._source, lane, self._ending, quiet=True, windows=iter(_windows_of(remainder)))
 
-    def _take(self, runner: StageRunner, most: int) -> list[Item]:
-        """`close` may have come before this runner was opened, or while it reads."""
-        items = []
-        if not self._closed:
-            items = runner.take_ahead(most)
-        if self._closed:
-            runner.close()
-            raise CancelledError
-        return items
+    def _remake(self, remainder: PoolRemainder) -> list[Item]:
+        """An item for each slot. None is served before all are known to be the right ones."""
+        runner = self._runner = self._open(remainder)
+        items = self._items_of(runner, remainder.size)
+        numbered: Iterator[tuple[int, Item]] = enumerate(items)
+        origins = list(range(remainder.size))
+        if remainder.origins:
+            numbered = ((origin_of(item), item) for item in items)
+            origins = unpack_origins(remainder.origins, remainder.size).tolist()
+        waiting = unpack_bits(remainder.waiting, remainder.size).tolist()
+        slots, fit = _in_slots(numbered, origins, waiting, _windows_of(remainder)[0])
 
-    def _finish(self, runner: StageRunner) -> None:
         runner.close()
-        tally = runner.tally()._replace(skipped=0, rejected=0)
-        self.tally = tally.plus(self.tally or Tally())
         self._runner = None
-        del self._unread[0]
+        self.tally = runner.tally()._replace(skipped=0, rejected=0).plus(self.tally or Tally())
+
+        may_lack_samples = any(work.table for work in remainder.ranges) and not self._source.pipeline.pools_rows
+        if fit is _Fit.OTHER_ITEMS or (fit is _Fit.OTHER_SAMPLES and not may_lack_samples):
+            note_other_items(self._source, self._lane)
+            for item in slots:
+                item.value = SERVED
+        return slots
+
+    def _items_of(self, runner: StageRunner, expected: int) -> Iterator[Item]:
+        """`close` may have come before this runner was opened, or while it reads."""
+        while True:
+            items = []
+            if not self._closed:
+                items = runner.take_ahead(max(1, min(expected, _READ_AT_ONCE)))
+            if self._closed:
+                runner.close()
+                raise CancelledError
+            if not items:
+                return
+            expected -= len(items)
+            yield from items
+
+
+def _in_slots(
+    items: Iterator[tuple[int, Item]], origins: list[int], waiting: list[bool], window: Window
+) -> tuple[list[Item], _Fit]:
+    """Each item comes with its origin, and takes a slot of that origin. A slot that gets none counts as served."""
+    slots = []
+    fit = _Fit.SAME
+    last_filled = -1  # an origin
+    next_origin = -1
+    item = None
+    for origin, waits in zip(origins, waiting, strict=True):
+        while next_origin < origin or item is None:
+            if item is not None:  # it has no slot
+                fit = max(fit, _Fit.OTHER_ITEMS if next_origin == last_filled else _Fit.OTHER_SAMPLES)
+            next_origin, item = next(items, (sys.maxsize, Item(SERVED, window, 0)))
+        if next_origin > origin:
+            fit = max(fit, _Fit.OTHER_ITEMS if origin == last_filled else _Fit.OTHER_SAMPLES)
+            slots.append(Item(SERVED, window, 0))
+            continue
+        if not waits:
+            item.value = SERVED
+        slots.append(item)
+        window = item.window
+        last_filled = origin
+        item = None
+    return slots, fit
 
 
 def _windows_of(remainder: PoolRemainder) -> list[Window]:
     """They are on no lane's schedule. Their places only tell them apart, and never reach a cursor."""
     return [Window(Place(work=number), work, served=0) for number, work in enumerate(remainder.ranges)]
-
-
-def warn_of_other_items(source: Source, lane: LaneContext) -> None:
-    pooling = source.pipeline.pool
-    assert pooling
-    warnings.warn(
-        f"{lane.name}: the stages before {pooling.rule} give other items than when the state was saved, "
-        "so some of those that were in the pool are repeated or missed. They must give the same results again.",
-        stacklevel=2,
-    )

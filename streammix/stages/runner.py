@@ -15,6 +15,7 @@ from streammix.order.cursor import Cursor
 from streammix.order.window_schedule import WindowSchedule
 from streammix.order.work import Window
 from streammix.readers.reader import LaneContext
+from streammix.readers.tables import open_reader
 from streammix.stages import seeding
 from streammix.stages.barren import BarrenWatch
 from streammix.stages.chain import chain, steps_of
@@ -25,6 +26,7 @@ from streammix.stages.items import WINDOW_START, Context, Gap, Item
 from streammix.stages.ledger import Ledger, Tally
 from streammix.stages.sieve import sieve_for
 from streammix.stages.source import Source
+from streammix.storage.files import resolved
 
 
 class StageRunner:
@@ -58,7 +60,7 @@ class StageRunner:
 
         self._context = _context_for(source, lane, ending)
         lane = lane._replace(sieve=sieve_for(source, self._context))
-        self._reader = source.data.open(lane, windows or _own_windows(lane, self.saved_cursor))
+        self._reader = open_reader(source.data, lane, windows or _own_windows(lane, self.saved_cursor))
         first_seeded_pass = seeding.first_pass_seeded_by_item(pipeline, ending, lane)
         self._intake = Intake(self._reader, self._context, lane, ending == "marked", first_seeded_pass)
         self.steps = steps_of(pipeline, self._context)  # all of them, also those from the pool on
@@ -118,8 +120,8 @@ class StageRunner:
                 if items:
                     return items
 
-    def cursor_after(self, item: Item, with_stream_state: bool = True) -> Cursor:
-        """Ask for stream states in the items' order, since the reader then forgets those of earlier items."""
+    def cursor_after(self, item: Item, is_own: bool = True) -> Cursor:
+        """Ask for the lane's own cursors in the items' order, since what earlier items need is then forgotten."""
         served = item.number
         outputs = item.path
         is_used_up = not item.tokens  # or else pack_tokens is within its document, and the cursor stays on it
@@ -127,7 +129,7 @@ class StageRunner:
             outputs = outputs_after(item)  # flat_map may have more of this sample
         elif is_used_up:
             served += 1
-        cursor = self._intake.cursor(item.window, served, with_stream_state)
+        cursor = self._intake.cursor(item.window, served, is_own)
         return replace(cursor, outputs=outputs, tokens=item.tokens, dropped=self.dropped)
 
     def _without_gaps(self, items: list[Item]) -> list[Item]:
@@ -196,7 +198,7 @@ def _context_for(source: Source, lane: LaneContext, ending: Ending) -> Context:
     context = Context(
         seed=lane.seed,
         rng_seed=seeding.rng_seed(lane),
-        folder=source.data.folder,
+        folder=resolved(source.data.folder, lane.state.root),
         skips=pipeline.skips,
         draws=pipeline.draws,
         pooled=pipeline.has("pooled"),

@@ -235,6 +235,12 @@ class Pipeline:
         return self.has("many", "packed")
 
     @property
+    def pools_rows(self) -> bool:
+        """Whether rows wait in its pool, each of which may be of several samples."""
+        pool = self.pool
+        return pool is not None and pool.rule != "whole=True" and self.has("packed")
+
+    @property
     def keeps_count(self) -> bool:
         """Whether the stored samples are served one for one and in their order, as far as can be told beforehand."""
         skips = self.skips or any(stage.on_error == "skip" for stage in self.stages)

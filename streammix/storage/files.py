@@ -1,6 +1,7 @@
 """A stored file's address and identity, and how to show an address without its secrets."""
 
 import hashlib
+import os
 import re
 import uuid
 from typing import NamedTuple
@@ -50,6 +51,21 @@ class File(NamedTuple):
         if self.identity:
             return self.key
         return self._replace(identity=_THIS_RUN).key
+
+
+def relative_to(path: str, folder: str) -> str:
+    """The way from a folder to a path or URL: "../b/0.tar" from /data/a to /data/b/0.tar."""
+    parts = path.split("/")
+    folder_parts = folder.split("/")
+    common = len(os.path.commonprefix([parts, folder_parts]))  # noqa: RUF071 (these are lists)
+    return "/".join([".."] * (len(folder_parts) - common) + parts[common:])
+
+
+def resolved(folder: str, way: str) -> str:
+    """The inverse of `relative_to`."""
+    for part in filter(None, way.split("/")):
+        folder = folder.rpartition("/")[0] if part == ".." else f"{folder}/{part}"
+    return folder
 
 
 def is_local(url: str) -> bool:
