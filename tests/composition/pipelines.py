@@ -13,12 +13,13 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from streammix import Indexed, IndexedShards, Shards, Stream
+from streammix import Indexed, IndexedShards, Shards, Stream, Tokens
 from streammix.stages.subsets import hash_of
 from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
 from tests.support.pictures import picture
 from tests.support.shards import tar_bytes, write_rows, write_source
+from tests.support.tokens import llmc, megatron
 from tests.support.videos import numbers_in as frame_numbers
 from tests.support.videos import still, video
 
@@ -44,7 +45,24 @@ def write_data(root):
         ".jsonl",
     )
     write_data_with_extras(root)
+    write_token_files(root)
     return root
+
+
+def write_token_files(root):
+    """A row's two tokens are its file's number and its own. The longer files have other rows before those."""
+    for shard, size in enumerate(SIZES):
+        tokens = [token for number in range(size) for token in (shard, number)]
+        megatron(root / "tokens" / str(shard), tokens)
+        llmc(root / "longer tokens" / str(shard), [99] * len(tokens) + tokens)
+
+
+def named_by_tokens(source):
+    def named(row):
+        shard, number = row.pop("input_ids").tolist()
+        return row | {"name": f"a-{shard:03}-{number:05}"}
+
+    return source.map(named)
 
 
 def write_data_with_extras(root):
@@ -126,6 +144,8 @@ SOURCES = {
     "sifted tars": Source(sifted_tars),
     "sifted lazy tars": Source(partial(sifted_tars, lazy="txt")),
     "lines split by a column": Source(split_lines),
+    "tokens": Source(lambda root: named_by_tokens(Tokens(root / "tokens", 2)), counted=True),
+    "split tokens": Source(lambda root: named_by_tokens(Tokens(root / "longer tokens", 2).split(0.5, 1)), counted=True),
     "joined tars": Source(joined_tars),
     "joined rows": Source(joined_rows),
     "stream": Source(stream, can_be_served=False),
