@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -35,13 +35,17 @@ _OPTIONS = {
 }
 
 
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
 def has_pyav() -> bool:
     return find_spec("av") is not None
 
 
 @contextmanager
 def open_container(
-    file: IO[bytes], demuxers: Mapping[str, str] = EXTENSIONS, options: Mapping[str, str] | None = None
+    file: Readable, demuxers: Mapping[str, str] = EXTENSIONS, options: Mapping[str, str] | None = None
 ) -> Iterator["InputContainer"]:
     """FFmpeg tells the kind by the content. Its errors, those inside the block too, are raised as ValueError."""
     import av

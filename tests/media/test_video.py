@@ -73,7 +73,14 @@ def fits(codec, container):
 
 QUICK = [
     *(("h264", container) for container in CONTAINERS if container != "webm"),
-    *[("h264 open", "mp4"), ("hevc open", "mp4"), ("hevc open", "mkv"), ("vp9", "webm"), ("av1", "mp4")],
+    *[
+        ("h264 open", "mp4"),
+        ("h264 refresh", "mkv"),
+        ("hevc open", "mp4"),
+        ("hevc open", "mkv"),
+        ("vp9", "webm"),
+        ("av1", "mp4"),
+    ],
 ]
 
 

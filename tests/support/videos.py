@@ -22,6 +22,7 @@ _X265 = f"log-level=none:pools=none:frame-threads=1:keyint={GOP}:scenecut=0:bfra
 CODECS = {
     "h264": ("libx264", {"x264-params": f"keyint={GOP}:scenecut=0:bframes=3:b-adapt=0"}),
     "h264 open": ("libx264", {"x264-params": f"keyint={GOP}:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}),
+    "h264 refresh": ("libx264", {"x264-params": f"keyint={GOP}:scenecut=0:bframes=0:intra-refresh=1"}),
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:open-gop=0"}),
     "hevc open": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:open-gop=1"}),
     "hevc layers": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:temporal-layers=3"}),

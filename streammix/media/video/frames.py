@@ -19,7 +19,12 @@ Shown = tuple["VideoFrame", range]  # a frame, and the indices of the times at w
 
 _MOST_WAITING = 4 << 20  # bytes of packets, so that memory does not grow with the distance between keyframes
 _MOST_AHEAD = 256  # packets
+_INTRA = 1  # FFmpeg's number for a picture that refers to no other
 _HEVC_LAYERS_BYTE = 21  # in an hvcC record
+
+
+class _PartialKeyframeError(Exception):
+    """Under H.264's intra refresh, the picture is built up from one "keyframe" to the next."""
 
 
 def frames_at(track: Track, seconds: Sequence[float], most_pixels: int) -> Iterator[Shown]:
@@ -28,18 +33,26 @@ def frames_at(track: Track, seconds: Sequence[float], most_pixels: int) -> Itera
     decoder = _Decoder(track, most_pixels)
     done = 0
     for run in track.runs(times):
-        yield from _frames_of_run(track, decoder, times, range(done, done + len(run)))
+        indices = range(done, done + len(run))
         done += len(run)
+        try:
+            yield from _frames_of_run(track, decoder, times, indices, run[0])
+        except _PartialKeyframeError:
+            decoder.reset(trusts_keyframes=False)
+            keyframe = time_of(next(track.packets(run[0], run[0])))
+            yield from _frames_of_run(track, decoder, times, indices, max(track.origin, keyframe - 1))
+            decoder.reset(trusts_keyframes=True)
 
 
-def _frames_of_run(track: Track, decoder: "_Decoder", times: Sequence[int], run: range) -> Iterator[Shown]:
+def _frames_of_run(track: Track, decoder: "_Decoder", times: Sequence[int], run: range, begin: int) -> Iterator[Shown]:
     """Packets wait undecoded until one is wanted, since a keyframe may yet make them needless."""
     unmatched = list(run)  # the indices of the times whose packet has not come
     waiting: list[Packet[Any]] = []
     waiting_bytes = 0
-    for packet, until in _with_ends(track, track.packets(times[run[0]], times[run[-1]])):
+    for packet, until in _with_ends(track, track.packets(begin, times[run[-1]])):
         time = time_of(packet)
-        if packet.is_keyframe and time <= times[unmatched[0]] and (waiting or not decoder.has_begun):
+        is_shortcut = packet.is_keyframe and decoder.trusts_keyframes and time <= times[unmatched[0]]
+        if not decoder.has_begun or (is_shortcut and waiting):
             waiting, waiting_bytes = [], 0
             yield from decoder.finish()
             decoder.begin_at(time)
@@ -110,6 +123,14 @@ class _Decoder:
         self._can_skip = _can_skip(self._codec.name, self._codec.extradata or b"")
         self._wanted: dict[int, range] = {}  # by time
         self._keyframe: int | None = None
+        self._awaits_whole_picture = False
+        self.trusts_keyframes = True
+
+    def reset(self, trusts_keyframes: bool) -> None:
+        self._codec.flush_buffers()
+        self._wanted = {}
+        self._keyframe = None
+        self.trusts_keyframes = trusts_keyframes
 
     @property
     def has_begun(self) -> bool:
@@ -117,6 +138,7 @@ class _Decoder:
 
     def begin_at(self, keyframe: int) -> None:
         self._keyframe = keyframe
+        self._awaits_whole_picture = self.trusts_keyframes and self._codec.name == "h264"
 
     def want(self, time: int, indices: range) -> None:
         self._wanted[time] = indices
@@ -135,10 +157,11 @@ class _Decoder:
         if not self.has_begun:
             return
         yield from self._wanted_among(self._codec.decode(None))
-        self._codec.flush_buffers()
-        self._keyframe = None
+        if self._awaits_whole_picture:
+            raise _PartialKeyframeError
         if self._wanted:
             raise self._damage_at(min(self._wanted))
+        self.reset(self.trusts_keyframes)
 
     def _wanted_among(self, frames: Sequence["VideoFrame"]) -> Iterator[Shown]:
         assert self._keyframe is not None
@@ -147,6 +170,9 @@ class _Decoder:
                 continue
             if frame.is_corrupt:
                 raise self._damage_at(frame.pts)
+            if self._awaits_whole_picture and (frame.pts, frame.pict_type) != (self._keyframe, _INTRA):
+                raise _PartialKeyframeError
+            self._awaits_whole_picture = False
             self._check_size(frame.height, frame.width)
             if frame.pts in self._wanted:
                 yield frame, self._wanted.pop(frame.pts)

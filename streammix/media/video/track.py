@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,7 +32,7 @@ _FAR_AHEAD = 1 << 50  # ticks
 @contextmanager
 def open_track(file: VideoFile) -> Iterator["Track"]:
     """A file that is damaged or no video raises ValueError, inside the block too. A failed read raises as it is."""
-    with file.raising_faults(), open_container(cast(IO[bytes], file), DEMUXERS, _NO_PROBING) as container:
+    with file.raising_faults(), open_container(file, DEMUXERS, _NO_PROBING) as container:
         yield Track(file, container)
 
 
@@ -78,8 +78,9 @@ class Track:
                 continue
             last = max(last, time_of(packet))
             # An mp4's durations are in the order of storage, so the last one stored is that of the last frame.
-            if time_of(packet) == last or not self._is_matroska:
-                duration = packet.duration or duration
+            is_of_last_frame = time_of(packet) == last or not self._is_matroska
+            if is_of_last_frame and packet.duration and packet.duration * self.tick > 0.001:  # else FFmpeg made it up
+                duration = packet.duration
         return last + duration
 
     def check_ends_at(self, last: int) -> None:
