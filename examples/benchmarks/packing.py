@@ -3,7 +3,8 @@
     python -m examples.benchmarks.packing
     python -m examples.benchmarks.packing --against ../earlier-checkout
 
-With --against, that checkout's streammix runs in turn with this one, and must give the same rows.
+With --against, that checkout's streammix runs in turn with this one, and must give the same rows. Both go on from
+a state that it saved, since a new run's order may differ between releases.
 """
 
 import io
@@ -72,7 +73,7 @@ def corpus(data: Path, format: str) -> Path:
     return folder
 
 
-def measure(checkout: str, folder: str, format: str, whole: bool) -> dict:
+def measure(checkout: str, folder: str, format: str, whole: bool, state: str) -> dict:
     sys.path.insert(0, checkout)
     from streammix import Loader, Mix, Shards
 
@@ -82,6 +83,9 @@ def measure(checkout: str, folder: str, format: str, whole: bool) -> dict:
     rows = source.pack_tokens(LENGTH, field="npy", separator=SEPARATOR, whole=whole)
     checksum = 0
     with Loader(Mix([rows], [ROWS], steps_per_epoch=10**6, buffer="32MB")) as loader:
+        if not Path(state).exists():
+            Path(state).write_text(json.dumps(loader.state_dict()))
+        loader.load_state_dict(json.loads(Path(state).read_text()))
         batches = iter(loader)
         for batch in islice(batches, WARM_UP):
             checksum = zlib.crc32(batch["npy"].numpy(), checksum)
@@ -100,21 +104,22 @@ if __name__ == "__main__":
     args = parser.parse_args()
     checkouts = {"this": Path(__file__).parents[2]}
     if args.against:
-        checkouts["other"] = args.against.resolve()
+        checkouts = {"other": args.against.resolve()} | checkouts
 
     runs = {}
     for case in args.cases:
         format, whole = CASES[case]
         folder = corpus(args.data, format)
+        state = args.data / f"packing-{case}-state.json"
+        state.unlink(missing_ok=True)
         for name, checkout in checkouts.items():
-            settings = {"checkout": checkout, "folder": folder, "format": format, "whole": whole}
+            settings = {"checkout": checkout, "folder": folder, "format": format, "whole": whole, "state": state}
             runs[case, name] = partial(isolated, measure, warm=folder, **settings)
     rows = alternate(["case", "checkout"], runs, args.repeats)
 
-    checksums = {(row["case"], row.pop("checksum")) for row in rows}
-    if len(checksums) > len(args.cases):
-        raise SystemExit("The two checkouts gave different rows.")
     if args.against:
-        for this, other in zip(rows[::2], rows[1::2], strict=True):
+        for other, this in zip(rows[::2], rows[1::2], strict=True):
+            if this.pop("checksum") != other.pop("checksum"):
+                raise SystemExit(f"The two checkouts gave different rows for {this['case']}.")
             this["times as fast"] = this["rows/s"] / other["rows/s"]
     report(args, "packing", {"pack_tokens on stored tokens": rows})
