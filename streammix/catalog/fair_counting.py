@@ -10,8 +10,6 @@ from streammix.catalog.shardset import BULK_OF_A_FILE, ShardSet
 from streammix.order.source_info import SourceInfo, Unevenness
 from streammix.storage.store import Store
 
-_BYTES_OF_A_REQUEST = 1 << 20  # that take as long to fetch as a request takes to answer
-
 
 def is_cheap_to_count(shards: ShardSet, recut: bool) -> bool:
     """By an index beside the shards, or by the headers of a few hundred large samples."""
@@ -20,7 +18,8 @@ def is_cheap_to_count(shards: ShardSet, recut: bool) -> bool:
     # Samples that give many items are shared by their bytes, with or without an index.
     if not recut and has_index_beside(shards):
         return True
-    return _share_to_fetch(shards) < 1 and counting_cost(shards) <= lengths.COUNTED_FREELY
+    has_large_samples = unevenness.share_to_fetch(shards.format, shards.places) < 1
+    return has_large_samples and _counting_cost(shards) <= lengths.COUNTED_FREELY
 
 
 def has_index_beside(shards: ShardSet) -> bool:
@@ -30,7 +29,7 @@ def has_index_beside(shards: ShardSet) -> bool:
 
 def affordable(shards: Mapping[str, ShardSet]) -> set[str]:
     """Those that may be counted unasked, the cheapest first."""
-    costs = sorted((counting_cost(one), name) for name, one in shards.items() if one.index_option is None)
+    costs = sorted((_counting_cost(one), name) for name, one in shards.items() if one.index_option is None)
     chosen = set()
     total = 0
     for cost, name in costs:
@@ -40,23 +39,15 @@ def affordable(shards: Mapping[str, ShardSet]) -> set[str]:
     return chosen
 
 
-def counting_cost(shards: ShardSet) -> int:
+def _counting_cost(shards: ShardSet) -> int:
     """In the bytes of a scan that takes as long, on a machine with an empty cache."""
-    return round(_bulk_to_scan(shards) * _share_to_fetch(shards))
+    return lengths.cost_of_scan(shards, _bulk_to_scan(shards))
 
 
 def _bulk_to_scan(shards: ShardSet) -> int:
     if shards.format.has_table:
         return sum(file.size for file in shards.unindexed)
     return len(shards.unindexed) * BULK_OF_A_FILE
-
-
-def _share_to_fetch(shards: ShardSet) -> float:
-    """Under 1 where counting goes from header to header."""
-    found = unevenness.of_samples(shards.places, shards.files)
-    if shards.format.has_rows or found.whole_bytes:
-        return 1
-    return _BYTES_OF_A_REQUEST / max(_BYTES_OF_A_REQUEST, found.mean_bytes)
 
 
 def unevenness_of(shards: ShardSet, info: SourceInfo, recut: bool) -> Unevenness | None:

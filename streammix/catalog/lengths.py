@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streammix.catalog.shardset import ShardSet
+from streammix.catalog.unevenness import share_to_fetch
 from streammix.storage.store import Store
 
 COUNTED_FREELY = 256_000_000  # bytes of a mix's smallest sources
@@ -76,5 +77,13 @@ def _scan_of(shards: ShardSet) -> _Scan:
     with Store(shards.access) as store:
         builder = shards.index_builder(store)
     if builder.is_published:
-        return _Scan(anywhere=0, here=builder.bytes_to_scan)
-    return _Scan(anywhere=sum(map(shards.format.bytes_to_count, shards.files)), here=builder.bytes_to_scan)
+        return _Scan(anywhere=0, here=cost_of_scan(shards, builder.bytes_to_scan))
+    all_bytes = sum(map(shards.format.bytes_to_count, shards.files))
+    return _Scan(anywhere=cost_of_scan(shards, all_bytes), here=cost_of_scan(shards, builder.bytes_to_scan))
+
+
+def cost_of_scan(shards: ShardSet, size: int) -> int:
+    """Of so many of the shards' bytes. Between the headers of large samples nothing is read."""
+    if not size or shards.format.has_rows:
+        return size
+    return round(size * share_to_fetch(shards.format, shards.places))

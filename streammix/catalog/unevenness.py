@@ -26,6 +26,7 @@ from streammix.storage.files import File
 from streammix.storage.store import Store, concurrently
 
 _PLACES = 32
+_BYTES_OF_A_REQUEST = 1 << 20  # that take as long to fetch as a request takes to answer
 _ROUNDING_VARIANCE = 0.25  # of the number of samples in a stretch, even where all are of one size
 
 
@@ -87,13 +88,26 @@ def _picks(files: Sequence[File]) -> list[_Pick]:
     return [_Pick(shard, own, len(own) / float(chances[shard])) for shard, own in offsets.items() if sizes[shard]]
 
 
+def mean_density(places: Sequence[Place]) -> float:
+    if not places:
+        return 0
+    return fmean([place.density.mean for place in places], [place.bytes for place in places])
+
+
+def share_to_fetch(format: ShardFormat, places: Sequence[Place]) -> float:
+    """What counting costs beside a full scan. It is under 1 where that goes from header to header."""
+    if format.has_rows or any(place.density.whole for place in places):
+        return 1
+    return min(1, mean_density(places) * _BYTES_OF_A_REQUEST) or 1
+
+
 def of_samples(places: Sequence[Place], files: Sequence[File]) -> Unevenness:
     """For a source whose samples are served one for one."""
     by_bytes = [place.bytes for place in places]
     by_shards = [place.shards for place in places]
-    if not any(place.density.mean for place in places):
+    density = mean_density(places)
+    if not density:
         return of_bytes(places, files)
-    density = fmean([place.density.mean for place in places], by_bytes)
 
     def relative_mean(value: Callable[[Place], float]) -> float:
         return fmean(map(value, places), by_bytes) / density**2
@@ -122,10 +136,8 @@ def of_sample_sizes(places: Sequence[Place]) -> Unevenness:
     places = [place for place in places if place.density.mean]
     if not places:
         return Unevenness()
-    by_bytes = [place.bytes for place in places]
-    density = fmean([place.density.mean for place in places], by_bytes)
-    size = fmean([1 / place.density.mean for place in places], by_bytes)
-    return Unevenness(sample_size=_root(density * size - 1))
+    size = fmean([1 / place.density.mean for place in places], [place.bytes for place in places])
+    return Unevenness(sample_size=_root(mean_density(places) * size - 1))
 
 
 def _spread(pairs: Sequence[tuple[float, float]], weights: Sequence[float]) -> float:

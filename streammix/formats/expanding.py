@@ -55,16 +55,19 @@ def decompressor_bytes(head: bytes) -> int:
 
 
 def expansion_of(head: bytes) -> float:
-    """About the bytes that each byte of a file with this start gives. bzip2's blocks are too large to tell."""
+    """About the bytes that each byte of a file with this start gives."""
     magic = _MAGIC.match(head)
-    if not magic or magic.lastgroup == "bz2":
+    if not magic:
         return 1
-    size = 0
+    stored = io.BufferedReader(io.BytesIO(head))
+    expanded = 0
+    used = 1  # bzip2 gives nothing of its last block, which is long
     with suppress(Exception):  # the head ends within the stream, for which each decompressor has its own class
-        stream = _decompressing(io.BufferedReader(io.BytesIO(head)), magic.lastgroup)
-        while size < _MOST_TOLD_EXPANSION * len(head) and (part := stream.read1(_TOLD_TO_WITHIN)):
-            size += len(part)
-    return max(1, size / len(head))
+        stream = _decompressing(stored, magic.lastgroup)
+        while expanded < _MOST_TOLD_EXPANSION * len(head) and (part := stream.read1(_TOLD_TO_WITHIN)):
+            expanded += len(part)
+            used = stored.tell()
+    return max(1, expanded / used)
 
 
 def _decompressing(stored: Any, compression: Any) -> Any:

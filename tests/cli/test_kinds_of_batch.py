@@ -116,12 +116,16 @@ def test_plan_warns_of_uncounted_shards_whose_samples_differ_in_size(run, report
         told = [int(match[1]) / 100 for text in warnings if (match := re.search(r"(\d+)% of its samples", text))]
         return 1 - len(set(keys_of(batches))) / (16 * 7 * 8), told
 
-    monkeypatch.setattr(survey, "_PLACE_BYTES", 100_352)
-    real, [told] = unseen('urls = ["a", "b"]')
+    assert unseen('urls = ["a", "b"]') == (0, [])
+    real, [told] = unseen('urls = ["a", "b"]\nindex = false')
     assert 0.05 < real / 2 < told < real * 2
     assert not report("plan", "m.toml")["warnings"]
+
+    Path("m.toml").write_text('steps_per_epoch = 7\n[sources.a]\ncount = 8\nurls = ["a", "b"]')
+    monkeypatch.setattr(lengths, "LARGEST_SCAN", 1000)
+    assert "will refuse to start" in report("plan", "m.toml", "--ranks", 16)["warnings"][0]
     run("index", "m.toml")
-    assert unseen('urls = ["a", "b"]\nindex = true') == (0, [])
+    assert unseen('urls = ["a", "b"]') == (0, [])
 
 
 @pytest.mark.slow

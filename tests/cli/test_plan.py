@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from streammix import Loader, Mix
-from streammix.catalog import lengths
+from streammix.catalog import lengths, unevenness
 from streammix.cli.plan import survey, warnings
 from streammix.cli.plan.outline import outline_of_file
 from streammix.mix import lane_factory_of
@@ -60,6 +60,8 @@ def test_it_sees_the_sources_as_the_mix_does(run, monkeypatch, top):
     write_source("large", [40, 40])
     write_source("packed", [9], compress="gz")
     tables = [f'[sources.{name}]\nurls = "{name}"\ncount = 1' for name in ("large", "small", "packed")]
+    if top:
+        tables[0] += "\nindex = false"
     Path("m.toml").write_text("\n".join([top, *tables]))
     run("index", "m.toml")
     real = lane_factory_of(Mix.from_file("m.toml")).plan.sources
@@ -84,8 +86,8 @@ def test_bytes_and_requests_are_near_those_of_a_real_run(report, bucket, kind, i
 
 @pytest.mark.parametrize("kind", ["plain", "gzip"])
 def test_a_large_source_is_sampled_and_marked_as_estimated(run, report, bucket, monkeypatch, kind):
-    for name, value in {"COUNTED_FREELY": 0, "_PLACES": 2, "_PLACE_BYTES": 500_000}.items():
-        monkeypatch.setattr(survey, name, value)
+    monkeypatch.setattr(survey, "COUNTED_FREELY", 0)
+    monkeypatch.setattr(unevenness, "_PLACES", 4)
     bucket.reset()
     planned = report("plan", path := remote_mix(bucket, kind))
     source = planned["sources"]["a"]

@@ -138,6 +138,8 @@ def _traffic_of_a_pass(survey: Survey, state: SourceState) -> Traffic:
     if info.whole:
         # Counted lanes read a shard up to the end of their part; uncounted ones that share a shard read all of it.
         times = 1 + (lanes - 1) / (2 * info.shards) if is_counted else max(1, lanes / info.shards)
+        if layout.shares_shards:  # the shard at each border between windows is read on both sides of it
+            times = 1 + (max(lanes, layout.units / state.assignment.memory.window_units) - 1) / info.shards
         chunk = max(_GZIP_READS, chunk_for(state.assignment.memory.window_bytes))
         return Traffic(times * info.size, times * (info.size / chunk + info.shards / 2))
 

@@ -8,6 +8,7 @@ from streammix.cli.output import Report
 from streammix.cli.plan.costs import Costs, pool_memory, reading_costs
 from streammix.cli.plan.outline import Outline
 from streammix.cli.plan.serving import Serving, StageYield
+from streammix.cli.plan.survey import surveys_on
 from streammix.cli.plan.warnings import warnings_for
 from streammix.mixing.quota import ONE
 from streammix.order.source_info import SourceInfo
@@ -19,6 +20,8 @@ _COSTS = ("lane_memory", "fetched_bytes", "requests", "bytes_per_second", "reque
 
 def forecast(outline: Outline, ranks: int, workers: int, steps: int | None, steps_per_second: float) -> Report:
     topology = Topology(0, ranks, max(1, workers))
+    lanes = outline.plan.lanes or ranks * topology.workers
+    outline = outline._replace(surveys=surveys_on(lanes, outline.plan, outline.surveys))
     plan = replace(outline.plan, sources={name: survey.info for name, survey in outline.surveys.items()})
     state = first_state(plan, topology)
     serving = Serving(plan, topology, outline.yields)

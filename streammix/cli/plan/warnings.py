@@ -1,20 +1,22 @@
 """What `plan` warns of."""
 
-import math
 from collections.abc import Iterator
 from itertools import dropwhile
 
+from msgspec.structs import replace
+
 from streammix.catalog.lengths import LARGEST_SCAN
+from streammix.catalog.unevenness import of_samples
 from streammix.checkpoint.state import State
 from streammix.cli.output import Report, figure, size
 from streammix.cli.plan.outline import Outline
 from streammix.cli.plan.survey import Survey
-from streammix.order.layout import Layout
+from streammix.order.fairness import MOST_UNSEEN, unseen_share
 from streammix.spec.counting import needs_length
 from streammix.stages.stage import Pipeline
 
 _HEAVY_PASSES = 4
-_HEAVY_SKEW = 0.03
+_NOTABLE_UNSEEN = 0.02
 
 
 def warnings_for(outline: Outline, sources: dict[str, Report], state: State) -> list[str]:
@@ -70,33 +72,23 @@ def _about_shared_reads(name: str, source: Report, survey: Survey, lanes: int) -
 
 
 def _about_uneven_lanes(outline: Outline, name: str, source: Report, state: State) -> Iterator[str]:
-    if not source["served"] or outline.plan.until == "once":
+    info = outline.surveys[name].info
+    shards = outline.surveys[name].shards
+    if not (source["served"] and shards and info.kind == "uncounted") or outline.plan.until == "once":
         return
-    if outline.pipelines[name].recuts:  # lanes that get equal bytes of it get about equal numbers of items
+    if not (info.unevenness or outline.pipelines[name].recuts):  # a run does not look into a small source
+        info = replace(info, unevenness=of_samples(shards.places, shards.files))
+    unseen = unseen_share(info, state.sources[name].layout, state.lanes)
+    if unseen <= _NOTABLE_UNSEEN:
         return
-    lanes = state.lanes
-    unseen = _unseen_share(outline.surveys[name], state.sources[name].layout, lanes)
-    if unseen > _HEAVY_SKEW:
-        yield (
-            f"{name} is not counted, and its shards differ in their samples' size or number, so {lanes:,} lanes "
-            f"get uneven parts of it. After a pass's worth of steps about {unseen:.0%} of its samples are unseen, "
-            "and as many have come again. Run `streammix index`, and give the source index = true."
-        )
-
-
-def _unseen_share(survey: Survey, layout: Layout, lanes: int) -> float:
-    """The share of the samples that a pass's worth of steps leaves unserved.
-
-    Each lane gets some of the blocks or shards at random, and all serve at the same rate. So the lanes that got more
-    samples than the mean are not through by then. Their excess is taken from a normal distribution.
-    """
-    if layout.kind != "uncounted" or lanes == 1:
-        return 0
-    lane_units = max(1, min(layout.units, survey.row_groups or layout.units) / lanes)
-    share_with_one_more = lane_units % 1
-    variance = lane_units * survey.spread**2 + share_with_one_more * (1 - share_with_one_more)
-    mean_excess = math.sqrt(variance * (1 - 1 / lanes) / (2 * math.pi))
-    return min(1 - 1 / lanes, mean_excess / lane_units)
+    cause = f"{name} is not counted, and {state.lanes:,} lanes get uneven parts of it."
+    effect = f"After a pass's worth of steps about {unseen:.0%} of its samples are unseen, and as many have come again."
+    if shards.index_option is False:
+        yield f"{cause} {effect} Leave index = false out."
+    elif unseen > MOST_UNSEEN:
+        yield f"The mix will refuse to start: {cause} {effect} Run `streammix index`, or accept it by index = false."
+    else:
+        yield f"{cause} {effect} Run `streammix index`."
 
 
 def _about_the_start(outline: Outline) -> Iterator[str]:
