@@ -269,6 +269,13 @@ def test_a_spoilt_keyframe_is_an_error_though_the_decoder_hides_it(codec, filler
     assert "damaged" in failure(bytes(data), frames=1, start=at((57 + delay) / 30))
 
 
+@pytest.mark.parametrize("number", [48, 56])
+def test_a_frame_that_the_decoder_takes_for_other_data_is_an_error(number):
+    data = bytearray(video())
+    data[place_of_packet(bytes(data), number)[0] + 4] = 24  # a type of unit that has no meaning
+    assert "damaged" in failure(bytes(data), frames=1, start=at(57 / 30))
+
+
 def test_frames_that_matroska_passes_over_after_damage_are_not_taken_for_a_pause():
     data = bytearray(video("vp9", "webm"))
     start, _ = place_of_packet(bytes(data), 50)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from streammix.media.video.structure import has_hole
+from streammix.media.video.structure import is_spoilt
 from streammix.media.video.track import Track, time_of
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class _Decoder:
         self._wanted[time] = indices
 
     def decode(self, packet: "Packet[Any]") -> Iterator[Shown]:
-        if has_hole(bytes(packet), self._codec.name):
+        if is_spoilt(bytes(packet), self._codec.name):
             raise self._damage_at(time_of(packet))
         if self._can_skip:
             self._codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"

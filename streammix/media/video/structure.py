@@ -10,6 +10,7 @@ from streammix.media.video.reading import VideoFile
 
 _BOX = struct.Struct(">I4sQ")  # of an mp4: its size, its name, and the size again if the first is 1
 _LONGEST_SIDX = 1 << 20
+_H264_SLICES = range(1, 6)  # the types of the units that hold a picture
 _SHORT_HOLE = bytes(16)
 _LONG_HOLE = bytes(2048)
 
@@ -56,20 +57,32 @@ def _bytes_listed_in(sidx: bytes) -> int:
     return offset + sum(int.from_bytes(sidx[at : at + 4]) & 0x7FFFFFFF for at in range(table, table + 12 * count, 12))
 
 
-def has_hole(packet: bytes, codec: str) -> bool:
-    """Whether a part of it is zeros, as an unfinished download leaves them. Decoders often make a picture of those."""
+def is_spoilt(packet: bytes, codec: str) -> bool:
+    """Damage of which decoders often make a picture: zeros, as an unfinished download leaves them, or a lost frame."""
     if codec in ("vp8", "vp9", "libdav1d"):
         return _LONG_HOLE in packet.rstrip(b"\0")
-    if codec not in ("h264", "hevc") or _SHORT_HOLE not in packet:
+    if codec not in ("h264", "hevc"):
         return False
-    # Each unit has its length before it. It may be padded with zeros, but never has three in a row within it.
+    units = _units_in(packet)
+    if codec == "h264" and units and not any(unit[0] & 0x1F in _H264_SLICES for unit in units):
+        return True
+    # A unit may be padded with zeros, but never has three in a row within it.
+    return any(_SHORT_HOLE in unit.rstrip(b"\0") for unit in units)
+
+
+def _units_in(packet: bytes) -> list[bytes]:
+    """Those of H.264 or HEVC, each of which has its length before it. Nothing if they are framed in another way."""
+    units = []
     at = 0
     while at < len(packet):
         end = at + 4 + int.from_bytes(packet[at : at + 4])
-        if end <= len(packet) and _SHORT_HOLE in packet[at + 4 : end].rstrip(b"\0"):
-            return True
+        if end > len(packet):
+            return []
+        if end == at + 4:  # padding, or a hole that the decoder refuses
+            break
+        units.append(packet[at + 4 : end])
         at = end
-    return False
+    return units
 
 
 class _Element(NamedTuple):
