@@ -103,6 +103,7 @@ class DatasetReader(Reader):
         self._windows = windows
         self._window: Window | None = None
         self._indices: Numbers = np.zeros(0, np.int64)  # what is left of the window
+        self._rejected: set[int] = set()  # of those, by the source's split
 
     def read(self, most: int) -> Chunk | None:
         if self._window is None or not len(self._indices):
@@ -111,10 +112,11 @@ class DatasetReader(Reader):
                 return None
             self._window = window
             self._indices = self._indices_of(window.work)
+            self._rejected = self._rejected_in(window)
         indices = self._indices[:most].tolist()
         self._indices = self._indices[most:]
         try:
-            items = self._sifted_items_at(indices, self._window)
+            items = self._sifted_items_at(indices)
         except (StreamMixError, MemoryError):
             raise
         except Exception as error:
@@ -126,14 +128,19 @@ class DatasetReader(Reader):
         seed = derive(self._context.seed, "pass", work.pass_number)
         return permuted(places, self._context.state.layout.units, seed)
 
-    def _sifted_items_at(self, indices: list[int], window: Window) -> list[Any]:
-        """The dataset is not asked for those that its split rejects."""
+    def _rejected_in(self, window: Window) -> set[int]:
         sieve = self._context.sieve
         if sieve is None:
+            return set()
+        heads = [{"__key__": index, "__url__": None} for index in self._indices.tolist()]
+        return {heads[place]["__key__"] for place in sieve.rejected(heads, window)}
+
+    def _sifted_items_at(self, indices: list[int]) -> list[Any]:
+        """The dataset is not asked for those that are rejected."""
+        if not self._rejected:
             return self._items_at(indices)
-        rejected = sieve.rejected([{"__key__": index, "__url__": None} for index in indices], window)
-        kept = iter(self._items_at([index for place, index in enumerate(indices) if place not in rejected]))
-        return [{SIFTED_OUT: True} if place in rejected else next(kept) for place in range(len(indices))]
+        kept = iter(self._items_at([index for index in indices if index not in self._rejected]))
+        return [{SIFTED_OUT: True} if index in self._rejected else next(kept) for index in indices]
 
     def _items_at(self, indices: list[int]) -> list[Any]:
         if not indices:

@@ -22,7 +22,7 @@ from streammix.order.layout import Layout
 from streammix.order.work import Window, WorkRange
 from streammix.readers.counted import CountedReader
 from streammix.readers.reader import SIFTED_OUT, Sieve
-from streammix.readers.sample_buffer import SampleBuffer, SampleList
+from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.sliced import CountedSlices
 from streammix.readers.windows import Fill
 
@@ -117,8 +117,6 @@ class SiftedReader(CountedReader):
         fetch_samples = super()._samples
 
         def fetch_kept(kept: Numbers) -> SampleBuffer:
-            if not len(kept):
-                return SampleList([])
             return fetch_samples(located, order[kept], work)
 
         return Unfetched(self._heads(located.shards[order], located.numbers[order]), fetch_kept)

@@ -8,7 +8,7 @@ So the sieve only ever saves reading: it changes no batch, and it raises no erro
 
 import logging
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
 from streammix import randomness
@@ -74,9 +74,10 @@ class _EarlyFilters(Sieve):
         """A function that draws from the global generators would decide otherwise in its turn, so it ends the sieve."""
         if self._has_drawn:
             return set()
-        if not any(stage.randomness == "global" or stage.threads > 1 for stage in self._pipeline.stages):
+        if all(stage.name == "split" for stage in self._pipeline.stages):
             return self._rejected(heads, window)
-        with randomness.borrowed():
+        # If the generators are seeded for a batch, it must find them as they were. Else they are the trainer's own.
+        with randomness.borrowed() if randomness.is_borrowed() else nullcontext():
             before = randomness.fingerprint()
             rejected = self._rejected(heads, window)
             self._has_drawn = randomness.fingerprint() != before

@@ -81,6 +81,7 @@ FILTERS = {
     "global draws": (lambda sample: random.random() < sample.get("score", 1), {"reads": "score"}),
     "rare global draws": (lambda sample: sample["__key__"][-2:] == "17" and random.random(), {"reads": []}),
     "rng": (lambda sample, rng: rng.random() < sample.get("score", 1), {"reads": "score", "rng": True}),
+    "global draws beside rng": (lambda sample, rng: random.random() < 0.5, {"reads": [], "rng": True}),
     "failures": (lambda sample: 1 / int(sample["__key__"][-1]) > 0.2, {"reads": [], "on_error": "skip"}),
     "threads": (lambda sample: sample.get("score", 1) > 0.6, {"reads": "score", "threads": 2}),
 }

@@ -17,6 +17,7 @@ from tests.service.serving import serving
 from tests.support.bucket import Bucket
 from tests.support.runs import keys_of, take
 from tests.support.shards import sparse_tar, tar_bytes, write_rows, write_source
+from tests.support.sounds import recording
 
 COUNTED_OR_NOT = pytest.mark.parametrize("index", [None, False])
 
@@ -123,6 +124,12 @@ def test_the_decoders_take_a_lazy_file(tmp_path):
         [plain] = decoded(Shards(tmp_path))
         assert torch.equal(lazy.pop("jpg"), plain.pop("jpg"))
         assert lazy == plain
+
+
+def test_a_recording_is_decoded_from_a_lazy_file(tmp_path):
+    (tmp_path / "0.tar").write_bytes(tar_bytes([("a.flac", recording("flac"))]))
+    [lazy], [plain] = (Shards(tmp_path, lazy=fields).decode("audio") for fields in ("flac", None))
+    assert torch.equal(lazy["flac"][0], plain["flac"][0])
 
 
 def test_a_fault_inside_a_lazy_read_is_retried_and_never_skipped(folder):

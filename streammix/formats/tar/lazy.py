@@ -37,7 +37,7 @@ class LazyTar(Tar):
         super().__init__()
         self.lazy = fields
 
-    def probe(self, store: Store, files: Sequence[File]) -> Probe:  # type: ignore[override]
+    def probe(self, store: Store, files: Sequence[File]) -> Probe:
         heads = concurrently(partial(self._head, store), files)
         samples = [sample for head in heads for sample in head.samples()]
         problems = [text for head in heads for text in head.problems()]
@@ -63,7 +63,7 @@ class LazyTar(Tar):
                 break
         return head
 
-    def is_whole(self, store: Store, file: File) -> bool:  # type: ignore[override]
+    def is_whole(self, store: Store, file: File) -> bool:
         return True
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
