@@ -6,8 +6,10 @@ import re
 from urllib.parse import quote, unquote
 
 from streammix.errors import ConfigError, StorageError
+from streammix.internals.clients import path_in
 from streammix.storage.faults import DeniedError, MissingError, NotFoundError, RefusedError
 from streammix.storage.files import is_http, is_local, redact, show
+from streammix.storage.filesystems import filesystem_class
 from streammix.storage.listing import normal_url
 from streammix.storage.store import Store
 
@@ -55,8 +57,11 @@ class RootFolder:
         if name == "." or _UNSENDABLE.search(name) or _is_too_long(name):
             raise ValueError(f"its path {redact(path)!r:.200} cannot be the name of a file")
         if is_http(self._prefix):
-            name = quote(name)
-        return self._prefix + name + self._query
+            return self._prefix + quote(name) + self._query
+        url = self._prefix + name
+        if _client_cuts_short(url, name):
+            raise ValueError(f"its path {path!r:.200} has a ? or #, which the client of {self} cannot ask for")
+        return url
 
     def check(self, store: Store) -> bool:
         """Raise a `StorageError` if the folder is missing. False where the store does not tell."""
@@ -113,6 +118,13 @@ def _leads_outside(name: str) -> bool:
         if decoded == name:
             return False
         name = decoded
+
+
+def _client_cuts_short(url: str, name: str) -> bool:
+    """Azure's and FTP's drop all from a ? or # on, and so would read another file."""
+    if is_local(url) or not ("?" in name or "#" in name):
+        return False
+    return not path_in(filesystem_class(url), url).endswith(name)
 
 
 def _is_too_long(name: str) -> bool:

@@ -59,6 +59,9 @@ def test_fetch_reads_odd_names_and_tells_a_missing_file_from_a_missing_root(serv
     for name, data in files.items():
         server.put("fetched", f"files/{name}", data)
     rows = Indexed([{"file": name} for name in [*files, "lost", "deep", "*.bin"]], on_error="skip")
+    if server.protocol == "az":  # its client would ask for "why"
+        server.put("fetched", "files/why", b"another file")
+        del files["why?#.bin"]
     options = {"root": f"{server.protocol}://fetched/files", "storage_options": server.options}
     for more in ({}, {"lazy": True}, {"cache": tmp_path}):
         assert {row["file"]["path"]: row["file"]["bytes"] for row in rows.fetch("file", **options, **more)} == files
