@@ -53,14 +53,14 @@ def documents_in(path: Path | str) -> list[np.ndarray]:
     return np.split(tokens, np.flatnonzero(tokens[:-1] == SEPARATOR) + 1)
 
 
-def streammix(urls: object, weights: list[int] | None = None, **fields) -> Iterator:
+def streammix(urls: object, weights: list[int] | None = None, rows: int = ROWS, **fields) -> Iterator:
     from streammix import Loader, Mix, Tokens
 
     source = Tokens(urls, LENGTH, dtype="uint16", **fields)
     if weights:
         parts = [source.split(0, 0.7), source.split(0.7, 1)]
-        return iter(Loader(Mix(parts, weights=weights, batch_size=ROWS, steps_per_epoch=10**9)))
-    return iter(Loader(Mix([source], [ROWS], steps_per_epoch=10**9)))
+        return iter(Loader(Mix(parts, weights=weights, batch_size=rows, steps_per_epoch=10**9)))
+    return iter(Loader(Mix([source], [rows], steps_per_epoch=10**9)))
 
 
 def nanogpt(data: Path) -> Iterator:
@@ -161,15 +161,16 @@ def local(data: str, peers: list[str], repeats: int) -> list[dict]:
     ]
 
 
-def from_bucket(base: str) -> dict:
-    batches = streammix([f"{base}/{number}.bin" for number in range(FILES)])
-    for _ in islice(batches, BATCHES_IN_A_WINDOW):
+def from_bucket(base: str, rows: int) -> dict:
+    batches = streammix([f"{base}/{number}.bin" for number in range(FILES)], rows=rows)
+    window = BATCHES_IN_A_WINDOW * ROWS // rows
+    for _ in islice(batches, window):
         pass
-    count = 8 * BATCHES_IN_A_WINDOW
+    count = 8 * window
     began = time.perf_counter()
     for _ in islice(batches, count):
         pass
-    return {"MB/s": count * ROWS * LENGTH * 2 / 1e6 / (time.perf_counter() - began)}
+    return {"MB/s": count * rows * LENGTH * 2 / 1e6 / (time.perf_counter() - began)}
 
 
 def bare_reads(base: str, seconds: float = 2, threads: int = 32, size: int = 1 << 22) -> dict:
@@ -231,10 +232,11 @@ def main() -> None:
         tables["Peers"] = [{"peer": peer, "version": versions[peer]} for peer in peers]
     if "bucket" in args.cases:
         with Bucket(folder, **SLOW_BUCKET) as bucket:
-            measures = {("streammix",): from_bucket, ("bare reads",): bare_reads}
-            runs = {key: partial(isolated, measure, warm=folder, base=bucket.url) for key, measure in measures.items()}
+            measure = partial(isolated, warm=folder, base=bucket.url)
+            runs = {(f"streammix, batches of {rows}",): partial(measure, from_bucket, rows=rows) for rows in (ROWS, 64)}
+            runs["bare reads",] = partial(measure, bare_reads)
             rows = alternate(["loader"], runs, args.repeats)
-        tables["From the slow bucket"] = [row | {"streammix / loader": rows[0]["MB/s"] / row["MB/s"]} for row in rows]
+        tables["From the slow bucket"] = [row | {"of bare reads": row["MB/s"] / rows[-1]["MB/s"]} for row in rows]
     if "scale" in args.cases:
         linked = trillion(args.data)
         runs = {(step,): partial(isolated, first_batch, warm=linked, folder=linked, step=step) for step in (0, 100_000)}

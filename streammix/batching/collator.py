@@ -1,6 +1,6 @@
 """Apply a mix's `collate_fn` and `by_source` to a batch's samples."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -79,7 +79,7 @@ class Collator:
             return True
         return False
 
-    def _collate(self, samples: dict[str, list[Any]]) -> tuple[Any, Layouts]:
+    def _collate(self, samples: Mapping[str, Sequence[Any]]) -> tuple[Any, Layouts]:
         layouts: Layouts = {}
         with explaining_full_shm():
             if self._by_source:
@@ -91,7 +91,7 @@ class Collator:
             share_early(batch)
         return batch, layouts
 
-    def _collate_together(self, groups: dict[str, list[Any]], layouts: Layouts, path: str) -> Any:
+    def _collate_together(self, groups: Mapping[str, Sequence[Any]], layouts: Layouts, path: str) -> Any:
         function = self._functions.get(next(iter(groups)))
         if function is None or (type(function) is Collate and only_stacks(function)):
             block = RowBlock.joined(list(groups.values()))

@@ -11,7 +11,7 @@ from streammix.stages.ledger import Skip, Tally
 class RawBatch(NamedTuple):
     """A batch before collation. All its dicts are by source."""
 
-    samples: dict[str, list[Any]]  # in source order, without the sources whose count is 0
+    samples: Mapping[str, Sequence[Any]]  # in source order, without the sources whose count is 0
     cursors: dict[str, Cursor]  # of every source, after this batch
     tallies: dict[str, Tally]  # since the lane was opened
     names: dict[str, Names]

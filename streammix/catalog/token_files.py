@@ -41,6 +41,7 @@ _SIDE_FILE = re.compile(
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|zip|npz)$")
 _FILES_CHECKED_AT_FIRST = 16  # the others are checked by each lane before it first serves a row of theirs
 _SMALLEST_CHECKED_AT_FIRST = 8  # beside those, since a file that is cut to less than a row is never read
+_WHOLE = Fraction(0), Fraction(1)
 _MOST_LEFT_OUT = 0.01  # of the tokens
 _BOOKKEEPING_BYTES = 256  # of memory for each row of a window: its numbers, and the arrays that order them
 
@@ -52,7 +53,7 @@ class TokenFiles:
         self.access = access
         self.length = whole_number("length", length, 1)
         self._given_dtype = checked_dtype(dtype)
-        self.part = Fraction(0), Fraction(1)
+        self.part = _WHOLE
         self.holes: list[int] = []  # the files of a frozen table that are gone
         with Store(access) as store:
             self.files = _find_token_files(urls, store)
@@ -86,7 +87,7 @@ class TokenFiles:
 
     def split(self, start: float, stop: float) -> Self:
         """That part of each file's rows."""
-        if self.part != (0, 1):
+        if self.part != _WHOLE:
             raise ConfigError("This source is split already. Call split once, on the whole source.")
         are_numbers = all(isinstance(end, Real) and not isinstance(end, bool) for end in (start, stop))
         if not (are_numbers and 0 <= start < stop <= 1):
@@ -139,7 +140,7 @@ class TokenFiles:
     def settings(self) -> str:
         """All but the files that decides what the rows are."""
         text = f"length={self.length}, dtype={self.layout.dtype.name}"
-        if self.part != (0, 1):
+        if self.part != _WHOLE:
             text += f", split({float(self.part[0])}, {float(self.part[1])})"
         return text
 

@@ -1,7 +1,7 @@
 """The stores that are read while stages run: by `fetch`, and by the lazy files in samples."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from streammix.storage.ranged_file import RangedFile
@@ -55,12 +55,12 @@ class LaneStores:
             if fault is not None:
                 raise type(fault)(*fault.args)
 
-    def with_files_read(self, samples: list[Any]) -> list[Any]:
+    def with_files_read(self, samples: Sequence[Any]) -> Sequence[Any]:
         """The samples as a batch holds them."""
         if not self.has_lazy_files:
             return samples
         self.raise_lazy_fault()
-        return list(files_as_bytes(samples))
+        return list(files_as_bytes(list(samples)))
 
 
 def files_as_bytes(value: Any) -> Any:

@@ -58,15 +58,15 @@ class RowBlock(Sequence[dict[str, Any]]):
         self.last_rows = last_rows
         self.labels = labels
 
-    @classmethod
-    def joined(cls, parts: Sequence[Any]) -> "RowBlock | None":
+    @staticmethod
+    def joined(parts: Sequence[Any]) -> "RowBlock | None":
         """All the parts' rows, in their order. None unless all are rows with the same fields."""
-        if not parts or type(parts[0]) is not cls:
+        first = parts[0] if parts else None
+        if type(first) is not RowBlock:
             return None
-        first: RowBlock = parts[0]
         if len(parts) == 1:
             return first
-        if any(type(part) is not cls or part.fields != first.fields for part in parts):
+        if any(type(part) is not RowBlock or part.fields != first.fields for part in parts):
             return None
         last_rows: list[int] = []
         before = 0
@@ -75,7 +75,7 @@ class RowBlock(Sequence[dict[str, Any]]):
             before += len(part)
         labels = {name: [value for part in parts for value in part.labels[name]] for name in first.labels}
         stored = np.concatenate([part.stored for part in parts], dtype=_common_type(parts), casting="unsafe")
-        return cls(first.fields, stored, last_rows, labels)
+        return RowBlock(first.fields, stored, last_rows, labels)
 
     def __len__(self) -> int:
         return len(self.stored)

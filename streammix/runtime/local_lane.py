@@ -1,6 +1,6 @@
 """A lane that reads the sources and runs their stages in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -167,7 +167,7 @@ class _LocalLane:
         for stores in self._stores.values():
             stores.close()
 
-    def _with_files_read(self, name: str, samples: list[Any]) -> list[Any]:
+    def _with_files_read(self, name: str, samples: Sequence[Any]) -> Sequence[Any]:
         stores = self._stores[name]
         if not stores.has_lazy_files:
             return samples

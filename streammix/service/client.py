@@ -161,24 +161,26 @@ class _RemoteLane:
         raw = self._subscription.receive()
         if self._transforms:
             with randomness.borrowed():
-                self._transform(raw)
+                raw = self._transformed_batch(raw)
         self._batch += self._state.lanes
         return raw
 
-    def _transform(self, raw: RawBatch) -> None:
+    def _transformed_batch(self, raw: RawBatch) -> RawBatch:
+        by_source = dict(raw.samples)
         for name, samples in raw.samples.items():
             if name not in self._transforms:
                 continue
             source_seed = derive(self._state.seed, name)
             randomness.reseed(derive(source_seed, "stages", self._batch))  # as a local mix does for `map`
             with placed(name):
-                samples[:] = _transformed(self._transforms[name], samples, raw.names[name])
+                by_source[name] = _transformed(self._transforms[name], samples, raw.names[name])
+        return raw._replace(samples=by_source)
 
     def close(self) -> None:
         self._subscription.close()
 
 
-def _transformed(transform: Pipeline, samples: list[Any], names: Names) -> list[Any]:
+def _transformed(transform: Pipeline, samples: Sequence[Any], names: Names) -> list[Any]:
     window = Window(Place(), WorkRange(0, 0, 0), 0)  # an item needs one, but only the server knows the real one
     items = [Item(sample, window, 0, url, key) for sample, url, key in zip(samples, *names, strict=True)]
     return each_through(transform, items, Context(remedy="Mend it, or leave such samples out at the server."), _NO_DROP)

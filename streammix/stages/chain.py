@@ -116,4 +116,4 @@ def each_through(pipeline: Pipeline, items: list[Item], context: Context, no_dro
         name = "transform" if pipeline.labels == ["transform"] else "A map"
         text = printable(f"{name} returned None for sample {item.key}, but {no_drop}")
         raise about(SampleError(text), item.url, item.key)
-    return context.stores.with_files_read([item.value for item in items])
+    return list(context.stores.with_files_read([item.value for item in items]))

@@ -83,7 +83,7 @@ class Item(msgspec.Struct, gc=False):
 class Picked(NamedTuple):
     """One source's samples in a batch."""
 
-    samples: list[Any]
+    samples: Sequence[Any]  # a list, or a `RowBlock`
     urls: list[str | None]
     keys: list[Any]
     repeats: int = 0  # under until="once", how many of the last ones are of a later pass

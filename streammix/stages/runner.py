@@ -3,7 +3,7 @@
 It owns the cursor's `dropped`, and puts the cursor together from the operators' parts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -98,7 +98,7 @@ class StageRunner:
             return None
         return self._without_gaps(items)
 
-    def take_raw(self, most: int) -> tuple[list[Any], Item | None] | None:
+    def take_raw(self, most: int) -> tuple[Sequence[Any], Item | None] | None:
         """As `take` where there is no stage, but it gives bare samples, and an item only for the last of them."""
         taken = self._intake.take_raw(most)
         if taken is None:

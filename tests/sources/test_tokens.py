@@ -96,6 +96,18 @@ def test_each_document_of_a_row_has_an_origin_that_tells_its_place(source):
         assert loader.stats()["a/length"] == 5 * LENGTH
 
 
+def test_the_order_is_the_one_that_stored_states_rest_on(source):
+    batches = take(Loader(Mix({"a": source}, [3], buffer=SMALL_BUFFER)), 40)
+    assert batches[0]["__key__"] + batches[-1]["__key__"] == [
+        "000.bin:94",
+        "000.bin:19",
+        "003.bin:6",
+        "002.bin:48",
+        "000.bin:70",
+        "003.bin:4",
+    ]
+
+
 def test_a_batch_draws_on_many_files(tmp_path):
     write_tokens(tmp_path, [3200] * 20)
     batches = take(Loader(Mix([Tokens(tmp_path, LENGTH)], [16], buffer=300_000)), 20)
@@ -168,6 +180,39 @@ def test_a_resume_notices_another_length_or_split_but_not_another_place(tmp_path
     moved = Loader(Mix([Tokens(tmp_path / "moved", LENGTH)], [4]))
     moved.load_state_dict(state)
     assert next(iter(moved))["__key__"] == expected
+
+
+@pytest.mark.parametrize("part", [(0, 1), (0.2, 0.9)])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_pass_goes_on_when_files_were_added_and_removed(tmp_path, files, part, world_size):
+    def make_mix(**ranks):
+        source = with_all_fields(tmp_path / "a").split(*part)
+        return Mix([source], [4], buffer=SMALL_BUFFER, on_change="continue", **ranks)
+
+    before, states = run_ranks(make_mix, 2, 5)
+    (tmp_path / "a/002.bin").unlink()
+    added = some_tokens(480, seed=9)
+    files[megatron(tmp_path / "a/001b", added).name] = added.tolist()
+    served = {key for batch in before for key in batch["__key__"]}
+    left = {row["__key__"] for row in with_all_fields(tmp_path / "a").split(*part)} - served
+
+    # Holes make the lanes uneven, so one may begin the next pass while another ends this one.
+    after, _ = run_ranks(make_mix, world_size, (len(left) + 40) // 4 // world_size, state=states)
+    keys = [key for batch in after for key in batch["__key__"]]
+    assert left <= set(keys)
+    assert not served & set(keys[: len(left) // 2])
+    for batch in after:
+        assert len(batch["__key__"]) == 4
+        assert_rows_are_right(batch, files)
+
+
+def test_another_length_begins_a_fresh_pass_when_asked_to_continue(tmp_path, source):
+    loader = Loader(Mix([source], [4]))
+    take(loader, 7)
+    shorter = Tokens(tmp_path / "a", 8)
+    resumed = Loader(Mix([shorter], [4], on_change="continue", collate_fn=list))
+    resumed.load_state_dict(loader.state_dict())
+    assert len(set(keys_of(take(resumed, 90)))) == shorter.count() == 360
 
 
 def test_from_a_bucket_each_byte_is_fetched_once_through_faults_and_a_small_source_is_kept(tmp_path, files):
