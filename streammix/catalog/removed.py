@@ -4,6 +4,7 @@ The order within a counted window rests on the sizes of its samples, those of a 
 it, in the published index or in this machine's cache, under a name that begins with the shard's mark.
 """
 
+import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from streammix.checkpoint.difference import named
 from streammix.checkpoint.listing import Shard
 from streammix.errors import StateError, StreamMixError
 from streammix.formats.protocol import ShardFormat
+from streammix.storage.globbing import with_sizes
 from streammix.storage.listing import look_up
 from streammix.storage.store import Store
 
@@ -33,7 +35,7 @@ def removed_entries(
     for folder in folders:
         if not lacking:
             break
-        tables = _tables_in(store, folder)
+        tables = _tables_in(store, folder, {shard.mark for shard in lacking.values()})
         for number, shard in list(lacking.items()):
             if shard.mark in tables:
                 found[number] = _entry(shard, format, *tables[shard.mark]), folder
@@ -64,10 +66,11 @@ def _entry(shard: Shard, format: ShardFormat, table: str, table_size: int) -> En
     )
 
 
-def _tables_in(store: Store, folder: IndexFolder) -> dict[str, tuple[str, int]]:
+def _tables_in(store: Store, folder: IndexFolder, marks: set[str]) -> dict[str, tuple[str, int]]:
     """Each table's name and size, by its mark. A web server has no listing, and a manifest no replaced shard."""
     sizes = {entry.table: entry.table_size for entry in (folder.chance_manifest(store) or {}).values()}
     with suppress(StreamMixError):
         [match] = look_up(f"{folder.url}/tables", store)
-        sizes |= {file.url.rpartition("/")[2]: file.size for file in match.files if file.size > 0}
+        wanted = [file for file in match.files if posixpath.basename(file.url)[:_MARK_LENGTH] in marks]
+        sizes |= {posixpath.basename(file.url): file.size for file in with_sizes(wanted, store)}
     return {table[:_MARK_LENGTH]: (table, size) for table, size in sizes.items()}

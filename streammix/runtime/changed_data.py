@@ -104,7 +104,7 @@ def _with_other_shards(plan: MixPlan, source: Source, saved: State, name: str, o
     if plan.on_change == "raise":
         raise StateError(
             f"{name!r} is not the data that the state was saved on: {what}. Restore the shards, or pass "
-            'Mix(on_change="continue") to go on with those that are there now.'
+            f'Mix(on_change="continue") to go on with those that are there now, or {_AFRESH}.'
         )
     _refuse_within_equal_steps(plan, saved, name)
     _refuse_compressed_among_plain(plan, saved, name)

@@ -179,7 +179,7 @@ def test_a_state_that_does_not_fit_is_refused_with_what_differs(data):
     make = mix_of(root, "plain", False)
     _, [state] = run_ranks(make, 1, 2)
     for mix, given_state, message in [
-        (mix_of(root, "large", False)(), state, r"'a' is not the data.*was 3 shard\(s\) of 2.*is 3 shard"),
+        (mix_of(root, "large", False)(), state, r"'a' is not the data.*3 replaced \(000.tar, "),
         (make(seed=1), state, "seed=0, but this mix has seed=1"),
         (Mix({"x": range(3)}, [1]), state, r"sources \['a', 'b'\]"),
         (make(), state | {"step": 3}, "damaged.*saved at step 2"),

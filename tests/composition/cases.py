@@ -7,8 +7,8 @@ For example:
 
 Between jobs the ranks, workers, lanes or weights change. At a restart within a job nothing does.
 
-A new thing that may change between jobs, such as the data, is a field of `Job`. `draw_job` draws it, and
-`make_mix` in running.py applies it.
+A new thing that may change between jobs is a field of `Job`. `draw_job` draws it, and `make_mix` in running.py
+applies it. changes.py has the shards change too.
 """
 
 import random
@@ -43,6 +43,7 @@ class Case(NamedTuple):
     pipelines: dict[str, Pipeline]
     batching: str
     jobs: list[Job]
+    on_change: str = "raise"
 
 
 def draw_case(seed):

@@ -15,9 +15,10 @@ MOST_PASSES = 300
 class Passes:
     """The numbers that each pass over a pipeline must give. Passes are read as they are asked for."""
 
-    def __init__(self, name, pipeline, data):
+    def __init__(self, name, pipeline, data, keys=KEYS):
+        self._keys = keys
         source = pipeline.numbered_source(data)
-        mix = Mix({name: source}, [len(KEYS)], steps_per_epoch=MOST_PASSES, collate_fn=list)
+        mix = Mix({name: source}, [len(keys)], steps_per_epoch=MOST_PASSES, collate_fn=list)
         self._loader = Loader(mix)
         self._batches = iter(self._loader)  # a batch is a pass
         self._model = pipeline.model
@@ -40,7 +41,9 @@ class Passes:
 
     def _read_a_pass(self):
         samples = next(self._batches)
-        assert sorted(sample["n"] % 1000 for sample in samples) == [numbered({"__key__": key})["n"] for key in KEYS]
+        assert sorted(sample["n"] % 1000 for sample in samples) == [
+            numbered({"__key__": key})["n"] for key in self._keys
+        ]
         numbers = self._model([sample["n"] for sample in samples])
         self._pass_of |= dict.fromkeys(numbers, len(self._passes))
         self._passes.append(numbers)

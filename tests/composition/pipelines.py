@@ -26,16 +26,29 @@ from tests.support.videos import still, video
 JPEG = encoded(image=scene(40, 24))
 LABELS = encoded("PNG", "L", scene(40, 24))
 SIZES = [13, 2, 10]
-KEYS = [f"a-{shard:03}-{number:05}" for shard, size in enumerate(SIZES) for number in range(size)]
+
+
+def keys_in(shard, size):
+    return [f"a-{shard:03}-{number:05}" for number in range(size)]
+
+
+KEYS = [key for shard, size in enumerate(SIZES) for key in keys_in(shard, size)]
 SPLIT_STOP = math.nextafter(max(map(hash_of, KEYS)), 1)
 
 
 def write_data(root):
     """Every source holds samples with the same keys."""
-    write_source(root / "long", SIZES, name="a", payload=(20, 40_000))
-    write_source(root / "compressed", SIZES, name="a", compress=["gz", None, "zst"])
-    write_source(root / "plain", SIZES, name="a")
-    rows = [[{"name": key} for key in KEYS if key.startswith(f"a-{shard:03}")] for shard in range(len(SIZES))]
+    write_shards(root, SIZES)
+    write_data_with_extras(root)
+    write_token_files(root)
+    return root
+
+
+def write_shards(root, sizes):
+    write_source(root / "long", sizes, name="a", payload=(20, 40_000))
+    write_source(root / "compressed", sizes, name="a", compress=["gz", None, "zst"] * len(sizes))
+    write_source(root / "plain", sizes, name="a")
+    rows = [[{"name": key} for key in keys_in(shard, size)] for shard, size in enumerate(sizes)]
     write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
     write_rows(root / "lines", rows, ".jsonl")
     write_rows(root / "compressed lines", rows, ".jsonl.zst")
@@ -44,9 +57,6 @@ def write_data(root):
         [[{"__key__": one["name"], "sidecar": one["name"]} for one in file[::-1]] for file in rows],
         ".jsonl",
     )
-    write_data_with_extras(root)
-    write_token_files(root)
-    return root
 
 
 def write_token_files(root):

@@ -45,6 +45,7 @@ def make_mix(case, sources, job, **ranks):
         buffer=BUFFER,
         collate_fn=as_plain_data,
         by_source=batching.by_source,
+        on_change=case.on_change,
         **options,
     )
 

@@ -16,9 +16,7 @@ from tests.composition.examples import EXAMPLES
 from tests.composition.oracle import Passes, assert_nothing_repeated_or_skipped, assert_one_whole_pass
 from tests.composition.running import build_sources, run_job, samples_after
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The state lacks", "ignore:The mix has other", "error:.*give other items"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:The state lacks", "ignore:The mix has other")
 
 QUICK_SEEDS = range(8)
 SLOW_SEEDS = range(len(QUICK_SEEDS), int(os.environ.get("SEEDS", 200)))

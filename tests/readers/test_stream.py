@@ -222,13 +222,13 @@ def test_an_order_that_does_not_repeat_is_not_dealt_out(make):
         take(Loader(mix_of(unseeded, lanes=2)), 1)
 
 
-def test_replaying_an_order_that_does_not_repeat_warns():
+def test_replaying_an_order_that_does_not_repeat_is_refused():
     mix = mix_of(Stream(lambda: np.random.default_rng().permutation(1000).tolist(), split=False))
     loader, resumed = Loader(mix), Loader(mix)
     take(loader, 1)
     resumed.load_state_dict(loader.state_dict())
 
-    with pytest.warns(UserWarning, match="the resumed pass repeats some items"):
+    with pytest.raises(StateError, match=r"another order.*on_change"):
         take(resumed, 1)
 
 
