@@ -80,7 +80,7 @@ class Limits:
         stall_seconds: how long a connection may stay silent, or trickle, before it counts as a fault.
         skip_count, skip_share: under `on_error="skip"`, a lane fails once it has skipped more than `skip_count`
             samples of a source and these are more than `skip_share` of the samples that it has seen.
-        member_bytes: the largest tar member.
+        member_bytes: the largest tar member, or file of `fetch`.
         header_bytes: the largest pax or long-name header.
         expanded_bytes: the most that `decode` expands a `.gz` field, a recording, an `npz` or a `pth` to, and
             the most in a clip.

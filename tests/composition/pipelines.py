@@ -217,7 +217,7 @@ def clipping(source, field, file, step):
 
 def fetching(source, lazy):
     """A sample names up to two files. Lazy ones go on unread, through any later stages, until a batch holds them."""
-    source = source.map(lambda one: one | {"files": ["conftest.py"] * (one["n"] % 3)})
+    source = source.map(lambda one: one | {"files": ["conftest.py"] * max(0, 2 - one["n"] % 11)})
     return source.fetch("files", root=Path(__file__).parent, lazy=lazy, threads=3)
 
 
