@@ -1,9 +1,7 @@
 """The loader that a trainer iterates, saves and resumes."""
 
 import math
-import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
 
 import torch
@@ -11,16 +9,18 @@ import torch
 from streammix.checkpoint import stored
 from streammix.checkpoint.state import State
 from streammix.errors import ConfigError
+from streammix.mixing.quota import ONE
 from streammix.mixing.weights import Amounts, shares_of
 from streammix.plan import Topology
 from streammix.runtime.batch_stream import BatchStream, job_of, length_of
+from streammix.runtime.iteration import Iterations
 from streammix.runtime.job_store import DEFAULT_WAIT_SECONDS
 from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.position import Position, RunOptions
 from streammix.runtime.rank_checks import RankChecks
-from streammix.runtime.run import BatchMessage
-from streammix.runtime.stats import Origin, Stats
-from streammix.runtime.workers import Workers, checked_options, lead_of
+from streammix.runtime.receiver import Receiver
+from streammix.runtime.stats import Origin
+from streammix.runtime.workers import checked_options, lead_of
 from streammix.settings import whole_number
 from streammix.stages.ledger import Skip
 
@@ -43,8 +43,8 @@ class Loader:
     Args:
         gather_state: `state_dict()` is a collective call, which all ranks must make together. It is for jobs of
             thousands of ranks, and for one state of all ranks under `pad=False`.
-        wait_seconds: how long a rank waits for the others' positions when it saves, and at an epoch's end for
-            another rank to have begun.
+        wait_seconds: how long a rank waits for the others: for their positions when it saves, at an epoch's end for
+            one to have begun, and under `pad=True` to learn whether they still have data.
         device: batches arrive there. The next one is copied meanwhile, through pinned memory on a side stream.
         dataloader_options: for torch's DataLoader, such as `num_workers`, `pin_memory` and `prefetch_factor`.
     """
@@ -65,13 +65,13 @@ class Loader:
         workers = max(1, whole_number("num_workers", dataloader_options.get("num_workers", 0), 0))
         self._job = job_of(mix)
         self._options = checked_options(dataloader_options | {"device": device})
-        self._keeps_workers = dataloader_options.get("persistent_workers", True)
         self._wait_seconds = float(wait_seconds)
         run_options = RunOptions(workers, lead_of(self._options), gather_state, self._wait_seconds)
         self._position = Position(self._job, run_options)
-        self._finishes_epoch = False  # the next iteration serves only the rest of one
-        self._workers: Workers | None = None
-        self._stats = Stats(self._position.plan.sources)
+        self._receiver = Receiver(self._job, self._position, self._options, self._wait_seconds)
+        keeps_workers = dataloader_options.get("persistent_workers", True)
+        self._iterations = Iterations(self._position, self._receiver, keeps_workers)
+        self._stats = self._receiver.stats
         self._mix_repr = repr(mix)
         self._position.plan.lane_count(Topology(workers=workers))  # for its refusals
 
@@ -85,14 +85,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iter() that is never used, as Lightning makes, changes nothing.
         self._check_ranks()
-        position = self._position
-        done = position.run.state().epoch_step if self._finishes_epoch else 0
-        self._finishes_epoch = False
-        checks = RankChecks(position.plan, position.topology, self._wait_seconds)
-        if position.plan.until == "once":
-            yield from self._one_pass(done, checks)
-        else:
-            yield from self._one_epoch(done, checks)
+        checks = RankChecks(self._position.plan, self._position.topology, self._wait_seconds)
+        yield from self._iterations.batches(checks)
         checks.note_end()
 
     def __enter__(self) -> Self:
@@ -101,15 +95,22 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None}
+    @property
+    def accumulation_steps(self) -> int:
+        """The batches that this rank takes for one optimizer step. It is 1 unless the mix has `global_batch_size`.
+
+        >>> from streammix import Mix
+        >>> Loader(Mix([range(100)], [2], global_batch_size=16, rank=0, world_size=2)).accumulation_steps
+        4
+        """
+        return self._position.plan.accumulation_steps(self._position.topology.world_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Have a new loader begin with this epoch.
 
         The first call also moves one that has served only a part of an earlier epoch, as by a look at one batch.
         Otherwise it does not move one that has served a batch, loaded a state or been moved by `seek`: epochs then
-        advance by themselves.
+        advance by themselves. Under until="once" it chooses the order of the passes from the next one on.
         """
         has_moved = self._position.name_epoch(whole_number("epoch", epoch, 0))
         if has_moved:
@@ -119,11 +120,28 @@ class Loader:
         """Go to a step without a state: exactly for computable sources, while the others begin a fresh pass."""
         self._go_to(whole_number("step", step, 0))
 
+    def skip(self, steps: int) -> None:
+        """Go exactly so many steps on, as if their batches had been thrown away. Every rank calls it at the same step.
+
+        No batch is made. A computable mix gets there at once, and any other runs its stages up to there.
+
+        >>> from streammix import Mix
+        >>> loader = Loader(Mix([range(100)], [4], collate_fn=list))
+        >>> fourth = list(loader)[3]
+        >>> loader.reset()
+        >>> loader.skip(3)
+        >>> next(iter(loader)) == fourth
+        True
+        """
+        if whole_number("steps", steps, 0):
+            self._check_ranks()
+            self._iterations.skip(int(steps) * self.accumulation_steps)
+
     def set_weights(self, amounts: Amounts) -> int:
         """Change the mix while it runs. Every rank calls it at the same step with the same amounts.
 
         Returns the step from which they hold, past what may be prefetched: `num_workers * prefetch_factor` ahead, and
-        one more with a `device`.
+        one more with a `device`. Under `global_batch_size` it is the next optimizer step to begin after those batches.
 
         >>> from streammix import Mix
         >>> loader = Loader(Mix({"a": range(100), "b": range(100, 200)}, weights=[3, 1], batch_size=4))
@@ -144,7 +162,14 @@ class Loader:
             )
         if factory.plan.until == "once":
             raise ConfigError('until="once" serves each sample once, so it has no weights to change.')
-        return self._position.change_weights(shares_of(factory.plan.weight_schedule.names, amounts, *factory.terms))
+        plan = factory.plan
+        shares = shares_of(plan.weight_schedule.names, amounts, *factory.terms)
+        if plan.global_batches and factory.terms.what == "count" and sum(shares) != plan.batch_size * ONE:
+            raise ConfigError(
+                f"Under global_batch_size every batch has {plan.batch_size} samples, but these counts add up to "
+                f"{sum(shares) // ONE}. Keep their sum."
+            )
+        return self._position.change_weights(shares)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was received, as plain JSON data.
@@ -192,19 +217,16 @@ class Loader:
         """Go back to step 0."""
         self.close()
         self._position.reset()
-        self._finishes_epoch = False
+        self._iterations.finishes_epoch = False
 
     def close(self) -> None:
         """Stop the workers and free their buffers. The position is kept, and iterating starts them again."""
-        workers, self._workers = self._workers, None
-        self._stats.close_lanes()
-        if workers:
-            workers.close()
+        self._receiver.close()
 
     def _go_to(self, start: State | int) -> None:
         self._position.go_to(start)
         self.close()
-        self._finishes_epoch = True
+        self._iterations.finishes_epoch = True
 
     def _check_ranks(self) -> None:
         self._job.ranks.check()
@@ -215,68 +237,3 @@ class Loader:
                 f"This loader began as rank {began.rank} of {began.world_size}, and is now rank {now.rank} of "
                 f"{now.world_size}. Start the process group before the first batch, or call loader.reset() after it."
             )
-
-    def _one_epoch(self, done: int, checks: RankChecks) -> Iterator[Any]:
-        if not done:
-            self._position.run.begin_epoch()
-        if not self._keeps_workers:
-            self.close()  # those of an epoch that was left early
-        yield from self._batches(range(done, len(self)), checks)
-        if not self._keeps_workers:
-            self.close()
-
-    def _one_pass(self, done: int, checks: RankChecks) -> Iterator[Any]:
-        """Under until="once": the rest of a loaded pass, or else a whole one."""
-        position = self._position
-        begins_pass = not done
-        if done:
-            loaded = position.run.state()
-            has_served = yield from self._batches(_steps_of_pass(loaded), checks)
-            begins_pass = not has_served and loaded.is_of_another_epoch(position.named_epoch)
-        if begins_pass:
-            self.close()
-            position.go_to_next_pass()
-            yield from self._batches(_steps_of_pass(position.run.state()), checks)
-        self.close()
-
-    def _batches(self, steps: Iterable[int], checks: RankChecks) -> Generator[Any, None, bool]:
-        """Returns whether there was any."""
-        has_served = False
-        for _ in steps:
-            checks.note_batch()
-            message = self._next_message()
-            if message is None:
-                break
-            if not message.is_empty:
-                has_served = True
-                yield message.batch
-            del message  # or the batch would outlive its use
-        return has_served
-
-    def _next_message(self) -> BatchMessage | None:
-        """None once all lanes have ended."""
-        began = time.perf_counter()
-        run = self._position.run
-        try:
-            if self._workers is None:
-                self._position.settle()
-                self._workers = Workers(run, self._options)
-            message = self._workers.receive()
-            if message is None:
-                return None
-            self._job.layouts.check(message.layouts)
-        except BaseException:
-            self.close()  # the position still stands after the last good batch
-            raise
-        run.advance(message)
-        self._position.whole_state.post(message)
-        self._stats.note(message.lane, message.raw)
-        self._stats.waited += time.perf_counter() - began
-        return message
-
-
-def _steps_of_pass(state: State) -> Iterable[int]:
-    """Those that are left. Where each rank ends with its data, that is not known."""
-    if state.ends:
-        return count()
-    return range(state.epoch_step, state.epoch_length)

@@ -35,16 +35,19 @@ class Mix(BatchStream):
         sources: a dict by name, or a list (named "0", "1", ...), of `Shards`, `Stream`s and map-style datasets.
         counts: each source's samples in one rank's batch: a dict, a list or a `Schedule`.
         weights: instead of counts, shares of `batch_size`. Each batch holds a share rounded down or up.
+        global_batch_size: the samples of one optimizer step over all ranks. A `Schedule`, `steps_per_epoch` and the
+            loader's `seek`, `skip` and `set_weights` then count those steps. See `Loader.accumulation_steps`.
         batch_length: for sources with `sort_by`: a batch holds as many samples as keep `samples * longest` within it.
             The weights are then shares of the length, and `batch_size` only caps the samples.
         one_source: each batch is from one source, the same on all ranks. The weights are then shares of the steps,
             and the size is `batch_size`, or each source's own in `counts`.
-        steps_per_epoch: an epoch's batches. Without it the sources are counted, and `until` decides.
-        until: an epoch is one pass over the "longest" or the "shortest" source. "once" is for evaluation: every
+        steps_per_epoch: an epoch's steps. Without it the sources are counted, and `until` decides.
+        until: an epoch is one pass over the "longest" or the "shortest" source. Under "once", every
             epoch serves each sample once, in equal steps on all ranks, and its last batches are short.
         pad: for "once". True fills every batch up with repeats, whose `__pad__` is true. False has each rank end when
             its data does, and the mix has no `len`. A filtered, packed or uncounted source needs one of the two on
-            several ranks, and acts as under False on one.
+            several ranks, and acts as under False on one. Under True, a mix that cannot be counted has no `len`
+            either, and its ranks agree on the last step through their process group.
         lanes: fixes the sequence of batches for all numbers of ranks and workers whose product divides it.
         buffer: the memory of one lane for shuffling and prefetching.
         collate_fn: gets the list of samples. With `by_source`, it may be a dict by source name.
@@ -60,6 +63,7 @@ class Mix(BatchStream):
         *,
         weights: Amounts | Schedule | None = None,
         batch_size: int | None = None,
+        global_batch_size: int | None = None,
         batch_length: float | None = None,
         one_source: bool = False,
         steps_per_epoch: int | None = None,
@@ -80,6 +84,7 @@ class Mix(BatchStream):
             counts=counts,
             weights=weights,
             batch_size=batch_size,
+            global_batch_size=global_batch_size,
             batch_length=batch_length,
             one_source=one_source,
             steps_per_epoch=steps_per_epoch,

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from streammix.errors import ConfigError
 from streammix.hashing import digest
+from streammix.mixing.clock import StepClock
 from streammix.mixing.live_weights import LiveWeights
+from streammix.mixing.quota import ONE, CountSpan, spans_from
 from streammix.mixing.spreading import SpreadPass, spread_pass
 from streammix.mixing.weights import WeightSchedule
 from streammix.order.assignment import MOST_LANES
@@ -31,7 +33,7 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     lanes: int | None
     steps_per_epoch: int | None
     until: str
-    pad: bool = True  # all ranks take equal steps
+    pad: bool = True  # all ranks take equal steps, whose number is known beforehand
     recut: tuple[str, ...] = ()  # the sources of shards whose samples each give any number of items
     pooled: dict[str, int] = {}  # the sources that have a pool, with the most items that it may hold
     fractions: dict[str, float] = {}  # the sources that are split, with the part of their samples that is kept
@@ -42,8 +44,19 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     # Under until="once", pad= was left out. With `pad` the last batches are then short; without, it is for one rank.
     default_pad: bool = False
     on_change: str = "raise"  # or "continue": what a resume does with other data than the state's
+    # Under until="once", pad=True was given, but the steps are not known. `pad` is then False, since each source ends.
+    pads_until_all_end: bool = False
+    targets: dict[str, str] = {}  # by source, the field of `targets=`; a trainer must not shift it again
+    global_batches: int = 0  # under global_batch_size, the batches of one optimizer step over all ranks
     # Of a service: what the sources that are counted only for fair passes are without, as a stored cursor may have it.
     uncounted: dict[str, SourceInfo] = {}
+
+    @property
+    def batch_size(self) -> int:
+        """Of the first batches. Under `global_batch_size` all have it."""
+        if self.sizes:
+            return self.sizes[0]
+        return sum(self.weight_schedule.shares[0]) // ONE
 
     @property
     def runs_by_totals(self) -> bool:
@@ -57,12 +70,16 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def marks_repeats(self) -> bool:
-        """Whether samples have `__pad__`. Leaving pad= out keeps it wherever pad=True would be possible."""
+        """Whether samples have `__pad__`. Leaving pad= out keeps it wherever the samples could be counted."""
         if self.until != "once":
             return False
+        return self.pad or self.pads_until_all_end or (self.default_pad and self.could_be_counted)
+
+    @property
+    def could_be_counted(self) -> bool:
+        """Whether counting the stored samples would tell the most steps that a pass can take."""
         has_streams = any(info.kind in ("stream", "private") for info in self.sources.values())
-        could_be_padded = not (self.recut or self.pooled or has_streams)
-        return self.pad or (self.default_pad and could_be_padded)
+        return not (self.recut or self.pooled or has_streams)
 
     def live_weights(self, since: int, offset: int) -> LiveWeights:
         """With no change yet, and the lanes' totals counted from step `since` on."""
@@ -74,6 +91,24 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         mix_digest = digest(stored_form, self.batches, self.batch_length)
         amounts = tuple(zip(weights.names, weights.amounts, strict=False))
         return LiveWeights(since, offset, mix_digest, over_lanes=True, amounts=amounts)
+
+    def accumulation_steps(self, world_size: int) -> int:
+        """Each rank's batches in a step."""
+        if not self.global_batches:
+            return 1
+        if self.global_batches % world_size:
+            raise ConfigError(
+                f"global_batch_size={self.global_batches * self.batch_size} cannot be made of whole batches of "
+                f"{self.batch_size} on each of {world_size} ranks. Use a multiple of {self.batch_size * world_size}, "
+                "or another batch size or number of ranks."
+            )
+        return self.global_batches // world_size
+
+    def spans(self, name: str, clock: StepClock, batch: int) -> tuple[CountSpan, ...]:
+        """A source's scheduled counts, from `batch` on."""
+        step = max(0, clock.step_of(batch))
+        first_batch = min(batch, clock.first_batch(step))
+        return spans_from(self.weight_schedule.spans(name, step, first_batch, clock.batches), batch)
 
     def lane_count(self, topology: Topology) -> int:
         workers = topology.world_size * topology.workers
@@ -100,29 +135,28 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         return lanes
 
     def check_ranks(self, world_size: int) -> None:
+        self.accumulation_steps(world_size)
         is_for_one_rank = self.default_pad and not self.pad
         if not is_for_one_rank or world_size == 1:
             return
-        if self.marks_repeats and not self.runs_by_totals:
-            padding = (
-                "Pass pad=True for equal steps, with repeats that `__pad__` marks. That counts the samples, so shards "
-                "that have index=False, or are too large to be scanned unasked, also need index=True"
-            )
-        else:
-            padding = "This mix cannot be counted beforehand, so pad=True cannot fill its steps up either"
         raise ConfigError(
             f'until="once" gives its {world_size} ranks equal steps, but those are not known beforehand for a source '
-            f"that is filtered, packed, pooled or uncounted, or under running totals. {padding}. Pass pad=False to "
-            "have each rank end when its data does."
+            "that is filtered, packed, pooled or uncounted, or under running totals. Pass pad=True for equal steps, "
+            "with repeats that `__pad__` marks. Pass pad=False to have each rank end when its data does."
         )
 
     def epoch_length(self, topology: Topology) -> int:
-        """0 where it is not known."""
+        """In each rank's batches. It is 0 where it is not known."""
+        return self.epoch_steps(topology) * self.accumulation_steps(topology.world_size)
+
+    def epoch_steps(self, topology: Topology) -> int:
+        """The same in steps, which under `global_batch_size` are the optimizer's."""
         if self.steps_per_epoch or not self.pad:
             return self.steps_per_epoch or 0
+        step_batches = self.global_batches or topology.world_size
         lanes = self.lanes or topology.world_size * topology.workers
         if self.default_pad:
-            return self.spread_pass(topology.world_size, lanes).steps
+            return self.spread_pass(step_batches, lanes).steps
         weights = self.weight_schedule
         if self.sizes:  # from shares of the steps to shares of the samples
             shares = tuple(share * size for share, size in zip(weights.shares[0], self.sizes, strict=True))
@@ -131,11 +165,11 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.until != "once":  # a single pass must have steps enough for whatever the split keeps
             for name, fraction in self.fractions.items():
                 samples[name] = max(1, round(samples[name] * fraction))
-        return weights.epoch_length(samples, topology.world_size, self.until, lanes)
+        return weights.epoch_length(samples, step_batches, self.until, lanes)
 
-    def spread_pass(self, world_size: int, lanes: int) -> SpreadPass:
+    def spread_pass(self, step_batches: int, lanes: int) -> SpreadPass:
         samples = tuple(self.sources[name].samples for name in self.weight_schedule.names)
-        return spread_pass(self.weight_schedule, samples, world_size, lanes)
+        return spread_pass(self.weight_schedule, samples, step_batches, lanes)
 
     def window_budgets(self) -> dict[str, int]:
         """The bytes of one window, by source. A pooled source's windows give half of its memory to its pool."""

@@ -52,7 +52,8 @@ def measure(ranks: int) -> dict:
     from torch.distributed import TCPStore
 
     from streammix.checkpoint import stored
-    from streammix.runtime.cursor_exchange import CursorExchange
+    from streammix.runtime.counterparts import Counterparts
+    from streammix.runtime.cursor_exchange import CursorExchange, ring_size
     from streammix.runtime.job_store import JobStore
 
     listener = socket.create_server(("127.0.0.1", 0))
@@ -65,20 +66,21 @@ def measure(ranks: int) -> dict:
     exchanges = []
     for rank in range(ranks):
         own = {lane + rank: of_lane for lane, of_lane in cursors.items()}
-        exchanges.append(CursorExchange(JobStore(store, rank, ranks), "group", "signature", own))
+        exchanges.append(CursorExchange(Counterparts(JobStore(store, rank, ranks), "group", "signature"), own))
 
     began = time.perf_counter()
     for step in range(POSTS):
-        exchanges[0].post(step, "", 0, cursors[0])
+        exchanges[0].note(0, cursors[0])
+        exchanges[0].post(step % ring_size(1), step, "")
     store.check(["done"])  # it is answered once all posts have arrived
     post_seconds = (time.perf_counter() - began) / POSTS
 
-    for rank, exchange in enumerate(exchanges):
-        exchange.post(state.step, "", rank, cursors[0])
+    for exchange in exchanges:
+        exchange.post(0, state.step, "")
     save_seconds = []
     for _ in range(SAVES):
         began = time.perf_counter()
-        collected = exchanges[0].collect(state.step, "", wait_seconds=60)
+        collected = exchanges[0].collect(0, state.step, "", wait_seconds=60)
         saved = stored.save(state.with_cursors(collected.cursors))
         save_seconds.append(time.perf_counter() - began)
     if len(stored.load(saved).cursors_by_lane()) != state.lanes:

@@ -35,9 +35,11 @@ class Batcher:
         counts: BatchCounts,
         names: Mapping[str, str | None],
     ) -> None:
+        self.wanted: dict[str, int] = {}  # by source, the samples that would make the last batch a full one
         self._feeds = feeds
         self._counts = counts
         self._names = names
+        self._by_length = bool(plan.batch_length)
         self._one_source_a_batch = plan.batches == "source"
         self._batch_sizes = dict(zip(plan.weight_schedule.names, plan.sizes, strict=False))
         pools = {name: feed for name, feed in feeds.items() if isinstance(feed, Pool)}
@@ -50,11 +52,12 @@ class Batcher:
         if self._joint_rule or self._one_source_a_batch:
             shares = self._counts.shares(batch)
         if not shares:
-            counts = self._counts.counts(batch)
-            return {name: self.take_from(name, count, batch) for name, count in counts.items() if count}
+            self.wanted = self._counts.counts(batch)
+            return {name: self.take_from(name, count, batch) for name, count in self.wanted.items() if count}
         if self._joint_rule:
             return self._take_jointly(self._joint_rule, shares, batch)
         name = self._counts.choose_source(batch, shares)
+        self.wanted = {name: 1 if self._by_length else self._batch_sizes[name]}
         return {name: self.take_from(name, self._batch_sizes.get(name, _NO_LIMIT), batch)}
 
     def take_from(self, name: str, count: int, batch: int) -> Picked:
@@ -81,6 +84,11 @@ class Batcher:
         else:
             given = {name: len(items) for name, items in taken.items()}
         counts.update_deficits(shares, given)
+
+        self.wanted = {name: len(taken.get(name, ())) for name in shares}
+        fullest = max(shares, key=lambda name: (self.wanted[name], shares[name]))
+        least = 1 if rule.by_length else size
+        self.wanted[fullest] += max(0, least - sum(self.wanted.values()))
         return {name: Picked.of(items) for name, items in taken.items()}
 
 

@@ -17,6 +17,7 @@ from itertools import accumulate
 
 from streammix.checkpoint.state import State
 from streammix.hashing import derive
+from streammix.mixing.clock import StepClock
 from streammix.mixing.live_weights import WeightChange
 from streammix.mixing.phases import GOLDEN, phase_step
 from streammix.mixing.quota import ONE, Quota
@@ -43,6 +44,7 @@ class BatchCounts:
         self._lanes = state.lanes
         self._lane = state.batch % state.lanes
         self._world_size = state.world_size
+        self._step_batches = state.clock.batches
         self._first_batch = min(source.assignment.first_batch for source in state.sources.values())
         self._first_quantile = derive(state.seed, "quantile")
         self.quotas: dict[str, Quota] = {}
@@ -59,8 +61,10 @@ class BatchCounts:
 
     def shares(self, batch: int) -> dict[str, int] | None:
         """None while the quotas give the counts."""
-        step = self._step(batch)
-        if not self._live_weights or step < self._live_weights.since:
+        if not self._live_weights:
+            return None
+        step = StepClock(self._step_batches, self._live_weights.offset).step_of(batch)
+        if step < self._live_weights.since:
             return None
         shares = self._live_weights.shares_at(step) or self._plan.weight_schedule.at(step)
         return dict(zip(self._names, shares, strict=True))
@@ -89,7 +93,7 @@ class BatchCounts:
     def choose_source(self, batch: int, shares: Mapping[str, int]) -> str:
         """The one source of this step. The ranks' lanes have been through the same steps, so they agree."""
         lanes_per_rank = self._lanes // self._world_size
-        phase = self._step(batch) * phase_step(lanes_per_rank) % ONE
+        phase = self._step_of_ranks(batch) * phase_step(lanes_per_rank) % ONE
         boundaries = list(accumulate(shares.values()))[:-1]
         due = self._names[bisect_right(boundaries, phase)]
 
@@ -158,7 +162,8 @@ class BatchCounts:
                 due.add(name)
         return due
 
-    def _step(self, batch: int) -> int:
+    def _step_of_ranks(self, batch: int) -> int:
+        """It counts each rank's batches, also where several of those make an optimizer step."""
         if self._live_weights:
             batch -= self._live_weights.offset
         return batch // self._world_size

@@ -16,5 +16,6 @@ class RawBatch(NamedTuple):
     tallies: dict[str, Tally]  # since the lane was opened
     names: dict[str, Names]
     skips: list[Skip]  # since the batch before
-    ended: bool = False  # the lane has no more batches
+    ended: bool = False  # the lane has no more data
     documents: Mapping[str, Sequence[Names]] = {}  # of each sample, where the samples are rows of documents
+    is_padding: bool = False  # all its samples are repeats, in a pass that pads until all ranks have ended

@@ -66,9 +66,10 @@ def assign(
 
 def coming_spans(plan: MixPlan, name: str, state: State, world_size: int) -> tuple[CountSpan, ...]:
     """The counts that the plan has for a source, from the state's batch on."""
+    clock = replace(state, world_size=world_size).clock
     if state.spread:
-        return spans_from(plan.spread_pass(world_size, state.lanes).spans[name], state.batch)
-    return plan.weight_schedule.spans(name, state.step, state.batch, world_size)
+        return spans_from(plan.spread_pass(clock.batches, state.lanes).spans[name], state.batch)
+    return plan.spans(name, clock, state.batch)
 
 
 def memory_for(plan: MixPlan, name: str, layout: Layout) -> Memory:

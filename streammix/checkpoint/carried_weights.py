@@ -15,7 +15,9 @@ from streammix.plan import MixPlan
 def carried_live_weights(plan: MixPlan, saved: State, state: State) -> LiveWeights | None:
     """`state` has the new ranks and lanes."""
     old = saved.live_weights
-    new = plan.live_weights(state.step, state.batch_offset)
+    new = plan.live_weights(state.clock.steps_begun(state.batch), state.clock.offset)
+    if plan.runs_by_totals:  # it has no other way to make the rest of a step that was begun
+        new = replace(new, since=state.clock.step_of(state.batch))
     if old is None:
         return new if plan.runs_by_totals else None
     same_lanes = saved.lanes == state.lanes
@@ -56,7 +58,7 @@ def _changes_after_an_edit(plan: MixPlan, saved: State, old: LiveWeights) -> tup
         live = {name: share for name, share in zip(old_names, shares, strict=True) if name in weights.names}
         if not any(live.values()):
             return ()
-        own = dict(zip(weights.names, weights.at(max(step, saved.step)), strict=True))
+        own = dict(zip(weights.names, weights.at(max(step, saved.clock.step_of(saved.batch))), strict=True))
         if not weights.has_counts:  # the old sources share what the added ones leave of a batch
             left_to_old = sum(own[name] for name in live)
             live = dict(zip(live, apportioned(list(live.values()), left_to_old), strict=True))

@@ -35,11 +35,10 @@ def with_long_schedule(plan: MixPlan, saved: State, name: str) -> SourceState:
     if not counts.past_digest or name not in plan.sources:
         return source
 
-    first_step = max(0, saved.step - (saved.batch - assignment.first_batch) // saved.world_size)
-    spans = plan.weight_schedule.spans(name, first_step, assignment.first_batch, saved.world_size)
+    spans = plan.spans(name, saved.clock, assignment.first_batch)
     if digest(spans_before(spans, saved.batch)) == counts.past_digest:
         counts = Counts(spans, counts.planned)
     else:  # the schedule's past was edited, so what the lanes have drawn stands in for it
-        spans = plan.weight_schedule.spans(name, saved.step, saved.batch, saved.world_size)
+        spans = plan.spans(name, saved.clock, saved.batch)
         counts = Counts(spans, counts.planned, counts.drawn_before)
     return replace(source, assignment=replace(assignment, counts=counts))

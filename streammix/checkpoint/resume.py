@@ -15,6 +15,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from streammix.checkpoint.assign import assign, coming_spans, new_source
+from streammix.checkpoint.carried_steps import with_plans_clock, within_epoch
 from streammix.checkpoint.carried_weights import carried_live_weights, with_deficits
 from streammix.checkpoint.complete import WHOLE_STATE_REMEDY, assumes_no_drops, known_cursors
 from streammix.checkpoint.long_schedules import with_long_schedule
@@ -41,9 +42,9 @@ def resume(plan: MixPlan, saved: State, topology: Topology) -> State:
     check_fit(plan, saved)
     plan.check_ranks(topology.world_size)
     saved = replace(saved, sources={name: _restored(plan, saved, name) for name in saved.sources})
-    if plan.until != "once":
+    if plan.until != "once" or plan.pads_until_all_end:
         state = _carried_over(plan, saved, topology)
-        return _within_epoch(plan, saved, state, plan.epoch_length(topology))
+        return within_epoch(plan, saved, state, plan.epoch_length(topology))
     if plan.pad:
         return _resume_equal_steps(plan, saved, topology)
     return _carried_over(plan, _at_own_step(plan, saved, topology), topology)
@@ -59,12 +60,13 @@ def reassigned_on_same_lanes(plan: MixPlan, saved: State, name: str) -> SourceSt
 
 
 def plan_as_saved(plan: MixPlan, saved: State) -> MixPlan:
-    """A source that was saved uncounted stays so, and a pass with full batches keeps them, though pad= is left out."""
+    """A source that was saved uncounted stays so, and a pass that had full batches and a length keeps both."""
     saved_uncounted = {name for name, source in saved.sources.items() if source.layout.data_kind == "uncounted"}
     adopted = {name: info for name, info in plan.uncounted.items() if name in saved_uncounted}
     plan = replace(plan, sources=plan.sources | adopted)
-    if plan.default_pad and not (saved.spread or saved.ends):
-        return replace(plan, pad=True, default_pad=False)
+    may_be_counted = plan.default_pad or (plan.pads_until_all_end and plan.could_be_counted)
+    if may_be_counted and not (saved.spread or saved.is_open_ended):
+        return replace(plan, pad=True, default_pad=False, pads_until_all_end=False)
     return plan
 
 
@@ -80,6 +82,7 @@ def _restored(plan: MixPlan, saved: State, name: str) -> SourceState:
 
 
 def _carried_over(plan: MixPlan, saved: State, topology: Topology) -> State:
+    saved = with_plans_clock(plan, saved, topology.world_size)
     state = replace(saved, world_size=topology.world_size, lanes=plan.lane_count(topology), sources={})
     state = replace(state, live_weights=carried_live_weights(plan, saved, state))
 
@@ -173,20 +176,10 @@ def _has_same_lanes(plan: MixPlan, saved: State, topology: Topology) -> bool:
     return (saved.world_size, saved.lanes) == (topology.world_size, plan.lane_count(topology))
 
 
-def _within_epoch(plan: MixPlan, saved: State, state: State, length: int) -> State:
-    """Where the epoch's length follows from the data, its rest keeps its number of samples."""
-    done = saved.epoch_step
-    if done and not plan.steps_per_epoch and length != saved.epoch_length:
-        steps_left = (saved.epoch_length - done) * saved.world_size // state.world_size
-        done = max(0, length - steps_left)
-    if done >= length:
-        done = 0
-    return replace(state, epoch_step=done, epoch_length=length)
-
-
 def _resume_equal_steps(plan: MixPlan, saved: State, topology: Topology) -> State:
     """An until="once" pass in equal steps. Only before its first step and after its last can it go to other ranks."""
-    if not _has_same_lanes(plan, saved, topology):
+    has_same_steps = saved.accumulation_steps == plan.accumulation_steps(topology.world_size)
+    if not (has_same_steps and _has_same_lanes(plan, saved, topology)):
         is_unchanged = False
     elif saved.spread:
         is_unchanged = not _counts_changed(plan, saved, saved.world_size)

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from streammix.integers import Count, Positive
+from streammix.mixing.clock import StepClock
 from streammix.mixing.live_weights import LiveWeights
 from streammix.order.assignment import Assignment
 from streammix.order.cursor import Cursor, FillRecord
@@ -75,10 +76,12 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch_step: Count = 0  # steps taken in an unfinished epoch
     epoch_length: Count = 0
     live_weights: LiveWeights | None = None
+    optimizer_clock: StepClock | None = None  # under global_batch_size; `step` still counts each rank's batches
     tables: dict[str, str] = {}  # of each source's shards, packed. See listing.py
 
     # Of an until="once" pass.
     spread: bool = False  # it ends in short batches, and is not filled up
+    pads_until_all_end: bool = False  # as in `MixPlan`
     named_epoch: Count | None = None  # by set_epoch
     rank_progress: dict[int, RankProgress] = {}  # if several ranks' states of pad=False were merged
 
@@ -88,13 +91,22 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.batch - self.step * self.world_size
 
     @property
+    def clock(self) -> StepClock:
+        """The steps of a `Schedule` and of live weights."""
+        return self.optimizer_clock or StepClock(self.world_size, self.batch_offset)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.clock.batches // self.world_size
+
+    @property
     def has_running_totals(self) -> bool:
         """Batches have been made whose counts the assignments do not tell."""
-        return self.live_weights is not None and self.live_weights.since < self.step
+        return self.live_weights is not None and self.clock.first_batch(self.live_weights.since) < self.batch
 
     @property
     def next_batch_is_by_totals(self) -> bool:
-        return self.live_weights is not None and self.live_weights.since <= self.step
+        return self.live_weights is not None and self.clock.first_batch(self.live_weights.since) <= self.batch
 
     @property
     def weights_history(self) -> str:
@@ -104,9 +116,14 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.live_weights.history
 
     @property
+    def is_open_ended(self) -> bool:
+        """It is an until="once" pass whose steps are not known beforehand."""
+        return any(source.assignment.passes.rounds is not None for source in self.sources.values())
+
+    @property
     def ends(self) -> bool:
         """Each rank ends when its data does, as under pad=False, so the ranks' steps need not agree."""
-        return any(source.assignment.passes.rounds is not None for source in self.sources.values())
+        return self.is_open_ended and not self.pads_until_all_end
 
     def follows_step(self, name: str) -> bool:
         """Whether the source's cursors can be computed, for all that this state knows."""

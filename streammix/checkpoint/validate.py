@@ -33,7 +33,8 @@ def check_fit(plan: MixPlan, saved: State) -> None:
 def check_options(plan: MixPlan, saved: State) -> None:
     if saved.seed != plan.seed:
         raise StateError(f"The state was saved with seed={saved.seed}, but this mix has seed={plan.seed}.")
-    if saved.ends == plan.pad or (saved.spread and plan.until != "once"):
+    ends_alike = saved.is_open_ended != plan.pad and saved.pads_until_all_end == plan.pads_until_all_end
+    if not ends_alike or (saved.spread and plan.until != "once"):
         was = "pad=False" if saved.ends else "equal steps on all ranks"
         raise StateError(f"The state was saved with {was}. Give this mix the until= and pad= that it had then.")
     kept = [name for name in saved.sources if name in plan.sources]
@@ -81,7 +82,9 @@ def check_state(state: State) -> None:
 
 
 def _is_sound_run(state: State) -> bool:
-    if state.lanes % state.world_size:
+    if state.lanes % state.world_size or state.clock.batches % state.world_size:
+        return False
+    if state.clock.offset > state.batch:
         return False
     if any(progress.step > state.step for progress in state.rank_progress.values()):
         return False

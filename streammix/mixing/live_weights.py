@@ -20,7 +20,7 @@ class WeightChange(NamedTuple):
 
 class LiveWeights(msgspec.Struct, frozen=True, omit_defaults=True):
     since: Count  # the step from which the lanes' totals decide the counts, and the assignments' spans no longer do
-    offset: Signed  # a step begins with batch `step * world_size + offset`
+    offset: Signed  # of the `StepClock` that these steps go by
     mix_digest: str  # of the weights that the mix was built with
     changes: tuple[WeightChange, ...] = ()  # the one in force and those to come; before the first, the mix's own hold
     history: str = ""  # a digest of all changes, by which ranks that were given different ones are found out
@@ -39,6 +39,12 @@ class LiveWeights(msgspec.Struct, frozen=True, omit_defaults=True):
             changes=tuple(changes[in_force:]),
             history=digest(self.history, change),
         )
+
+    def shifted(self, steps: int) -> Self:
+        """For a run whose steps are numbered anew."""
+        shares_by_step = {max(0, step + steps): shares for step, shares in self.changes}
+        changes = tuple(WeightChange(step, shares) for step, shares in shares_by_step.items())
+        return replace(self, since=max(0, self.since + steps), changes=changes)
 
     def shares_at(self, step: int) -> tuple[int, ...] | None:
         """None while the mix's own weights hold."""

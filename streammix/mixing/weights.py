@@ -24,8 +24,8 @@ _LARGEST_BATCH = 10_000_000
 class Schedule:
     """Counts or weights that change at given steps. A source left out of an entry gets 0.
 
-    A step is one batch on every rank. Steps count on across epochs and resumes. With `ramp`, weights move linearly
-    from each entry to the next.
+    A step is one batch on every rank, or under `global_batch_size` one optimizer step. Steps count on across epochs
+    and resumes. With `ramp`, weights move linearly from each entry to the next.
 
     >>> warm_up = Schedule({0: {"web": 126}, 1000: {"web": 84, "books": 42}})
     """

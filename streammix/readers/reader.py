@@ -92,6 +92,7 @@ class Data(ABC):
     draws = False  # reading runs users' code, which may use the global random generators
     named = False  # all samples are dicts with a `__key__` and a `__url__`
     folder = ""  # what may change in a sample's `__url__` when the data is moved
+    targets: str | None = None  # the field that holds each token's next token
     row_length = 0  # the tokens of each sample, if all are rows of one length
 
     @abstractmethod

@@ -51,6 +51,7 @@ class TokenData(Data):
         self.shuffle = shuffle
         self.folder = files.folder
         self.row_length = files.length
+        self.targets = fields.targets
 
     def __repr__(self) -> str:
         return f"Tokens({self.files}, {self.files.settings})"

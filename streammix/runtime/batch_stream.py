@@ -55,6 +55,7 @@ class BatchStream(IterableDataset[Any]):
         """Choose the epoch that a plain DataLoader serves, or that a new `Loader` begins with.
 
         Without this call each iteration is the next epoch, on one rank. After it, only another call moves the epoch.
+        Under until="once" the epoch chooses the order of the pass, and without this call it is always 0.
         """
         self._job.epochs.choose(epoch)
 
@@ -65,7 +66,7 @@ class BatchStream(IterableDataset[Any]):
 def length_of(plan: MixPlan, topology: Topology) -> int:
     plan.check_ranks(topology.world_size)
     if not plan.pad:
-        raise TypeError('This until="once" mix has no len(): each rank ends when its data does, as under pad=False.')
+        raise TypeError('This until="once" mix has no len(): its steps are not known until its data has ended.')
     return plan.epoch_length(topology)
 
 
@@ -81,11 +82,16 @@ class _WorkerEpoch:
         self._job = job
         self._topology, step = job.ranks.in_worker()
         is_evaluation = job.lane_factory.plan.until == "once"
-        this_pass = EpochPass(epoch=0) if is_evaluation else job.epochs.begin()
+        this_pass = EpochPass(job.epochs.chosen or 0) if is_evaluation else job.epochs.begin()
         epoch = this_pass.epoch
         # Not refused at once, since torchdata may yet load a state into it.
         self._needs_set_epoch = self._topology.world_size > 1 and bool(this_pass.iteration)
         start = first_state(job.lane_factory.plan_on(self._topology), self._topology, epoch)
+        if start.pads_until_all_end and start.clock.batches > 1:
+            raise ConfigError(
+                'The steps of this until="once" pass are not known beforehand, and a DataLoader\'s workers cannot '
+                "agree with other ranks or with each other on the last one. Use streammix.Loader, or pass pad=False."
+            )
         self._begin(step, epoch, start)
 
     def _begin(self, step: int, epoch: int, start: State) -> None:
@@ -129,10 +135,10 @@ class _WorkerEpoch:
                     pickle.dump(message.batch, io.BytesIO())
             self._run.advance(message)
             self._step += self._topology.workers
-            if not message.is_empty:
+            if not (message.is_empty or message.raw.is_padding):
                 self._messages = messages
                 return message.batch
-            if self._step >= self._length:
+            if self._step >= self._length or self._run.has_ended:
                 break
         self._end(self._checks)
 

@@ -86,7 +86,9 @@ def _with_fresh_pass(plan: MixPlan, saved: State, name: str) -> State:
         raise other_data(name, old, info, 'Restore the data, or pass Mix(on_change="continue") to begin a fresh pass')
     _refuse_within_equal_steps(plan, saved, name)
     log.warning("%s is not the data that the state was saved on, so it begins a fresh pass.", name)
-    first_pass = 0 if plan.until == "once" else fresh_pass_at(saved.step)
+    first_pass = fresh_pass_at(saved.step)
+    if plan.until == "once":
+        first_pass = saved.named_epoch or 0
     return _with_source(saved, name, new_source(plan, name, plan.window_budgets()[name], saved, first_pass), "")
 
 

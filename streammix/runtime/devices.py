@@ -118,7 +118,7 @@ class DevicePrefetcher:
             return value
 
         batch = _mapped(copying.message.batch, hand_over)
-        if not (moved_any or copying.message.is_empty or self._has_warned):
+        if not (moved_any or batch is None or copying.message.is_empty or self._has_warned):
             self._has_warned = True
             warnings.warn(
                 f"device={self._device} had no effect: a batch holds no tensor in its dicts, lists, tuples and "

@@ -1,7 +1,7 @@
 """A lane that reads the sources and runs their stages in this process."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from streammix import randomness
 from streammix.batching.batcher import Batcher
 from streammix.batching.counts import BatchCounts
+from streammix.batching.padding import Padding
 from streammix.batching.raw_batch import RawBatch
 from streammix.checkpoint.resume import plan_as_saved
 from streammix.checkpoint.state import State
-from streammix.errors import placed
+from streammix.errors import SampleError, placed
 from streammix.hashing import derive
+from streammix.media.batch_allocator import no_allocator
 from streammix.mixing.live_weights import WeightChange
 from streammix.mixing.quota import ONE
 from streammix.mixing.weights import Terms
@@ -28,6 +30,7 @@ from streammix.runtime.changed_data import on_present_data, with_tables
 from streammix.runtime.function_digest import digest_in_this_process
 from streammix.runtime.lane import Lane
 from streammix.runtime.source_infos import fair_on
+from streammix.stages.barren import one_whole_pass
 from streammix.stages.ending import Ending
 from streammix.stages.feed import Feed, open_feed
 from streammix.stages.items import Picked
@@ -92,7 +95,7 @@ class LocalLaneFactory:
             return "trimmed"
         if self.plan.until != "once":
             return "endless"
-        if self.plan.marks_repeats:
+        if self.plan.marks_repeats and not self.plan.pads_until_all_end:
             return "marked"
         return "whole"
 
@@ -104,16 +107,19 @@ class _LocalLane:
         self._batch = state.batch  # its next one
         self._lanes = state.lanes
         self._spread = state.spread
-        self._has_other_ranks = state.world_size > 1
+        self._factory = factory
+        self._ending = ending
+        self._needs_every_batch = state.clock.batches > 1  # to keep in step with other ranks, or with the optimizer
         self._uses_global_generators = any(source.draws for source in factory.sources.values())
         self._counts = BatchCounts(plan, state)
 
         names_in_errors = {name: None if factory.alone else name for name in factory.sources}
         self._stores = {name: LaneStores(in_lane=True) for name in factory.sources}
+        self._contexts: dict[str, LaneContext] = {}
         self._feeds: dict[str, Feed | Pool] = {}
-        for name, source in factory.sources.items():
+        for name in factory.sources:
             seed = derive(state.seed, name)
-            context = LaneContext(
+            self._contexts[name] = LaneContext(
                 names_in_errors[name],
                 seed,
                 lane,
@@ -123,14 +129,12 @@ class _LocalLane:
                 tables=state.tables.get(name, ""),
                 on_change=plan.on_change,
             )
-            if source.pipeline.pool:
-                self._feeds[name] = Pool(source, context, ending, plan.batch_length)
-            else:
-                self._feeds[name] = open_feed(source, context, ending)
+            self._feeds[name] = self._open_feed(name, self._contexts[name])
             if self._counts.is_active(name, self._batch):
                 self._feeds[name].start()
         self._is_alone = factory.alone
         self._batcher = Batcher(plan, factory.sources, self._feeds, self._counts, names_in_errors)
+        self._padding = Padding(self._find_spare) if state.pads_until_all_end else None
 
         self._in_use = [name for name in factory.sources if plan.weight_schedule.largest_share(name)]
         self._tallies = {name: feed.tally() for name, feed in self._feeds.items()}
@@ -154,12 +158,17 @@ class _LocalLane:
             asked = self._without_repeats(asked)
         self._batch += self._lanes
 
+        is_padding = False
+        if self._padding:
+            is_padding = not any(picked.samples for picked in asked.values())
+            asked = self._padding.filled(asked, self._batcher.wanted)
         samples = {name: self._with_files_read(name, one.samples) for name, one in asked.items() if one.samples}
         skips = [skip for name in asked for skip in self._note_progress(name)]
         names = {name: (asked[name].urls, asked[name].keys) for name in samples}
         ended = all(self._feeds[name].ended for name in self._in_use)
         documents = {name: asked[name].documents for name in samples if asked[name].documents}
-        return RawBatch(samples, self._cursors_with_deficits(), dict(self._tallies), names, skips, ended, documents)
+        cursors = self._cursors_with_deficits()
+        return RawBatch(samples, cursors, dict(self._tallies), names, skips, ended, documents, is_padding)
 
     def close(self) -> None:
         for feed in self._feeds.values():
@@ -184,6 +193,24 @@ class _LocalLane:
             return tally
         return tally.plus(Tally(bytes=stores.fetched, retries=stores.retries))
 
+    def _open_feed(self, name: str, context: LaneContext) -> Feed | Pool:
+        source = self._factory.sources[name]
+        if source.pipeline.pool:
+            return Pool(source, context, self._ending, self._factory.plan.batch_length)
+        return open_feed(source, context, self._ending)
+
+    def _find_spare(self, name: str) -> Picked:
+        """The first sample of this lane's share or, if that has none, of the whole pass."""
+        own = self._contexts[name]
+        own = own._replace(state=replace(own.state, cursors={}))
+        for context in own, one_whole_pass(own):
+            with closing(self._open_feed(name, context)) as feed, randomness.borrowed(), no_allocator():
+                batcher = Batcher(self._factory.plan, self._factory.sources, {name: feed}, self._counts, {name: name})
+                picked = batcher.take_from(name, 1, batch=0)
+            if picked.samples:
+                return picked
+        raise SampleError(f"{name}: its stages keep no sample, so there is none to pad with. Check its filters.")
+
     def _cursors_with_deficits(self) -> dict[str, Cursor]:
         cursors = dict(self._cursors)
         for name, deficit in self._counts.deficits.items():
@@ -194,10 +221,10 @@ class _LocalLane:
     def _without_repeats(self, asked: dict[str, Picked]) -> dict[str, Picked]:
         """A `map` that drops samples has them replaced from the next pass.
 
-        One repeat stays if the batch would be empty and there are other ranks to keep in step with.
+        One repeat stays if the batch would be empty and cannot be left out.
         """
         kept = {name: len(picked.samples) - picked.repeats for name, picked in asked.items()}
-        if self._has_other_ranks and kept and not any(kept.values()):
+        if self._needs_every_batch and kept and not any(kept.values()):
             kept[next(iter(kept))] = 1
         trimmed = {}
         for name, (samples, urls, keys, _, documents) in asked.items():

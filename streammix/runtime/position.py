@@ -24,10 +24,10 @@ class Position:
 
     def __init__(self, job: Job, options: RunOptions) -> None:
         self.plan = job.lane_factory.plan
-        self.named_epoch: int | None = None  # by set_epoch
+        self._named_epoch: int | None = None  # by the loader's set_epoch
         self._job = job
         self._options = options
-        self._start: State | int = 0  # a loaded state, or a step
+        self._start: State | int = 0  # a loaded state, or a step, which under global_batch_size is the optimizer's
         self._follows_named_epoch = self.plan.until != "once"  # until it is placed in any other way
         self._awaits_named_epoch = self.plan.until != "once"  # no epoch, step or state was given yet
         self._live_shares: tuple[int, ...] | None = None  # from set_weights, for a run that is planned again
@@ -36,6 +36,13 @@ class Position:
     @property
     def topology(self) -> Topology:
         return Topology(*self._job.ranks.current(), self._options.workers)
+
+    @property
+    def named_epoch(self) -> int | None:
+        """By the loader's `set_epoch`, or else by the mix's."""
+        if self._named_epoch is None:
+            return self._job.epochs.chosen
+        return self._named_epoch
 
     @property
     def run(self) -> Run:
@@ -58,7 +65,7 @@ class Position:
     def name_epoch(self, epoch: int) -> bool:
         """Returns whether the run was given up for it: a restart that had only looked at a few batches."""
         is_restart = self._awaits_named_epoch and self._is_in_first_epoch_before(epoch)
-        self.named_epoch = epoch
+        self._named_epoch = epoch
         self._awaits_named_epoch = False
         if is_restart:
             self._planned = None
@@ -77,7 +84,7 @@ class Position:
         self._live_shares = None
         self._planned = None
         if self._follows_named_epoch:
-            self.named_epoch = 0
+            self._named_epoch = 0
 
     def settle(self) -> None:
         """From now on `set_epoch` moves it only for a restart: see `name_epoch`."""
@@ -100,6 +107,7 @@ class Position:
             return self._planned
         start = self._start_of_named_epoch() if self._follows_named_epoch else self._start
         has_moved = self._follows_named_epoch and start != self._start
+        has_moved = has_moved or self._has_sought_in_another_epoch()
         if self._planned is None or has_moved or self._planned[0].topology != self.topology:
             self._planned = self._plan_from(start)
             self._start = start
@@ -107,19 +115,23 @@ class Position:
                 self._planned[0].change_weights(self._live_shares)
         return self._planned
 
+    def _has_sought_in_another_epoch(self) -> bool:
+        """Under until="once", `set_epoch` may come after `seek`."""
+        if self.plan.until != "once" or self._planned is None or isinstance(self._start, State):
+            return False
+        return self._planned[0].state().named_epoch != self.named_epoch
+
     def _start_of_named_epoch(self) -> int:
         epoch = self.named_epoch
-        if epoch is None:
-            epoch = self._job.epochs.chosen
         if not epoch:
             return 0
-        return epoch * self.plan.epoch_length(self.topology)
+        return epoch * self.plan.epoch_steps(self.topology)
 
     def _plan_from(self, start: State | int) -> tuple[Run, WholeState]:
         topology = self.topology
         if isinstance(start, int):
             plan = self._plan_without_state(topology)
-            state = start_at_step(plan, topology, start)
+            state = start_at_step(plan, topology, start, self.named_epoch)
         else:
             plan = self._job.lane_factory.plan_for(start)
             state = resume(plan, self._job.lane_factory.on_present_data(plan, start), topology)

@@ -25,6 +25,7 @@ from streammix.readers.thread_pools import ThreadPools
 from streammix.runtime.lane import Lane, LaneFactory, ReweightableLane
 from streammix.runtime.weight_mailbox import WeightMailbox
 from streammix.shared_memory.handover import allocate_bytes
+from streammix.shared_memory.numbers import SharedNumbers
 from streammix.storage.arena import keep_freed_batches
 
 
@@ -41,6 +42,9 @@ class BatchMessage(NamedTuple):
     def is_empty(self) -> bool:
         """A lane that is running out may have nothing at some step."""
         return not self.raw.names
+
+    def emptied(self) -> "BatchMessage":
+        return self._replace(batch=None, raw=self.raw._replace(names={}), layouts={})
 
 
 class _Progress(NamedTuple):
@@ -77,8 +81,10 @@ class Run:
         if lead is not None:
             self._mailbox = WeightMailbox(len(state.sources), lead + topology.workers)
         self._progress = _Progress(0, state.epoch_step, {}, state.weights_history)
+        self._collates_from = SharedNumbers()  # a batch's number; those before it are being skipped
         self._lanes: dict[int, Lane] = {}  # that are open in this process
         self._is_cancelled = False
+        self.has_ended = False  # all the lanes that `batches` has opened have
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lanes": {}}
@@ -93,13 +99,23 @@ class Run:
         return self._origin.step + self._progress.steps
 
     @property
+    def epoch_step(self) -> int:
+        """It begins anew only at `begin_epoch`, so a skip may take it past the epoch's length."""
+        return self._progress.epoch_step
+
+    @property
     def weights_at_last_batch(self) -> str:
         return self._progress.weights
 
     @property
     def has_running_totals(self) -> bool:
         live_weights = self._origin.live_weights
-        return live_weights is not None and live_weights.since < self.step
+        return live_weights is not None and self._origin.clock.first_batch(live_weights.since) < self._batch
+
+    @property
+    def _batch(self) -> int:
+        """The number of rank 0's next batch."""
+        return self._origin.batch + self._progress.steps * self._origin.world_size
 
     def batches(self, worker: int = 0, thread_pools: ThreadPools | None = None) -> Generator[BatchMessage, None, None]:
         """Every `workers`th of this rank's batches, from `worker` steps after the state on."""
@@ -123,20 +139,22 @@ class Run:
     ) -> Generator[BatchMessage, None, None]:
         allocator = BatchAllocator(allocate_bytes)
         ended: dict[int, RawBatch] = {}  # what each such lane has to say from then on
+        self.has_ended = False
         for number in numbers:
             if self._is_cancelled:
                 raise CancelledError
-            if len(ended) == len(lanes):
+            if self.has_ended and not state.pads_until_all_end:
                 return
             self._read_mailbox(lanes, number, state)
             lane = number % state.lanes
-            if lane in ended:  # an empty message, since the other workers' batches must keep their turns
-                message = self._message(ended[lane], number)
+            if lane in ended and not state.pads_until_all_end:
+                message = self._message(ended[lane], number)  # empty, since other workers' batches keep their turns
             else:
                 with self._allocating(allocator):
                     message = self._message(lanes[lane].draw(), number)
                 if message.raw.ended:
                     ended[lane] = message.raw._replace(names={}, skips=[])
+                    self.has_ended = len(ended) == len(lanes)
             yield message
             del message
 
@@ -144,10 +162,11 @@ class Run:
         """Pass on the weights that were posted for the steps since this worker's last batch."""
         if self._mailbox is None:
             return
-        step = state.step + (number - state.batch) // state.world_size
-        for change in self._mailbox.due(range(step - self.topology.workers + 1, step + 1)):
+        clock = state.clock
+        last_number = number - state.world_size * self.topology.workers
+        for change in self._mailbox.due(range(clock.step_of(last_number) + 1, clock.step_of(number) + 1)):
             for lane in lanes.values():
-                cast(ReweightableLane, lane).change_weights(change, state.batch_offset)
+                cast(ReweightableLane, lane).change_weights(change, clock.offset)
 
     def _allocating(self, allocator: BatchAllocator) -> AbstractContextManager[object]:
         """Images are decoded into the batch's own memory, unless a user's function collates them."""
@@ -158,7 +177,9 @@ class Run:
     def _message(self, raw: RawBatch, number: int) -> BatchMessage:
         batch: Any = raw.samples
         layouts: Layouts = {}
-        if self._collator and raw.samples:
+        if number < self._collates_from[0]:
+            batch = None
+        elif self._collator and raw.samples:
             batch, layouts = self._collator(raw, partial(derive, self._origin.seed, "collate", number))
         return BatchMessage(batch, number, number % self._origin.lanes, raw._replace(samples={}), layouts)
 
@@ -176,11 +197,16 @@ class Run:
     def change_weights(self, shares: tuple[int, ...]) -> int:
         """Returns the step from which they hold."""
         origin = self._origin
-        change = WeightChange(self.step + self._lead, shares)
-        live_weights = origin.live_weights or self.lane_factory.plan.live_weights(change.step, origin.batch_offset)
-        self._origin = replace(origin, live_weights=live_weights.then(change, self.step))
+        clock = origin.clock
+        change = WeightChange(clock.steps_begun(self._batch + self._lead * origin.world_size), shares)
+        live_weights = origin.live_weights or self.lane_factory.plan.live_weights(change.step, clock.offset)
+        self._origin = replace(origin, live_weights=live_weights.then(change, clock.step_of(self._batch)))
         cast(WeightMailbox, self._mailbox).post(change)
         return change.step
+
+    def leave_uncollated(self, batches: int) -> None:
+        """This rank's next so many messages will be thrown away, so they need no batch."""
+        self._collates_from[0] = self._batch + batches * self._origin.world_size
 
     def begin_epoch(self) -> None:
         self._progress = self._progress._replace(epoch_step=0)
@@ -189,8 +215,8 @@ class Run:
         """This rank's own."""
         origin = self._origin
         steps, epoch_step, cursors, _ = self._progress
-        if epoch_step == origin.epoch_length and self.lane_factory.plan.until != "once":
-            epoch_step = 0
+        if origin.epoch_length and self.lane_factory.plan.until != "once":
+            epoch_step %= origin.epoch_length
         return origin.with_cursors(cursors).at_step(origin.step + steps, epoch_step)
 
     def recover_cursors(self) -> None:

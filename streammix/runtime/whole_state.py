@@ -12,7 +12,8 @@ from streammix.checkpoint.state import State, Tracking
 from streammix.checkpoint.stored import compact
 from streammix.errors import ConfigError
 from streammix.hashing import digest
-from streammix.runtime.cursor_exchange import RING, CursorExchange
+from streammix.runtime.counterparts import Counterparts
+from streammix.runtime.cursor_exchange import CursorExchange, ring_size
 from streammix.runtime.job_store import JobStore
 from streammix.runtime.ranks import has_process_group
 from streammix.runtime.run import BatchMessage, Run
@@ -34,20 +35,41 @@ class WholeState:
         self._gather = gather
         self._wait_seconds = wait_seconds
         self._exchange: CursorExchange | None = None
+        self._ring = ring_size(start.accumulation_steps)
+        self._unposted = 0  # steps that a skip went past. They take no slot, so a long skip overwrites nothing.
         self._has_tracked_sources = any(one.tracking != Tracking.BY_STEP for one in run.state().sources.values())
         # Under pad=False the ranks' steps differ, so each saves its own progress.
         self._uses_store = start.world_size > 1 and not (gather or start.ends)
-        if self._needs_other_ranks() and has_process_group():
+        if (self._needs_other_ranks() or start.pads_until_all_end) and has_process_group():
             _ = run.lane_factory.signature  # now, before any function has run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_exchange": None}
 
-    def post(self, message: BatchMessage) -> None:
-        """Call it when the run has advanced by this message, before its batch is handed out."""
+    def note(self, message: BatchMessage) -> None:
+        """Call it when the run has advanced by this message."""
+        self._unposted += 1
         exchange = self._needed_exchange()
         if exchange is not None:
-            exchange.post(self._run.step, self._run.weights_at_last_batch, message.lane, message.raw.cursors)
+            exchange.note(message.lane, message.raw.cursors)
+
+    def post(self) -> None:
+        """Call it after `note`, before the trainer can save."""
+        self._unposted -= 1
+        if self._exchange is not None:
+            self._exchange.post(self._slot(), self._run.step, self._run.weights_at_last_batch)
+
+    def counterparts(self) -> Counterparts | None:
+        """None where there are no other ranks to be reached."""
+        rank, world_size, _ = self._run.topology
+        store = JobStore.of_process_group(rank, world_size)
+        if store is None:
+            return None
+        start = compact(self._start)
+        factory = self._run.lane_factory
+        # Ranks that loaded their own states have other cursors, so those count only in the signature.
+        group = digest(factory.plan, factory.stage_names(), report_of(start).run, start.step)
+        return Counterparts(store, group, digest(factory.signature, start))
 
     def get(self) -> State:
         """Only this rank's own, where the others cannot be reached."""
@@ -66,7 +88,9 @@ class WholeState:
 
     def _needed_exchange(self) -> CursorExchange | None:
         if self._exchange is None and self._needs_other_ranks():
-            self._exchange = self._open_exchange()
+            counterparts = self.counterparts()
+            if counterparts is not None:
+                self._exchange = CursorExchange(counterparts, self._run.state().cursors_by_lane())
         return self._exchange
 
     def _needs_other_ranks(self) -> bool:
@@ -77,7 +101,7 @@ class WholeState:
         return replace(self._start, live_weights=own.live_weights, epoch_step=own.epoch_step)
 
     def _collected(self, own: State, exchange: CursorExchange) -> State:
-        collected = exchange.collect(own.step, self._run.weights_at_last_batch, self._wait_seconds)
+        collected = exchange.collect(self._slot(), own.step, self._run.weights_at_last_batch, self._wait_seconds)
         if collected.other_weights:
             raise weights_differ(own.step)
         if collected.waiting_for:
@@ -89,22 +113,14 @@ class WholeState:
                 self._run.topology.rank,
                 _named(sorted(collected.waiting_for)),
                 self._wait_seconds,
-                RING,
+                self._ring - 1,
             )
             return own
         return own.with_cursors(collected.cursors)
 
-    def _open_exchange(self) -> CursorExchange | None:
-        rank, world_size, _ = self._run.topology
-        store = JobStore.of_process_group(rank, world_size)
-        if store is None:
-            return None
-        start = compact(self._start)
-        factory = self._run.lane_factory
-        # Ranks that loaded their own states have other cursors, so those count only in the signature.
-        group = digest(factory.plan, factory.stage_names(), report_of(start).run, start.step)
-        signature = digest(factory.signature, start)
-        return CursorExchange(store, group, signature, self._run.state().cursors_by_lane())
+    def _slot(self) -> int:
+        """Of the present step, in the ring."""
+        return (self._run.step - self._unposted) % self._ring
 
 
 def _gathered(own: State) -> State:

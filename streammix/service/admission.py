@@ -46,6 +46,11 @@ class Admission:
                     f"{name!r} is a Stream, which cannot be served: going on from a cursor would mean replaying it "
                     "without bound, or handing it a client's data. Write it as shards with `streammix shard`."
                 )
+        if plan.pads_until_all_end:
+            raise ConfigError(
+                'The steps of this until="once" pass are not known beforehand, and a server cannot tell when all '
+                "ranks have ended. Serve it with pad=False, or use a local Mix."
+            )
         self._plan = plan
         self._mix_id = mix_id
         self._max_lanes = max_lanes

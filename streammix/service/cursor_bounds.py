@@ -171,6 +171,8 @@ class CursorBounds:
 
     def _check_batch_sizes(self, state: State) -> None:
         """Bounds the memory of a batch. Past counts may be another mix's, but those to come must be this one's."""
+        if state.clock.batches != (self._plan.global_batches or state.world_size):
+            raise StateError("The cursor has another global_batch_size than this mix. Send it unchanged.")
         if state.spread:
             if not self._has_counts_of_short_batches(state):
                 raise StateError(_OTHER_COUNTS)

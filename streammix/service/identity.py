@@ -22,7 +22,7 @@ def _plan_of(plan: MixPlan) -> dict[str, object]:
     schedule = plan.weight_schedule
     infos = plan.sources | plan.uncounted  # so that publishing an index does not strand the cursors
     sources = [(name, info.kind, info.fingerprint, info.samples) for name, info in infos.items()]
-    return {
+    decisive: dict[str, object] = {
         "sources": sources,
         "steps": schedule.steps,
         "shares": schedule.shares,
@@ -37,3 +37,6 @@ def _plan_of(plan: MixPlan) -> dict[str, object]:
         "batch_length": plan.batch_length,
         "batch_sizes": plan.sizes,
     }
+    if plan.global_batches:
+        decisive["global_batch_size"] = plan.global_batches * plan.batch_size
+    return decisive

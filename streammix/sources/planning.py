@@ -33,17 +33,23 @@ def _traits(source: Source) -> SourceTraits:
     pipeline = source.pipeline
     keeps_count = pipeline.keeps_count and not isinstance(source.data, StreamData)
     recuts_shards = pipeline.recuts and isinstance(source.data, ShardData)
+    has_count = not (pipeline.recuts or isinstance(source.data, StreamData))
     pool = pipeline.pool
     if pool is None:
-        return SourceTraits(keeps_count, recuts_shards, fraction=pipeline.fraction)
-    return SourceTraits(keeps_count, recuts_shards, pool.rule, pool.size, pipeline.most_pooled, pipeline.fraction)
+        return SourceTraits(keeps_count, recuts_shards, has_count, fraction=pipeline.fraction)
+    return SourceTraits(
+        keeps_count, recuts_shards, has_count, pool.rule, pool.size, pipeline.most_pooled, pipeline.fraction
+    )
 
 
 def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
     """Fill in the plan's `sources`. This reads from the storage, and may scan shards to count their samples."""
     plan, (counted, stated_counts, refused_bytes) = decide_counting(plan, shard_sets(sources))
+    plan = replace(plan, targets=_targets_of(sources))
     if needs_length(plan):
-        _check_length_can_be_derived(plan, sources, refused_bytes)
+        _check_length_can_be_derived(sources, refused_bytes)
+    if plan.pads_until_all_end:
+        _check_marks_can_come_last(sources)
     shards = shard_sets(sources)
     counted |= {name for name in shards if name not in counted and reads_less_by_index(sources[name])}
     counted |= counted_cheaply(plan, {name: one for name, one in shards.items() if name not in counted})
@@ -69,18 +75,35 @@ def reads_less_by_index(source: Source) -> bool:
     return reads_parts and shards.index_option is None and shards.format.has_table and has_index_beside(shards)
 
 
-def _check_length_can_be_derived(plan: MixPlan, sources: Mapping[str, Source], refused_bytes: int) -> None:
-    remedy = "pad=False" if plan.until == "once" else "steps_per_epoch="
+def _targets_of(sources: Mapping[str, Source]) -> dict[str, str]:
+    targets = {name: source.data.targets for name, source in sources.items()}
+    for name, source in sources.items():
+        for stage in source.pipeline.stages:
+            if stage.kind == "packed":
+                targets[name] = stage.settings.targets
+    return {name: field for name, field in targets.items() if field is not None}
+
+
+def _check_marks_can_come_last(sources: Mapping[str, Source]) -> None:
+    for name, source in sources.items():
+        if source.pipeline.names_pad:
+            raise ConfigError(
+                f"The to_tuple of {name!r} names __pad__, but in a pass whose steps are not known beforehand the "
+                "samples are marked after all their stages. Leave it out: the mark becomes each tuple's last item."
+            )
+
+
+def _check_length_can_be_derived(sources: Mapping[str, Source], refused_bytes: int) -> None:
     for name, source in sources.items():
         if not _can_be_counted(source):
             raise ConfigError(
                 f"The epoch's length cannot be derived from {name!r}, since streams, flat_map, packed rows and "
-                f"index=False have no count. Pass {remedy}."
+                "index=False have no count. Pass steps_per_epoch=."
             )
     if refused_bytes:
         raise ConfigError(
             f"The epoch's length needs the number of samples, and counting them would scan {refused_bytes / 1e9:,.0f}"
-            f" GB. Pass {remedy}, or index=True to scan anyway, or run `streammix index` once."
+            " GB. Pass steps_per_epoch=, or index=True to scan anyway, or run `streammix index` once."
         )
 
 

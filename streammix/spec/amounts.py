@@ -54,6 +54,22 @@ def batch_shares(
     return BatchShares(Terms("weight", 1), WeightSchedule.of(names, None, weights, 1), sizes)
 
 
+def batches_in(global_batch_size: int, shares: BatchShares) -> int:
+    sizes = sorted(set(shares.sizes) or {sum(entry) // ONE for entry in shares.weight_schedule.shares})
+    if len(sizes) > 1:
+        raise ConfigError(
+            f"global_batch_size needs batches of one size, but the counts make batches of {sizes}. Change the counts, "
+            "or give weights= with batch_size=."
+        )
+    batches, rest = divmod(global_batch_size, sizes[0])
+    if rest:
+        raise ConfigError(
+            f"global_batch_size={global_batch_size} cannot be made of whole batches of {sizes[0]}. Use a multiple of "
+            "that size times the number of ranks."
+        )
+    return batches
+
+
 def _check_batch_length(batch_length: Any) -> None:
     is_number = isinstance(batch_length, Real) and not isinstance(batch_length, bool)
     if not (is_number and 0 < batch_length < 2**31):

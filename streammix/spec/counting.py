@@ -18,9 +18,14 @@ PROBES_AT_ONCE = 8
 
 
 def decide_counting(plan: MixPlan, shards: Mapping[str, ShardSet]) -> tuple[MixPlan, Lengths]:
-    """Nothing is scanned yet. If `pad` was left out and the shards cannot be counted, the plan loses its `pad`."""
-    if plan.default_pad and plan.pad and not can_count(shards):
-        plan = replace(plan, pad=False)
+    """Nothing is scanned yet. If the shards cannot be counted, an until="once" plan loses its `pad`."""
+    if plan.until == "once" and plan.pad and not can_count(shards):
+        plan = replace(plan, pad=False, pads_until_all_end=not plan.default_pad)
+    if plan.global_batches and not (plan.pad or plan.pads_until_all_end):
+        raise ConfigError(
+            'global_batch_size needs whole steps, but those of this until="once" pass are not known beforehand. Pass '
+            "pad=True, which fills them up with repeats that `__pad__` marks."
+        )
     if not plan.pad:
         _check_every_source_ends(plan)
     may_trust_stated_counts = plan.until != "once"

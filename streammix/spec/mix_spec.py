@@ -8,7 +8,7 @@ from streammix.errors import ConfigError
 from streammix.mixing.weights import Amounts, Schedule
 from streammix.order.sizing import DEFAULT_BUFFER
 from streammix.settings import byte_size, whole_number
-from streammix.spec.amounts import BatchShares, batch_shares
+from streammix.spec.amounts import BatchShares, batch_shares, batches_in
 from streammix.spec.value_types import COUNT, FLAG, POSITIVE_COUNT, POSITIVE_NUMBER, SIZE, ValueType, one_of
 
 _UNTIL = one_of("longest", "shortest", "once")
@@ -30,6 +30,7 @@ class MixSpec:
     counts: Amounts | Schedule | None = None
     weights: Amounts | Schedule | None = None
     batch_size: Annotated[int | None, POSITIVE_COUNT] = None
+    global_batch_size: Annotated[int | None, POSITIVE_COUNT] = None
     batch_length: Annotated[float | None, POSITIVE_NUMBER] = None
     one_source: Annotated[bool, FLAG] = False
     steps_per_epoch: Annotated[int | None, POSITIVE_COUNT] = None
@@ -47,7 +48,7 @@ class MixSpec:
         for name in self.names:
             check_source_name(name)
         self._check_epoch()
-        _ = self.shares  # working them out checks them
+        _ = self.shares, self.global_batches  # working them out checks them
         whole_number("seed", self.seed, 0)
         byte_size("buffer", self.buffer)
         if self.on_change not in ("raise", "continue"):
@@ -58,6 +59,22 @@ class MixSpec:
     @cached_property
     def shares(self) -> BatchShares:
         return batch_shares(self.names, self.counts, self.weights, self.batch_size, self.batch_length, self.one_source)
+
+    @property
+    def global_batches(self) -> int:
+        """The batches of one optimizer step, over all ranks. It is 0 without `global_batch_size`."""
+        if self.global_batch_size is None:
+            return 0
+        if self.batch_length is not None:
+            raise ConfigError(
+                "global_batch_size counts samples, but under batch_length a batch has any number of them. Leave one "
+                "of the two out."
+            )
+        if self.pad is False:
+            raise ConfigError(
+                "global_batch_size needs all ranks in each step, but under pad=False they end apart. Pass pad=True."
+            )
+        return batches_in(whole_number("global_batch_size", self.global_batch_size, 1), self.shares)
 
     @property
     def needs_length(self) -> bool:

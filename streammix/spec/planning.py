@@ -19,6 +19,7 @@ class SourceTraits:
 
     keeps_count: bool = True  # it serves a known number of stored samples, one for one
     recuts_shards: bool = False  # it reads shards, and its stages make any number of items from a sample
+    has_count: bool = True  # it serves at most its stored samples, and those could be counted
     pool_rule: str | None = None  # what its pool is for: "shuffle", "sort_by", "group_by" or "whole=True"
     pool_size: int | None = None  # the `pool=` that it was given
     most_pooled: int = 0  # the most items that its pool may hold
@@ -36,7 +37,7 @@ def build_plan(spec: MixSpec, sources: Mapping[str, SourceTraits]) -> MixPlan:
     """The plan's `sources` are still empty, since filling them in means reading from the storage."""
     _check_batch_rules(spec, sources)
     plan = unchecked_plan(spec, sources)
-    _check_epoch_has_a_length(plan, sources)
+    _check_epoch_has_a_length(plan)
     _check_pool_sizes(plan, sources)
     return plan
 
@@ -60,10 +61,14 @@ def unchecked_plan(spec: MixSpec, sources: Mapping[str, SourceTraits]) -> MixPla
         sizes=spec.shares.sizes,
         default_pad=spec.pad is None and spec.until == "once",
         on_change=spec.on_change,
+        global_batches=spec.global_batches,
     )
     steps_are_known = not plan.runs_by_totals and all(source.keeps_count for source in sources.values())
     if plan.default_pad and not steps_are_known:
         return replace(plan, pad=False)
+    can_be_counted = not (plan.runs_by_totals or plan.pooled) and all(one.has_count for one in sources.values())
+    if plan.until == "once" and plan.pad and not can_be_counted:
+        return replace(plan, pad=False, pads_until_all_end=True)
     return plan
 
 
@@ -97,23 +102,9 @@ def _check_batch_rules(spec: MixSpec, sources: Mapping[str, SourceTraits]) -> No
         )
 
 
-def _check_epoch_has_a_length(plan: MixPlan, sources: Mapping[str, SourceTraits]) -> None:
-    if not plan.pad:
-        return
-    if plan.until == "once" and (plan.pooled or plan.runs_by_totals):
-        cause = _why_steps_vary(plan, sources)
-        raise ConfigError(f'Under {cause}, the steps that until="once" takes are not known beforehand. Pass pad=False.')
-    if plan.batch_length and not plan.steps_per_epoch:
+def _check_epoch_has_a_length(plan: MixPlan) -> None:
+    if plan.pad and plan.batch_length and not plan.steps_per_epoch:
         raise ConfigError("Under batch_length, an epoch's steps depend on the lengths. Pass steps_per_epoch=.")
-
-
-def _why_steps_vary(plan: MixPlan, sources: Mapping[str, SourceTraits]) -> str:
-    for source in sources.values():
-        if source.pool_rule:
-            return source.pool_rule
-    if plan.batches == "source":
-        return "one_source=True"
-    return "ramp=True"
 
 
 def _check_pool_sizes(plan: MixPlan, sources: Mapping[str, SourceTraits]) -> None:

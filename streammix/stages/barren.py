@@ -57,7 +57,7 @@ class BarrenWatch:
             self._barren_units += window.work.units
         self._window_gave_a_sample = False
         if self._barren_units >= self._units_before_scouting:
-            self._scout(_one_whole_pass(self._lane))
+            self._scout(one_whole_pass(self._lane))
             self._units_before_scouting *= 2
 
 
@@ -72,7 +72,7 @@ def _units_before_scouting(lane: LaneContext) -> int:
     return max(share_of_a_pass, one_window)
 
 
-def _one_whole_pass(lane: LaneContext) -> LaneContext:
+def one_whole_pass(lane: LaneContext) -> LaneContext:
     """A lane that reads, once, all that this one could be assigned."""
     state = lane.state
     if state.layout.kind == "private":  # such a lane never gets another's items

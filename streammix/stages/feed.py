@@ -112,6 +112,7 @@ class PaddedFeed(Feed):
         super().__init__(source, lane, ending)
         self._adds_marks = not source.pipeline.names_pad
         self._pads_with_one_sample = pads_with_one_sample(ending, lane)
+        self._pass_number = lane.state.assignment.passes.left_out  # samples of later ones are repeats
         self._filler: Item | None = None  # that sample, once the pass is over
 
     def take(self, count: int, batch: int) -> Picked:
@@ -124,10 +125,13 @@ class PaddedFeed(Feed):
             items += [replace(filler, value=copy.copy(filler.value)) for _ in range(count - len(items))]
         if self._adds_marks:
             for item in items:
-                item.value = _with_pad(item.value, item.window.work.pass_number > 0)
+                item.value = with_pad(item.value, self._is_repeat(item))
         self._count_served(items)
-        repeats = sum(item.window.work.pass_number > 0 for item in items)
+        repeats = sum(map(self._is_repeat, items))
         return Picked.of(items, repeats)
+
+    def _is_repeat(self, item: Item) -> bool:
+        return item.pass_number > self._pass_number
 
     def _take_items(self, count: int) -> list[Item]:
         """If it pads with one sample, it stops at the first item beyond the pass, which becomes the filler."""
@@ -136,14 +140,14 @@ class PaddedFeed(Feed):
         items: list[Item] = []
         while len(items) < count and not self.ended and self._filler is None:
             more = self._take_some(count - len(items))
-            if more and more[-1].pass_number > 0:
-                self._filler = next(item for item in more if item.pass_number > 0)
-                more = [item for item in more if item.pass_number == 0]
+            if more and self._is_repeat(more[-1]):
+                self._filler = next(filter(self._is_repeat, more))
+                more = [item for item in more if not self._is_repeat(item)]
             items += more
         return items
 
 
-def _with_pad(sample: Any, is_repeat: bool) -> Any:
+def with_pad(sample: Any, is_repeat: bool) -> Any:
     if isinstance(sample, dict):
         return sample | {"__pad__": is_repeat}
     if isinstance(sample, tuple | list):

@@ -35,6 +35,7 @@ class Intake:
         self._marks_repeats = marks_repeats
         self._first_seeded_pass = first_seeded_pass
         self._source_name = lane.name
+        self._first_pass = lane.state.assignment.passes.left_out
         self._lanes_share_samples = bool(lane.state.layout.slicing)
         self._may_get_stubs = lane.sieve is not None
         self._window: Window | None = None
@@ -113,7 +114,7 @@ class Intake:
         if self._source_name is not None:
             _label_all(chunk, "__source__", self._source_name)
         if self._marks_repeats:
-            _label_all(chunk, "__pad__", chunk.window.work.pass_number > 0)
+            _label_all(chunk, "__pad__", chunk.window.work.pass_number > self._first_pass)
 
     def _gaps_before(self, chunk: Chunk) -> list[Item]:
         """One if the chunk begins a window, and one for each damage that the reader met."""

@@ -28,7 +28,7 @@ def first_pass_seeded_by_item(pipeline: Pipeline, ending: Ending, lane: LaneCont
     if pipeline.draws_by_item:
         return 0
     if pads_with_one_sample(ending, lane):
-        return 1  # a resume makes that sample again, in a later batch
+        return lane.state.assignment.passes.left_out + 1  # a resume makes that sample again, in a later batch
     return math.inf
 
 

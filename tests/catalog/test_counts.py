@@ -68,8 +68,7 @@ def test_a_mix_believes_no_count_under_once_or_where_it_would_scan(tmp_path, key
     small = Shards(tmp_path / "000.tar")
     assert len(Mix([small], [1])) == 10
     request.getfixturevalue("large")
-    with pytest.raises(ConfigError, match="would scan"):
-        Mix([Shards(tmp_path)], [3], until="once", pad=True)
+    assert sum(map(len, Mix([Shards(tmp_path)], [4], until="once", pad=True, collate_fn=list))) == 32
     assert sum(map(len, Mix([Shards(tmp_path)], [4], until="once", collate_fn=list))) == 30
 
 

@@ -155,3 +155,17 @@ def test_a_python_mix_is_shown_after_its_stages(run, report, refusal, python_mix
     assert "5 from 1 shard" in run("peek", name).out
     name, _ = python_mix("Mix([Stream(range(9), split=False)], [2], steps_per_epoch=9)")
     assert "splits itself" in refusal("peek", name, "--ranks", 2)
+
+
+@pytest.mark.parametrize("index", ["true", "false"])
+def test_under_global_batch_size_it_counts_optimizer_steps(report, index):
+    write_source("a", [30, 18])
+    Path("m.toml").write_text(f'global_batch_size=8\nsteps_per_epoch=9\n[sources.a]\nurls="a"\ncount=2\nindex={index}')
+    loader = Loader(Mix.from_file("m.toml", rank=1, world_size=2, collate_fn=list))
+    take(loader, 2)
+    Path("state.json").write_text(json.dumps(loader.state_dict()))
+    served = take(loader, 7)[4:]
+    for start in ("--ranks", 2), ("--state", "state.json"):
+        shown = report("peek", "m.toml", *start, "--rank", 1, "--step", 3)["batches"]
+        assert [batch["step"] for batch in shown] == [3, 3, 4]
+        assert [key for batch in shown for key in batch["sources"]["a"]["keys"]] == keys_of(served)

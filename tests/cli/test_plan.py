@@ -125,7 +125,7 @@ def test_a_pass_without_padding_serves_each_sample_once(run, report, refusal):
     Path("m.toml").write_text(f'until="once"\n{sources}'.replace("index=false", ""))
     assert [source["served"] for source in report("plan", "m.toml", "--ranks", 3)["sources"].values()] == [30, 7]
     Path("m.toml").write_text(f'until="once"\npad=true\n{sources}')
-    assert "Set pad = false" in run("plan", "m.toml").out
+    assert [source["served"] for source in report("plan", "m.toml", "--ranks", 2)["sources"].values()] == [30, 7]
     Path("m.toml").write_text(f"pad=false\n{sources}")
     assert 'together with until="once"' in refusal("plan", "m.toml")
 
@@ -143,3 +143,14 @@ def test_it_says_what_it_cannot_know_of_a_python_mix(run, report, python_mix):
     told = [(source["kind"], source["served"], source["passes"]) for source in planned["sources"].values()]
     assert told == [("counted", 30, 1), ("dataset", 20, 2.5), ("stream", 10, None)]
     assert "s is not a Shards" in run("plan", name).out
+
+
+def test_under_global_batch_size_a_step_is_the_optimizers(run, report, refusal):
+    write_source("a", [48])
+    Path("m.toml").write_text('global_batch_size=12\n[sources.a]\nurls="a"\ncount=2\n')
+    for ranks, accumulation_steps in (1, 6), (3, 2):
+        planned = report("plan", "m.toml", "--ranks", ranks, "--steps", 10)
+        assert (planned["accumulation_steps"], planned["epoch_steps"]) == (accumulation_steps, 4)
+        assert planned["sources"]["a"]["served"] == 120
+    assert "2 batches on each rank" in run("plan", "m.toml", "--ranks", 3).out
+    assert "each of 4 ranks" in refusal("plan", "m.toml", "--ranks", 4)

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from streammix import Collate, Loader, Mix, RemoteMix, Shards, Stream
+from streammix import Collate, Loader, Mix, RemoteMix, Schedule, Shards, Stream, Tokens
 from streammix.errors import ConfigError, SampleError, StateError
 from tests.examples.trainers.launch import run, torchrun
 from tests.service.serving import serving
@@ -251,3 +254,59 @@ def test_a_model_that_cannot_keep_packed_chats_apart_is_refused_and_the_remedy_t
         with pytest.raises(ConfigError, match=why):
             train(model, packed_chats(), **options)
         assert train(model, packed_chats().map(without("position_ids", "document_ids")), **options).global_step == 1
+
+
+def test_global_batch_size_sets_the_accumulation_and_schedules_follow_the_trainers_steps(hf, tmp_path):
+    sources = [hf.points(range(30)), hf.points(range(100, 130))]
+    mix = Mix(sources, Schedule({0: [2, 0], 2: [0, 2]}), global_batch_size=6, steps_per_epoch=2)
+    unbroken = trained(hf, mix, tmp_path, num_train_epochs=2)
+    assert (unbroken.state.global_step, unbroken.get_total_train_batch_size(unbroken.args)) == (4, 6)
+    assert [min(batch) >= 100 for batch in unbroken.model.seen] == [False] * 6 + [True] * 6
+    resume = partial(trained, hf, mix, tmp_path / "again", str(tmp_path / "checkpoint-3"), num_train_epochs=2)
+    assert resume().model.seen == unbroken.model.seen[9:]
+    (tmp_path / "checkpoint-3/loader.json").unlink()
+    assert resume(ignore_data_skip=True).model.seen[:3] == unbroken.model.seen[9:]
+    with pytest.raises(ConfigError, match="is 2, but the mix's global_batch_size takes 3"):
+        resume(gradient_accumulation_steps=2)
+
+
+def tiny_gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=1, n_head=1))
+
+
+@pytest.mark.parametrize("case", ["Tokens", "named labels", "packed labels", "own collate_fn", "served"])
+def test_targets_reach_the_loss_shifted_only_once(hf, tmp_path, case):
+    (np.arange(160) % 23).astype("uint16").tofile(tmp_path / "web.bin")
+    field = "labels" if case.endswith("labels") else "targets"
+    rows = Tokens(tmp_path / "web.bin", 16, dtype="uint16", separator=0, targets=field)
+    if case == "packed labels":
+        chats = [{"input_ids": [n, 2, 3, 4, 5], "labels": [-100, -100, 3, 4, 5]} for n in range(9)]
+        rows = Stream(chats, split=True).pack_tokens(16, field="input_ids", also={"labels": -100}, targets="labels")
+    mix = Mix([rows], [2], steps_per_epoch=1, collate_fn=Collate() if case == "own collate_fn" else None)
+    model = tiny_gpt2().eval()
+    [batch] = Loader(mix)
+    logits = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[field].flatten())
+
+    with serving(mix) if case == "served" else nullcontext() as url:
+        dataset = RemoteMix(url) if url else mix
+        trainer = hf.MixTrainer(model, hf.arguments(tmp_path, max_steps=1, save_strategy="no"), train_dataset=dataset)
+        assert trainer.evaluate(dataset)["eval_loss"] == pytest.approx(expected.item(), abs=1e-5)
+        with trainer.get_train_dataloader() as loader:
+            [inputs] = loader
+    assert torch.equal(inputs["shift_labels"], batch[field])
+    assert torch.equal(inputs["labels"][:, 1:], batch[field][:, :-1])
+
+
+def test_targets_that_the_loss_would_miss_or_shift_again_are_refused(hf, tmp_path):
+    np.arange(160, dtype="uint16").tofile(tmp_path / "web.bin")
+    rows = Tokens(tmp_path / "web.bin", 16, dtype="uint16", targets="targets")
+    for source, message in (
+        (rows.map(lambda row: row | {"labels": row["input_ids"]}), "both labels and the targets"),
+        (rows.rename(labels="targets"), "finds no field 'targets'"),
+    ):
+        trainer = hf.MixTrainer(tiny_gpt2(), hf.arguments(tmp_path), train_dataset=Mix([source], [2]))
+        with pytest.raises(ConfigError, match=message):
+            next(iter(trainer.get_train_dataloader()))

@@ -37,8 +37,7 @@ def test_the_remedy_for_a_pass_without_a_length_works(tmp_path, keys, kind):
         "cut": Shards(tmp_path / "a").flat_map(lambda one: [one]),
         "stream": Stream(keys, split=True),
     }[kind]
-    with pytest.raises(ConfigError, match=r"Pass pad=False\.$"):
-        Mix([source], [8], until="once", pad=True)
+    assert [len(batch) for batch in Mix([source], [8], until="once", pad=True, collate_fn=list)] == [8] * 7
     for pad in False, None:
         assert [len(batch) for batch in Mix([source], [8], until="once", pad=pad, collate_fn=list)] == [8] * 6 + [2]
     with pytest.raises(ConfigError, match=r"pad=True.*pad=False"):
@@ -163,14 +162,7 @@ def test_one_rank_gets_no_repeat_for_a_batch_that_a_map_has_emptied(tmp_path, ke
         assert list(resumed) == list(batches[served:])
     resumed.load_state_dict(states[-1])
     resumed.set_epoch(1)
-    assert list(resumed) == list(batches)
-
-
-def test_the_remedy_for_uncounted_shards_on_several_ranks_works(tmp_path, keys):
-    with pytest.raises(ConfigError, match=r"Pass pad=True .* index=False.* need index=True"):
-        list(on_each_rank([Shards(tmp_path / "a", index=False)], 2, counts=[8])[0])
-    loaders = on_each_rank([Shards(tmp_path / "a", index=True)], 2, counts=[8], pad=True)
-    assert [len(list(loader)) for loader in loaders] == [4, 4]
+    assert sorted(keys_of(list(resumed))) == keys[::2]
 
 
 def test_a_filtered_source_keeps_its_marks_on_one_rank_and_needs_a_choice_on_several(tmp_path, keys):

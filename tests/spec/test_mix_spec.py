@@ -53,7 +53,7 @@ def test_the_plan_command_and_mix_make_the_same_plan_of_a_file(tmp_path, text):
         ('until = "once"\nsteps_per_epoch = 3' + SOURCE + "count = 2", "Leave steps_per_epoch out"),
         ("pad = false" + SOURCE + "count = 2", 'together with until="once"'),
         ("batch_length = 9" + SOURCE, "has no sort_by"),
-        ('until = "once"\npad = true\none_source = true\nbatch_size = 2' + SOURCE, "Under one_source=True"),
+        ("global_batch_size = 5" + SOURCE + "count = 2", "whole batches of 2"),
         (
             'until = "once"\npad = false' + SOURCE + 'count = 2\n[sources.b]\nurls = "a"\ncount = 1\n'
             "[[schedule]]\nstep = 1\ncounts = { b = 1 }",

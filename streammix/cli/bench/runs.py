@@ -54,7 +54,7 @@ def runs_of_file(mix_file: MixFile, decode: str | None, resize: int | None) -> R
 
 
 def runs_of_mix(mix: Mix) -> Runs:
-    endless_plan = replace(lane_factory_of(mix).plan, **_ENDLESS)
+    endless_plan = replace(lane_factory_of(mix).plan, pads_until_all_end=False, **_ENDLESS)
     lane_factory = dataclasses.replace(lane_factory_of(mix), plan=endless_plan)
     job = dataclasses.replace(job_of(mix), lane_factory=lane_factory, ranks=Ranks(0, 1))
     yield "stages", BatchStream(dataclasses.replace(job, collator=Collator(len, True, lane_factory.sources)))

@@ -75,8 +75,6 @@ def mix_to_replay(words: list[str], storage_options: Mapping[str, Any]) -> Mix:
         if not mix_file.spec().needs_length:
             raise
     # The run would be refused for want of a length. These are its batches once it has followed the remedy.
-    if mix_file.spec().until == "once":
-        return open_mix(mix_file, **ALONE, pad=False)
     return open_mix(mix_file, **ALONE, steps_per_epoch=10**12)
 
 
@@ -87,20 +85,26 @@ def batches_from(mix: Mix, options: RunOptions) -> Generator[Served, None, None]
     job = replace(job_of(mix), collator=Collator(list, True, plan.sources), ranks=Ranks(options.rank, run.ranks))
     num_workers = run.workers if run.workers > 1 else 0  # one worker gives the same batches as none
     with Loader(BatchStream(job), num_workers=num_workers) as loader:
-        step = run.saved_step
         if options.states:
             loader.load_state_dict(options.states)
-        elif plan.computable:
-            step = run.first_step
-            loader.seek(step)
-        yield from _read_on(loader, plan, step, run.first_step)
+        steps = run.first_step - run.saved_step
+        if steps > _QUIET_STEPS and not plan.computable:
+            print(f"Reading the {steps:,} steps before that one. A --state near it saves this.", file=sys.stderr)
+        if options.states or not plan.computable:
+            loader.skip(steps)
+        else:
+            loader.seek(steps)
+        yield from _read_on(loader, plan, run.first_step)
 
 
 def _settled(options: RunOptions, plan: MixPlan) -> _Run:
     run = _Run(saved_step=0, first_step=0, ranks=1, workers=0)
     if options.states:
         saved = load(options.states)
-        run = _Run(saved.step, saved.step, saved.world_size, saved.lanes // saved.world_size)
+        step = saved.clock.step_of(saved.batch)
+        if saved.clock.first_batch(step) != saved.batch:
+            raise ConfigError(f"The state was saved within optimizer step {step:,}. Give one from between two steps.")
+        run = _Run(step, step, saved.world_size, saved.lanes // saved.world_size)
     if options.step is not None:
         run = run._replace(first_step=options.step)
     if options.ranks is not None:
@@ -117,27 +121,33 @@ def _check(run: _Run, rank: int, plan: MixPlan) -> None:
         )
     if rank >= run.ranks:
         raise ConfigError(f"--rank {rank} needs --ranks above it, but there are {run.ranks}.")
+    if run.ranks > 1 and plan.pads_until_all_end:
+        raise ConfigError(
+            "Under pad=True, only the run knows at which steps this pass's other ranks have data. Peek with --ranks 1, "
+            "or at the same mix with pad=False."
+        )
     for name, info in plan.sources.items():
         if run.ranks > 1 and info.kind == "private":
             raise ConfigError(f"{name!r} splits itself, so only the run knows a rank's share. Peek with --ranks 1.")
 
 
-def _read_on(loader: Loader, plan: MixPlan, step: int, first_step: int) -> Generator[Served, None, None]:
-    """The batches from `first_step` on, from a loader that stands at `step`."""
-    skipped = first_step - step
-    if skipped > _QUIET_STEPS:
-        print(f"Reading the {skipped:,} steps before that one. A --state near it saves this.", file=sys.stderr)
+def _read_on(loader: Loader, plan: MixPlan, first_step: int) -> Generator[Served, None, None]:
+    """From a loader that stands at `first_step`. Under `global_batch_size`, several batches have each step."""
     batches = chain.from_iterable(repeat(loader)) if plan.pad else loader
     # The loader tells only the sum of all lengths so far, so a batch's own is the difference to the batch before.
-    sums_before = dict.fromkeys(plan.sources, 0.0)
+    sums_before = _summed_lengths(loader, plan)
+    served = 0
     for samples in batches:
-        if step >= first_step - 1:
-            stats = loader.stats()
-            sums = {name: stats[f"{name}/length"] for name in plan.sources}
-            if step >= first_step:
-                lengths = {name: sums[name] - sums_before[name] for name in sums}
-                yield Served(step, samples, loader.origins(), loader.origins(documents=True), lengths)
-            sums_before = sums
-        step += 1
-    if step <= first_step:
-        raise ConfigError(f"This rank's pass has ended by step {step:,}. Give an earlier --step or --state.")
+        sums = _summed_lengths(loader, plan)
+        lengths = {name: sums[name] - sums_before[name] for name in sums}
+        step = first_step + served // loader.accumulation_steps
+        yield Served(step, samples, loader.origins(), loader.origins(documents=True), lengths)
+        sums_before = sums
+        served += 1
+    if not served:
+        raise ConfigError(f"This rank's pass has ended by step {first_step:,}. Give an earlier --step or --state.")
+
+
+def _summed_lengths(loader: Loader, plan: MixPlan) -> dict[str, float]:
+    stats = loader.stats()
+    return {name: stats[f"{name}/length"] for name in plan.sources}

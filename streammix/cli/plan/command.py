@@ -59,6 +59,8 @@ def _show_run(report: Report) -> None:
         f"{many(report['ranks'], 'rank')} with {many(report['workers'], 'worker')} each: "
         f"{many(report['lanes'], 'lane')}, {batch}."
     )
+    if report["accumulation_steps"] > 1:
+        say(f"A step is the optimizer's: {report['accumulation_steps']:,} batches on each rank.")
     about = _tilde(report["epoch_estimated"])
     say(
         f"An epoch is {about}{many(report['epoch_steps'], 'step')}. "
@@ -74,7 +76,7 @@ def _source_row(name: str, source: Report, report: Report) -> tuple[str, ...]:
     if source["samples"]:
         samples = f"{_tilde(source['estimated'])}{source['samples']:,}"
         passes = _tilde(source["estimated"] or _was_tried(source)) + figure(source["passes"])
-    in_a_batch = figure(source["served"] / report["steps"] / report["ranks"])
+    in_a_batch = figure(source["served"] / report["steps"] / report["ranks"] / report["accumulation_steps"])
     shards = f"{source['shards']:,}"
     return name, read_as, shards, size(source["bytes"]), samples, in_a_batch, f"{source['served']:,}", passes
 

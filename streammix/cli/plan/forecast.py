@@ -36,7 +36,7 @@ def forecast(outline: Outline, ranks: int, workers: int, steps: int | None, step
 
     batch_size_varies = bool(plan.sizes or plan.batch_length)
     if batch_size_varies:
-        counts = {name: items / steps / ranks for name, items in served.items()}
+        counts = {name: items / steps / state.clock.batches for name, items in served.items()}
         batch_size = round(sum(counts.values()))
     else:
         counts = {name: plan.weight_schedule.largest_share(name) for name in plan.sources}
@@ -51,9 +51,10 @@ def forecast(outline: Outline, ranks: int, workers: int, steps: int | None, step
         "lanes": state.lanes,
         "batch_size": batch_size,
         "batch_size_varies": batch_size_varies,
+        "accumulation_steps": state.accumulation_steps,
         "epoch_steps": serving.epoch_steps,
         "epoch_estimated": not plan.pad or (not plan.steps_per_epoch and some_count_is_estimated),
-        "pad": plan.pad,
+        "pad": plan.pad or plan.pads_until_all_end,
         "steps": steps,
         "epochs": steps / serving.epoch_steps,
         "steps_per_second": steps_per_second,

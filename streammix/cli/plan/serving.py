@@ -29,11 +29,11 @@ class Serving:
         weights = plan.weight_schedule
         lanes = plan.lane_count(topology)
         self._plan = plan
-        self._ranks = topology.world_size
+        self._step_batches = topology.world_size * plan.accumulation_steps(topology.world_size)  # over all ranks
         self._yields = {name: yields.get(name, StageYield()) for name in weights.names}
         self._items = {name: round(info.samples * self._yields[name].items) for name, info in plan.sources.items()}
-        self._quotas = {name: Quota(weights.spans(name, 0, 0, self._ranks), lanes) for name in weights.names}
-        self.epoch_steps = plan.epoch_length(topology) or self._steps_of_a_pass()
+        self._quotas = {name: Quota(weights.spans(name, 0, 0, self._step_batches), lanes) for name in weights.names}
+        self.epoch_steps = plan.epoch_steps(topology) or self._steps_of_a_pass()
 
     def served(self, steps: int) -> dict[str, int]:
         sources_repeat = self._plan.pad and not self._plan.default_pad
@@ -50,10 +50,11 @@ class Serving:
     def _demand(self, steps: int) -> dict[str, int]:
         """The items that all ranks would take in the first `steps`, if no source ever ended."""
         plan = self._plan
-        batches = steps * self._ranks
+        batches = steps * self._step_batches
         if not plan.runs_by_totals:
             return {name: quota.total(batches) for name, quota in self._quotas.items()}
-        amounts = {name: share * self._ranks for name, share in _summed_shares(plan.weight_schedule, steps).items()}
+        shares = _summed_shares(plan.weight_schedule, steps)
+        amounts = {name: share * self._step_batches for name, share in shares.items()}
         if plan.batches == "source":  # the amounts are batches
             amounts = {name: amount / self._batch_fraction(name) for name, amount in amounts.items()}
         elif plan.batch_length and steps:  # they are in proportion to length
@@ -76,7 +77,7 @@ class Serving:
         to_serve = {name: items for name, items in self._items.items() if plan.weight_schedule.largest_share(name)}
         if plan.batches != "counts" or plan.batch_length:
             batches = sum(items * self._batch_fraction(name) for name, items in to_serve.items())
-            return max(1, math.ceil(batches / self._ranks))
+            return max(1, math.ceil(batches / self._step_batches))
 
         def items_left(steps: int) -> int:
             demand = self._demand(steps)
@@ -86,7 +87,7 @@ class Serving:
         # least one item on each rank. The pass ends at the earliest step that this allows.
         last = bisect_left(range(_LAST_STEP), True, 1, key=lambda steps: not items_left(steps))
         tried = {last * part // _STEPS_TRIED for part in range(_STEPS_TRIED + 1)}
-        return min(steps + math.ceil(items_left(steps) / self._ranks) for steps in tried)
+        return min(steps + math.ceil(items_left(steps) / self._step_batches) for steps in tried)
 
 
 def _summed_shares(weights: WeightSchedule, steps: int) -> dict[str, float]:

@@ -94,18 +94,17 @@ def _about_uneven_lanes(outline: Outline, name: str, source: Report, state: Stat
 def _about_the_start(outline: Outline) -> Iterator[str]:
     plan = outline.plan
     if needs_length(plan):
-        remedy = "pad = false" if plan.until == "once" else "steps_per_epoch"
         never_counted = [name for name, index in outline.index_options.items() if index is False]
         unasked_scan = sum(outline.surveys[name].to_scan for name, index in outline.index_options.items() if not index)
         if never_counted:
-            yield f"The mix will refuse to start: {never_counted[0]} has index = false. Set {remedy}."
+            yield f"The mix will refuse to start: {never_counted[0]} has index = false. Set steps_per_epoch."
         elif plan.recut:
-            yield f"The mix will refuse to start: the rows of {plan.recut[0]} have no count. Set {remedy}."
+            yield f"The mix will refuse to start: the rows of {plan.recut[0]} have no count. Set steps_per_epoch."
             return
         elif unasked_scan > LARGEST_SCAN:
             yield (
                 f"The mix will refuse to start: the epoch's length needs a scan of {size(unasked_scan)}. "
-                f"Set {remedy}, or run `streammix index`."
+                f"Set steps_per_epoch, or run `streammix index`."
             )
             return
     to_scan = sum(survey.to_scan for survey in outline.surveys.values() if survey.info.kind == "counted")

@@ -1,5 +1,6 @@
 """Carry the Trainer's arguments over to a mix, and refuse those that contradict it."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from transformers import TrainingArguments
 
 from streammix.errors import ConfigError
-from streammix.mixing.quota import ONE
 from streammix.runtime.batch_stream import BatchStream, job_of
 
 _DEFAULT_BATCH_SIZE = 8  # of TrainingArguments, which cannot tell whether the user has set it
@@ -25,8 +25,24 @@ _FIXED_FOR_EVALUATION = {
 
 
 def batch_size_of(mix: BatchStream) -> int:
-    first_shares = job_of(mix).lane_factory.plan.weight_schedule.shares[0]  # of each source, in samples times ONE
-    return sum(first_shares) // ONE
+    return job_of(mix).lane_factory.plan.batch_size
+
+
+def with_accumulation(mix: BatchStream, args: TrainingArguments | None) -> TrainingArguments | None:
+    """The arguments, or a copy with the `gradient_accumulation_steps` that the mix's `global_batch_size` asks for."""
+    if not job_of(mix).lane_factory.plan.global_batches:
+        return args
+    args = args or TrainingArguments()
+    if args.gradient_accumulation_steps == 1 and not args.deepspeed:  # DeepSpeed has taken its value already
+        args = copy.copy(args)
+        args.gradient_accumulation_steps = _accumulation_steps(mix)
+    return args
+
+
+def _accumulation_steps(mix: BatchStream) -> int:
+    job = job_of(mix)
+    _, world_size = job.ranks.current()
+    return job.lane_factory.plan.accumulation_steps(world_size)
 
 
 def loader_options(args: TrainingArguments) -> dict[str, Any]:
@@ -53,6 +69,11 @@ def check_training(mix: BatchStream, args: TrainingArguments, replicas: int) -> 
     _check_batch_size(mix, args, "per_device_train_batch_size")
     _check_fixed_arguments(args, _FIXED_FOR_TRAINING)
     _check_ranks(mix, args, replicas)
+    if plan.global_batches and args.gradient_accumulation_steps != _accumulation_steps(mix):
+        raise ConfigError(
+            f"gradient_accumulation_steps is {args.gradient_accumulation_steps}, but the mix's global_batch_size takes "
+            f"{_accumulation_steps(mix)} on {replicas} replica(s). Set it to that, or without DeepSpeed leave it out."
+        )
 
 
 def check_evaluation(mix: BatchStream, args: TrainingArguments, replicas: int) -> None:

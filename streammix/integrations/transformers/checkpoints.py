@@ -27,7 +27,8 @@ def resume_loader(loader: Loader, checkpoint: Path, args: TrainingArguments) -> 
         _load_state(loader, checkpoint / _LOADER_STATE_NAME)
     elif args.ignore_data_skip:
         optimizer_steps = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME)).global_step
-        loader.seek(_batches_taken(optimizer_steps, len(loader), args.gradient_accumulation_steps))
+        batches = _batches_taken(optimizer_steps, len(loader), args.gradient_accumulation_steps)
+        loader.seek(batches // loader.accumulation_steps)
     else:
         raise StateError(
             f"{checkpoint} has no {_LOADER_STATE_NAME}, so the mix's position is not known. Resume from a checkpoint "

@@ -12,6 +12,7 @@ from streammix.batching.layouts import Layouts
 from streammix.batching.raw_batch import RawBatch
 from streammix.errors import ConfigError
 from streammix.integrations.transformers.packed_rows import PackedRows
+from streammix.integrations.transformers.targets import Targets
 from streammix.runtime.batch_stream import BatchStream, job_of
 from streammix.runtime.local_lane import LocalLaneFactory
 
@@ -49,7 +50,9 @@ class TrainerCollate:
         return self.kept_fields is None or name in self.kept_fields
 
 
-def for_model(mix: BatchStream, trainer_collate: TrainerCollate, packed_rows: PackedRows | None) -> BatchStream:
+def for_model(
+    mix: BatchStream, trainer_collate: TrainerCollate, packed_rows: PackedRows | None, targets: Targets
+) -> BatchStream:
     """The same mix, with `ModelBatch`es. `trainer_collate` makes them, unless the mix has a collation of its own."""
     job = job_of(mix)
     plan = job.lane_factory.plan
@@ -61,14 +64,25 @@ def for_model(mix: BatchStream, trainer_collate: TrainerCollate, packed_rows: Pa
     collator = job.collator
     if collator.is_default:
         collator = Collator(trainer_collate, by_source=False, names=plan.sources)
-    return BatchStream(replace(job, collator=_ModelCollator(collator, packed_rows, plan.marks_repeats)))
+    is_own = not job.collator.is_default
+    return BatchStream(
+        replace(job, collator=_ModelCollator(collator, is_own, packed_rows, targets, plan.marks_repeats))
+    )
 
 
 class _ModelCollator(Collator):
-    """A copy of a collator that drops the padding before it collates, and the metadata afterwards."""
+    """A copy of a collator that drops the padding before it collates, and the metadata afterwards.
 
-    def __init__(self, original: Collator, packed_rows: PackedRows | None, has_padding: bool) -> None:
+    Args:
+        is_own: it is the mix's, which expects the samples as the sources give them.
+    """
+
+    def __init__(
+        self, original: Collator, is_own: bool, packed_rows: PackedRows | None, targets: Targets, has_padding: bool
+    ) -> None:
         vars(self).update(vars(original))
+        self._is_own = is_own
+        self._targets = targets
         self._packed_rows = packed_rows
         self._has_padding = has_padding
 
@@ -78,12 +92,22 @@ class _ModelCollator(Collator):
         if not raw.samples:
             return ModelBatch(inputs=None, size=0), {}
 
+        if self._targets.fields and not self._is_own:
+            raw = self._with_targets_renamed(raw)
         collated, layouts = super().__call__(raw, seed)
+        if self._is_own:
+            collated = self._targets.in_batch(collated)
         inputs = _without_metadata(collated)
         if self._packed_rows is not None:
             inputs = self._packed_rows.keep_documents_apart(chain.from_iterable(raw.samples.values()), inputs)
         size = sum(len(samples) for samples in raw.samples.values())
         return ModelBatch(inputs, size), layouts
+
+    def _with_targets_renamed(self, raw: RawBatch) -> RawBatch:
+        renamed = {
+            name: [self._targets.in_sample(name, one) for one in samples] for name, samples in raw.samples.items()
+        }
+        return raw._replace(samples=renamed)
 
 
 def _without_padding(raw: RawBatch) -> RawBatch:

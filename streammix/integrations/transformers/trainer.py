@@ -17,6 +17,7 @@ from streammix.integrations.transformers.checkpoints import resume_loader, save_
 from streammix.integrations.transformers.collating import TrainerCollate, for_model
 from streammix.integrations.transformers.loaders import EvaluationLoader, TrainingLoader
 from streammix.integrations.transformers.packed_rows import PackedRows
+from streammix.integrations.transformers.targets import Targets
 from streammix.internals.trainers import model_inputs
 from streammix.runtime.batch_stream import BatchStream, job_of
 
@@ -27,21 +28,30 @@ _LOGGED_STATS: dict[str, Any] = {"samples": sum, "passes": max, "rejected": sum,
 class MixTrainer(Trainer):  # type: ignore[misc]
     """A `Trainer` whose `train_dataset` and `eval_dataset` may be a `Mix` or a `RemoteMix`.
 
-    The mix sets the batch's size. Each checkpoint holds the position, so `train(resume_from_checkpoint=...)` goes on
-    with the next batch, on any number of ranks. Other datasets are treated as the `Trainer` treats them.
+    The mix sets the batch's size, and with `global_batch_size` the accumulation too. Each checkpoint holds the
+    position, so `train(resume_from_checkpoint=...)` goes on with the next batch, on any number of ranks. Other datasets
+    are treated as the `Trainer` treats them.
     """
 
     args: TrainingArguments
 
     def __init__(
-        self, model: Any = None, args: Any = None, data_collator: Any = None, *others: Any, **options: Any
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *others: Any,
+        **options: Any,
     ) -> None:
         if not hasattr(Trainer, "get_resumed_dataloader"):
             raise ConfigError(f"MixTrainer needs transformers 5.27, not {transformers.__version__}. Upgrade it.")
         self._has_data_collator = data_collator is not None
         self._training_loader: TrainingLoader | None = None  # while it trains
         self._evaluation_loader: EvaluationLoader | None = None  # while it evaluates
-        super().__init__(model, args, data_collator, *others, **options)
+        if isinstance(train_dataset, BatchStream):
+            args = arguments.with_accumulation(train_dataset, args)
+        super().__init__(model, args, data_collator, train_dataset, *others, **options)
         self._check_mixes()
 
     def get_train_dataloader(self) -> Any:
@@ -165,9 +175,12 @@ class MixTrainer(Trainer):  # type: ignore[misc]
                 "The mix has a collate_fn or by_source=True, and the Trainer a data_collator. Leave one of them out."
             )
         input_names = model_inputs(self)
+        targets = Targets.for_model(self.model, input_names, job_of(mix).lane_factory.plan.targets)
         kept_fields = input_names if self.args.remove_unused_columns else None
+        if kept_fields is not None and targets.fields:
+            kept_fields |= {"shift_labels"}
         collate = TrainerCollate(self.data_collator, kept_fields)
-        return for_model(mix, collate, PackedRows.for_model(self.model, input_names))
+        return for_model(mix, collate, PackedRows.for_model(self.model, input_names), targets)
 
     def _stats_of_all_ranks(self, loader: Loader) -> dict[str, float]:
         """A collective call. Processes that share the mix's rank count once."""

@@ -1,0 +1,128 @@
+"""Which batches each `iter()` of a `Loader` serves: an epoch, an until="once" pass, or the rest of one."""
+
+import math
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from streammix.checkpoint.skipping import skipped_by_arithmetic
+from streammix.checkpoint.state import State
+from streammix.runtime.batch_stream import length_of
+from streammix.runtime.position import Position
+from streammix.runtime.rank_checks import RankChecks
+from streammix.runtime.receiver import Receiver
+
+
+class Iterations:
+    def __init__(self, position: Position, receiver: Receiver, keeps_workers: bool) -> None:
+        self.finishes_epoch = False  # the next iteration serves only the rest of one
+        self._position = position
+        self._receiver = receiver
+        self._keeps_workers = keeps_workers
+        self._is_within_pass = False  # under until="once": an iteration is under way
+        self._skipped = 0  # batches, in all. Those of an iteration that is under way count towards its end.
+
+    def batches(self, checks: RankChecks) -> Iterator[Any]:
+        done = 0
+        if self.finishes_epoch:
+            done = self._position.run.state().epoch_step
+        self.finishes_epoch = False
+        if self._position.plan.until == "once":
+            self._is_within_pass = True
+            try:
+                yield from self._one_pass(done, checks)
+            finally:
+                self._is_within_pass = False
+        else:
+            yield from self._one_epoch(done, checks)
+
+    def skip(self, batches: int) -> None:
+        if self._position.plan.until == "once":
+            self._skip_in_pass(batches)
+        else:
+            self._skip(batches)
+        self._skipped += batches
+        self.finishes_epoch = True
+
+    def _skip_in_pass(self, batches: int) -> None:
+        """They are those that the iteration under way, or else the next one, would have served."""
+        state = self._position.run.state()
+        if state.epoch_step and (self._is_within_pass or self.finishes_epoch):
+            has_skipped = self._skip(min(batches, _batches_left(state)))
+            if has_skipped or self._is_within_pass or not state.is_of_another_epoch(self._position.named_epoch):
+                return
+        self._skip(min(batches, _batches_left(self._begin_pass())))
+
+    def _skip(self, batches: float) -> bool:
+        """Returns whether there was any."""
+        if not batches:
+            return False
+        later = skipped_by_arithmetic(self._position.run.state(), int(batches))
+        if later is None:
+            return self._receiver.discard(int(batches)) > 0
+        self._position.go_to(later)
+        self._receiver.close()
+        return True
+
+    def _one_epoch(self, done: int, checks: RankChecks) -> Iterator[Any]:
+        position = self._position
+        if not done:
+            position.run.begin_epoch()
+            _warn_if_within_a_step(position.run.state())
+        if not self._keeps_workers:
+            self._receiver.close()  # those of an epoch that was left early
+        yield from self._next_batches(length_of(position.plan, position.topology) - done, checks)
+        if not self._keeps_workers:
+            self._receiver.close()
+
+    def _one_pass(self, done: int, checks: RankChecks) -> Iterator[Any]:
+        """The rest of a loaded pass, or else a whole one."""
+        begins_pass = not done
+        if done:
+            loaded = self._position.run.state()
+            has_served = yield from self._next_batches(_batches_left(loaded), checks)
+            begins_pass = not has_served and loaded.is_of_another_epoch(self._position.named_epoch)
+        if begins_pass:
+            yield from self._next_batches(_batches_left(self._begin_pass()), checks)
+        self._receiver.close()
+
+    def _begin_pass(self) -> State:
+        self._receiver.close()
+        self._position.go_to_next_pass()
+        return self._position.run.state()
+
+    def _next_batches(self, most: float, checks: RankChecks) -> Generator[Any, None, bool]:
+        """Returns whether there was any."""
+        has_served = False
+        while most > 0:
+            checks.note_batch()
+            message = self._receiver.next_message()
+            if message is None:
+                break
+            skipped_before = self._skipped
+            if not message.is_empty:
+                has_served = True
+                yield message.batch
+            del message  # or the batch would outlive its use
+            skipped = self._skipped - skipped_before
+            most -= 1 + skipped
+            if skipped and (most > 0 or self._is_within_pass):  # this iteration finishes the epoch itself
+                self.finishes_epoch = False
+        return has_served
+
+
+def _batches_left(state: State) -> float:
+    """Of an until="once" pass."""
+    if state.is_open_ended:
+        return math.inf
+    return state.epoch_length - state.epoch_step
+
+
+def _warn_if_within_a_step(state: State) -> None:
+    begun = (state.batch - state.clock.offset) % state.clock.batches // state.world_size
+    if begun:
+        warnings.warn(
+            f"This epoch begins after {begun} of an optimizer step's {state.accumulation_steps} batches, so the loop's "
+            "steps will not be the loader's. After a look at some batches, call loader.reset().",
+            stacklevel=5,
+        )
