@@ -19,7 +19,8 @@ test-slow: .venv/.extra-dev
 	.venv/bin/python -m pytest -n 2 --maxschedchunk 1 -m slow --durations 30
 
 # Where test-slow also runs the README's example: on conda-forge's Python, and on the lower bounds of pyproject.toml.
-environments: build/conda/.made build/lowest/.made
+# And the torchtitan that an example is tested against.
+environments: build/conda/.made build/lowest/.made build/torchtitan/.made
 
 lint: .venv/.extra-dev
 	.venv/bin/ruff check
@@ -52,6 +53,11 @@ fuzz: .venv/.atheris
 build/conda/.made: pyproject.toml
 	micromamba create --quiet -y -p $(CURDIR)/$(@D) -c conda-forge python=3.11 pip
 	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable .
+	@touch $@
+
+# Without its dependencies, which ask for another torch.
+build/torchtitan/.made: .venv/.torch
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $(@D) torchtitan==0.4.0 spmd_types==0.3.1
 	@touch $@
 
 build/lowest/.made: pyproject.toml tests/environments/lowest.py

@@ -1,33 +1,40 @@
-"""examples/pretrain.py, with GPT-2's real tokenizer."""
+"""examples/pretrain.py, with GPT-2's real tokenizer.
 
-import re
-from itertools import groupby
+Run as a module, it writes the losses of an unbroken run and of one that changes its ranks. The ranks are forked, so
+that transformers is imported only once.
+"""
+
+import json
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.examples.trainers.launch import download_tokenizer, run_recorded, torchrun
+from tests.examples.trainers.launch import download_tokenizer, run
+from tests.support.ranks import on_ranks
+
+
+def losses_of(folder, jobs):
+    from examples.pretrain import train
+
+    losses = []
+    for ranks, steps, workers in jobs:
+        losses += on_ranks(ranks, lambda _, *arguments: list(train(*arguments)), folder, steps, workers)[0]
+    return losses
 
 
 @pytest.mark.slow
-def test_the_model_learns_at_exact_token_shares_and_goes_on_with_other_ranks(tmp_path):
+def test_from_2_ranks_to_4_to_1_through_a_schedule_the_losses_are_an_unbroken_runs(tmp_path):
     download_tokenizer("openai-community/gpt2")
+    run([sys.executable, "-m", "tests.examples.test_pretrain", tmp_path], tmp_path / "output.txt")
+    unbroken, resumed = (dict(losses) for losses in json.loads((tmp_path / "losses.json").read_text()))
+    assert list(resumed) == list(range(22))
+    assert resumed == pytest.approx(unbroken, abs=1e-3)
+    assert unbroken[19] < unbroken[0] - 1
 
-    def train(ranks, steps):
-        command = [*torchrun(ranks), "examples/pretrain.py", tmp_path / "run", f"--steps={steps}"]
-        return run_recorded(command, tmp_path / str(steps), ranks)
 
-    (before, first), (after, second) = train(2, 5), train(1, 20)
-
-    assert "{'prose': 960, 'code': 320}" in first
-    assert "{'prose': 2880, 'code': 960}" in second
-    losses = dict(re.findall(r"step (\d+): loss ([\d.]+)", first + second))
-    assert list(losses) == ["5", "10", "15", "20"]
-    assert float(losses["20"]) < float(losses["5"]) - 1
-    # A row is known by its first document. Only one that a rank was in the middle of may come again.
-    old, new = (
-        [[key for step in rank for name, key in step["batch"] if name == "prose"] for rank in ranks]
-        for ranks in (before, after)
-    )
-    assert not set(old[0]) & set(old[1])
-    assert set(new[0]) & set(old[0] + old[1]) <= {old[0][-1], old[1][-1]}
-    assert len(list(groupby(new[0]))) == len(set(new[0])) > 1
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    unbroken = losses_of(folder / "unbroken", [(1, 22, 0)])
+    resumed = losses_of(folder / "resumed", [(2, 3, 2), (4, 7, 0), (1, 22, 1)])
+    (folder / "losses.json").write_text(json.dumps([unbroken, resumed]))
