@@ -202,10 +202,16 @@ def _context_for(source: Source, lane: LaneContext, ending: Ending) -> Context:
         skips=pipeline.skips,
         draws=pipeline.draws,
         pooled=pipeline.has("pooled"),
-        may_read_ahead=not source.data.draws and lane.state.layout.kind not in ("stream", "private"),
+        may_read_ahead=_may_read_ahead(source, lane),
         finishes_rows=ending == "whole",
         stores=lane.stores,
     )
     for label in ["read", *pipeline.labels]:
         context.seconds[label] = 0.0
     return context
+
+
+def _may_read_ahead(source: Source, lane: LaneContext) -> bool:
+    """A stream's state is known only after each read, and flat_map's generator may refill the list that it yielded."""
+    is_stream = lane.state.layout.kind in ("stream", "private")
+    return not (is_stream or source.data.draws or source.pipeline.has("many"))

@@ -101,6 +101,20 @@ def test_a_bad_document_that_was_read_ahead_fails_only_its_own_batch(tmp_path):
             take(loader, 1)
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_generator_may_refill_the_list_that_it_yielded(tmp_path, whole):
+    def pairs(sample):
+        ids = []
+        for start in range(0, 40, 2):
+            ids[:] = start, start + 1
+            yield {"ids": ids}
+
+    write_rows(tmp_path, [[{"text": ""}]], ".jsonl")
+    rows = Shards(tmp_path).flat_map(pairs).pack_tokens(8, field="ids", whole=whole)
+    [batch] = Mix([rows], [5], until="once", pad=False)
+    assert sorted(batch["ids"].flatten().tolist()) == list(range(40))
+
+
 def test_an_aligned_field_may_have_leading_axes():
     source = chats([3, 2]).map(lambda one: one | {"rope": np.stack([one["ids"], -one["ids"]])})
     [batch] = Mix([source.pack_tokens(5, field="ids", also={"rope": 0}, separator=9)], [2], until="once", pad=False)
