@@ -24,6 +24,7 @@ from streammix.storage.files import printable
 
 _MADE_ON_A_THREAD = 256  # of one sample's outputs; a generator may have too many to hold
 _MOST_COUNTED = 10_000_000  # of one sample's outputs; a generator may have no end
+_DOCUMENTS_NAMED = 32  # of a row, in an error
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,14 @@ def _in_words(item: Item) -> str:
     if item.key is not None:
         sample = f"sample {item.key}"
     if item.url:
-        return f"{sample} of {item.url}"
-    return sample
+        sample += f" of {item.url}"
+    others = item.documents[1][1:] if item.documents else []
+    if not others:
+        return sample
+    listed = ", ".join(map(str, others[:_DOCUMENTS_NAMED]))
+    if len(others) > _DOCUMENTS_NAMED:
+        listed += ", ..."
+    return f"the row that joins {sample} with {listed}"
 
 
 def _checked_outputs(result: Any) -> Iterator[Any]:

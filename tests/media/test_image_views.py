@@ -108,8 +108,9 @@ def test_a_mask_agrees_with_its_image(orientation):
         ([False, True], file_of),
         ([-100, 0, 10**6], lambda mask: mask),
         ([-100, 0, 10**6], torch.from_numpy),
+        ([-100, 0, 10**6], list),
     ],
-    ids=["grey", "palette", "grey as colours", "16 bits", "1 bit", "array", "tensor"],
+    ids=["grey", "palette", "grey as colours", "16 bits", "1 bit", "array", "tensor", "list of rows"],
 )
 def test_a_mask_holds_only_its_own_labels(labels, form):
     values = np.array(labels)
@@ -129,8 +130,9 @@ def test_a_mask_holds_only_its_own_labels(labels, form):
         (FILES["4:2:0"], saved("PNG"), "holds colours"),
         (FILES["4:2:0"], saved("TIFF", "F"), "must hold integers"),
         (FILES["4:2:0"], saved("PNG", "L")[:900], "in its field 'seg.png', the image is cut"),
+        (FILES["4:2:0"], file_of(np.pad(regions()[..., None], [(0, 0), (0, 0), (3, 0)])), "only in its transparency"),
     ],
-    ids=["size", "turned", "colours", "floats", "cut"],
+    ids=["size", "turned", "colours", "floats", "cut", "alpha"],
 )
 def test_a_mask_that_does_not_fit_is_a_sample_error(tmp_path, image, mask, message):
     (tmp_path / "0.tar").write_bytes(tar_bytes([("a.jpg", image), ("a.seg.png", mask)]))
@@ -192,6 +194,7 @@ def test_two_stages_give_two_sizes_of_views_as_a_mix_file_does(photos, workers):
         ({"keep": True, "to": "jpg"}, "Name another field"),
         ({"keep": "yes"}, "keep must be"),
         ({"mask": "jpg"}, "a field of its own"),
+        ({"mask": "png;jpg"}, "a field of its own"),
     ],
 )
 def test_wrong_and_idle_options_are_refused(photos, options, message):

@@ -49,6 +49,16 @@ def test_a_document_that_exceeds_a_row_is_an_error_that_can_be_skipped(tmp_path)
     assert rows(on_error="skip") == [[3]]
 
 
+def test_a_damaged_image_s_error_names_its_file_and_all_the_documents_of_its_row():
+    files = [{"bytes": picture((0, 0, 0)), "path": f"{number}.png"} for number in range(3)]
+    files[1]["bytes"] = b"no image"
+    samples = [{"__key__": f"k{number}", "ids": [0], "images": [file]} for number, file in enumerate(files)]
+    rows = Stream(samples, split=True).pack_tokens(3, field="ids", whole=True, keep="images")
+    message = r"the row that joins sample k\d with k\d, k\d in field 'images\[\d\]', file '1.png'"
+    with pytest.raises(SampleError, match=message):
+        list(rows.decode_image("images"))
+
+
 def large_images(made):
     def chat(sample):
         made.append(sample["n"])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from streammix.errors import ConfigError
-from streammix.fields import Fields, field_in
+from streammix.fields import Fields, field_in, lowercase_names
 from streammix.media.batch_allocator import empty_image
 from streammix.media.files import file_bytes
 from streammix.media.images.crops import Size, View
@@ -18,9 +18,24 @@ from streammix.media.images.shapes import OwnShape
 from streammix.settings import whole_number
 
 
+class _Entry(NamedTuple):
+    """A field's one value, or one of its list."""
+
+    value: Any
+    name: str  # in messages, such as "images[2]"
+
+    def add_to(self, error: Exception) -> None:
+        """Tell which file is at fault, since a sample, and more so a packed row, may have many."""
+        note = f"in field {self.name!r}"
+        if isinstance(self.value, dict) and self.value.get("path"):
+            note += f", file {self.value['path']!r:.200}"
+        error.add_note(note)
+
+
 class _Planned(NamedTuple):
     """One image, whose crops are chosen and not yet decoded."""
 
+    entry: _Entry
     original: Size
     size: Size
     views: list[View]
@@ -90,13 +105,13 @@ class DecodeImage:
         size = self._framing.size_for(sample)
         extension = field.rpartition(".")[2]
         is_list = isinstance(sample[field], list)
-        planned = [self._plan(file_bytes(*entry), extension, size, rng) for entry in _entries(sample, field)]
+        planned = [self._plan(entry, extension, size, rng) for entry in _entries(sample, field, is_list)]
         yield
 
         arrays = {self._to: [self._pixels(image, is_list) for image in planned]}
         if self._mask:
             mask_field = field_in(sample, self._mask)
-            arrays[mask_field] = self._masks(sample, mask_field, planned)
+            arrays[mask_field] = self._masks(_entries(sample, mask_field, is_list), planned)
         if self._box:
             arrays[self._box] = [self._boxes(image) for image in planned]
         del planned
@@ -118,12 +133,17 @@ class DecodeImage:
             if name in sample and not is_freed:
                 raise ValueError(f"it has a field {name!r} already; name another in decode_image's to= or box=")
 
-    def _plan(self, data: bytes, extension: str, size: Size | None, rng: np.random.Generator | None) -> _Planned:
-        picture = open_picture(data, self._most_pixels, extension)
+    def _plan(self, entry: _Entry, extension: str, size: Size | None, rng: np.random.Generator | None) -> _Planned:
+        data = file_bytes(*entry)
+        try:
+            picture = open_picture(data, self._most_pixels, extension)
+        except ValueError as error:
+            entry.add_to(error)
+            raise
         views = [self._framing.view(picture.size, size, rng) for _ in range(self._views or 1)]
         if size is None:
             size = self._own_shape.fit(picture.size)
-        return _Planned(picture.size, size, views, picture.parts(views, size))
+        return _Planned(entry, picture.size, size, views, picture.parts(views, size))
 
     def _pixels(self, image: _Planned, is_in_list: bool) -> np.ndarray:
         shape: tuple[int, ...] = (3, *image.size)
@@ -133,17 +153,20 @@ class DecodeImage:
             pixels = np.empty(shape, np.uint8)
         else:
             pixels = empty_image(self._to, shape)
-        parts = image.decode()
+        try:
+            parts = image.decode()
+        except ValueError as error:
+            image.entry.add_to(error)
+            raise
         if self._views:
             np.stack(parts, out=pixels)
         else:
             pixels[...] = parts[0]
         return pixels
 
-    def _masks(self, sample: Mapping[str, Any], field: str, images: list[_Planned]) -> list[np.ndarray]:
-        entries = _entries(sample, field)
+    def _masks(self, entries: list[_Entry], images: list[_Planned]) -> list[np.ndarray]:
         if len(entries) != len(images):
-            raise ValueError(f"its field {field!r} has {len(entries)} masks for {len(images)} images")
+            raise ValueError(f"its field {self._mask!r} has {len(entries)} masks for {len(images)} images")
         masks = []
         for (value, name), image in zip(entries, images, strict=True):
             labels = read_mask(value, name, image.original, self._most_pixels)
@@ -159,12 +182,12 @@ class DecodeImage:
         return arrays[0]
 
 
-def _entries(sample: Mapping[str, Any], field: str) -> list[tuple[Any, str]]:
-    """The field's one value, or those of its list, each with its name in messages."""
+def _entries(sample: Mapping[str, Any], field: str, images_are_a_list: bool) -> list[_Entry]:
+    """One image's mask is one entry, even if it is a list of rows."""
     value = sample[field]
-    if isinstance(value, list):
-        return [(entry, f"{field}[{place}]") for place, entry in enumerate(value)]
-    return [(value, field)]
+    if images_are_a_list and isinstance(value, list):
+        return [_Entry(entry, f"{field}[{place}]") for place, entry in enumerate(value)]
+    return [_Entry(value, field)]
 
 
 def _check_names(field: Any, to: Any, box: Any, mask: Any, keep: Any) -> None:
@@ -173,7 +196,7 @@ def _check_names(field: Any, to: Any, box: Any, mask: Any, keep: Any) -> None:
     box_is_valid = box is None or _is_name(box)
     if not _is_name(to) or not box_is_valid or box == to:
         raise ConfigError(f"decode_image's to and box must be two field names, but are {to!r} and {box!r}.")
-    if mask is not None and (not _is_one_field(mask) or mask in (field, to, box)):
+    if mask is not None and (not _is_one_field(mask) or mask in (to, box) or _overlap(mask, field)):
         raise ConfigError(f'decode_image\'s mask must be a field of its own, such as "seg.png", but is {mask!r}.')
     if not isinstance(keep, bool):
         raise ConfigError(f"decode_image's keep must be True or False, but is {keep!r:.80}.")
@@ -183,6 +206,11 @@ def _check_names(field: Any, to: Any, box: Any, mask: Any, keep: Any) -> None:
 
 def _is_one_field(value: object) -> bool:
     return isinstance(value, str) and len(Fields.of(value, "decode_image").choices) == 1
+
+
+def _overlap(one: str, other: str) -> bool:
+    """With "jpg;png" and the mask "png", a sample that lacks its JPEG would have its mask for an image."""
+    return not lowercase_names(one).isdisjoint(lowercase_names(other))
 
 
 def _is_name(value: object) -> bool:

@@ -11,7 +11,7 @@ from streammix.media.images.pictures import loaded
 from streammix.media.images.pixels import orientation_of, upright
 
 _COLOUR_MODES = ("RGB", "RGBA", "RGBX")
-_ALPHA_MODES = ("LA", "PA")
+_ALPHA_MODES = ("LA", "PA", "RGBA")
 
 
 def read_mask(value: Any, field: str, picture: Size, most_pixels: int) -> np.ndarray:
@@ -20,7 +20,7 @@ def read_mask(value: Any, field: str, picture: Size, most_pixels: int) -> np.nda
     A palette's labels are its indices, whatever their colours.
     """
     what = f"its field {field!r}"
-    if isinstance(value, np.ndarray | torch.Tensor):
+    if isinstance(value, np.ndarray | torch.Tensor | list):
         labels = np.asarray(value)
     else:
         labels = _labels_in(file_bytes(value, field), what, most_pixels)
@@ -57,12 +57,13 @@ def _labels_in(data: bytes, what: str, most_pixels: int) -> np.ndarray:
     except ValueError as error:
         raise ValueError(f"in {what}, {error}") from error
     labels = np.asarray(upright(image, orientation_of(image)))
-    if image.mode in _ALPHA_MODES:
-        return labels[..., 0]
     if image.mode in _COLOUR_MODES:
         is_grey = (labels[..., 1:3] == labels[..., :1]).all()
         if not is_grey:
             raise ValueError(f"{what} holds colours, not labels; turn them into an array of labels in a map")
+    if image.mode in _ALPHA_MODES and np.ptp(labels[..., -1]) and not np.ptp(labels[..., 0]):
+        raise ValueError(f"{what} differs only in its transparency; turn that into an array of labels in a map")
+    if image.mode in _COLOUR_MODES + _ALPHA_MODES:
         return labels[..., 0]
     return labels
 

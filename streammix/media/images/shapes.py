@@ -23,6 +23,8 @@ def image_shape(image: Any, *, max_pixels: int | None = None, multiple: int = 1)
     Args:
         image: one file, as a sample holds it: bytes, or the dict that `fetch` or a Hub column gives.
     """
+    if isinstance(image, list):
+        raise TypeError(f"image_shape takes one file, but got a list of {len(image)}; call it for each")
     rule = OwnShape.of(max_pixels, multiple)
     return rule.fit(upright_size(file_bytes(image, "image"), Limits().image_pixels))
 
