@@ -74,6 +74,27 @@ def test_parts_are_disjoint_and_complete_counted_or_not_and_stay_so_when_the_dat
     assert sorted(id for part in later_parts for id in part) == ids(grown)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("tar", {}), ("tar", {"lazy": "txt"}), ("tar", {"lazy": "txt", "index": False}), ("jsonl", {})],
+)
+def test_a_run_stays_within_its_part_when_it_goes_on_with_other_shards(tmp_path, kind, options):
+    def loader():
+        part = Shards(f"{tmp_path}/*/*", **options).split(0, 0.5)
+        return Loader(Mix([part], [3], until="once", buffer=600_000, on_change="continue", collate_fn=list))
+
+    write(tmp_path / "2024", kind)
+    with loader() as first:
+        served = ids(sample for batch in take(first, 3) for sample in batch)
+        state = first.state_dict()
+    (tmp_path / "2024" / f"000.{kind}").unlink()
+    write(tmp_path / "2025", kind, name="b")
+    with loader() as resumed:
+        resumed.load_state_dict(state)
+        later = ids(sample for batch in resumed for sample in batch)
+    assert later == sorted(set(ids(Shards(f"{tmp_path}/*/*").split(0, 0.5))) - set(served))
+
+
 def test_by_keeps_a_value_in_one_part_whether_it_is_bytes_text_or_a_number(tmp_path):
     write_source(tmp_path, [3] * 12)  # cls is the shard's number
     source = Shards(tmp_path)
