@@ -28,8 +28,8 @@ from .harness import SLOW_BUCKET, alternate, isolated, options, report
 
 FRAMES, FPS, SIDE = 16, 8, 224
 RATE, GOP, ENCODED_GOPS = 30, 60, 3
-# Height, width, seconds, bits a second, and the number of videos.
-CORPORA = {"360p": (360, 640, 20, 1_000_000, 12), "720p": (720, 1280, 60, 4_000_000, 12)}
+# Height, width, seconds, bits a second, and the number of videos that are timed.
+CORPORA = {"360p": (360, 640, 20, 1_000_000, 12), "720p": (720, 1280, 60, 4_000_000, 6)}
 BASELINE = "webdataset, PyAV and Pillow"
 
 
@@ -78,13 +78,14 @@ def write_corpus(name: str, folder: Path) -> None:
     """Each video has its clip's start in `txt`. The starts cover the video evenly."""
     from webdataset import TarWriter
 
-    height, width, seconds, bit_rate, count = CORPORA[name]
+    height, width, seconds, bit_rate, timed = CORPORA[name]
     video = film(height, width, seconds, bit_rate)
     draw = random.Random(0)
-    with TarWriter(str(folder / "00000.tar")) as writer:
-        for number in range(count):
-            start = (number + draw.random()) / count * (seconds - FRAMES / FPS)
-            writer.write({"__key__": f"{number:04d}", "mp4": video, "txt": str(start)})
+    for shard, count in (("timed.tar", timed), ("dozen.tar", 12)):
+        with TarWriter(str(folder / shard)) as writer:
+            for number in range(count):
+                start = (number + draw.random()) / count * (seconds - FRAMES / FPS)
+                writer.write({"__key__": f"{number:04d}", "mp4": video, "txt": str(start)})
 
 
 def times_from(start: float) -> list[float]:
@@ -170,8 +171,8 @@ def count_clips(url: str) -> int:
 def from_the_bucket(name: str, folder: Path) -> dict:
     """The start-up is included."""
     with Bucket(folder, **SLOW_BUCKET) as bucket:
-        count = isolated(count_clips, url=f"{bucket.url}/00000.tar")
-        share = bucket.bytes_sent / (folder / "00000.tar").stat().st_size
+        count = isolated(count_clips, url=f"{bucket.url}/dozen.tar")
+        share = bucket.bytes_sent / (folder / "dozen.tar").stat().st_size
         return {"videos": name, "requests": bucket.requests / count, "% of the video": 100 * share}
 
 
@@ -180,7 +181,7 @@ if __name__ == "__main__":
     folders = {name: made_once(args.data / f"video-{name}", partial(write_corpus, name)) for name in args.cases}
     loaders = ["streammix, lazy", "streammix", *(name for name, (module, _) in PEERS.items() if find_spec(module))]
     runs = {
-        (name, loader): partial(isolated, measure, warm=folder, loader=loader, url=folder / "00000.tar")
+        (name, loader): partial(isolated, measure, warm=folder, loader=loader, url=folder / "timed.tar")
         for name, folder in folders.items()
         for loader in loaders
     }
