@@ -6,6 +6,7 @@ python examples/sample_data.py photos chats
 import io
 import json
 import random
+import struct
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -113,6 +114,17 @@ def text(draw: random.Random) -> None:
     write_lines("code/0000.jsonl", ({"text": path.read_text()} for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+def tokens(draw: random.Random) -> None:
+    """Documents of random GPT-2 tokens, each with the end token, in a .bin and an .idx as Megatron writes them."""
+    documents = [[*draw.choices(range(50256), k=draw.randint(50, 900)), 50256] for _ in range(1000)]
+    np.concatenate(documents).astype("<u2").tofile(new("tokens/web.bin"))
+    lengths = np.array([len(document) for document in documents], "<i4")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
+    offsets = 2 * (lengths.cumsum(dtype="<i8") - lengths)
+    starts = np.arange(len(lengths) + 1, dtype="<i8")
+    new("tokens/web.idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + starts.tobytes())
+
+
 def chats(draw: random.Random) -> None:
     for name, task, solve in (("sums", "Add", sum), ("sorting", "Sort", sorted)):
         lists = [draw.sample(range(100), draw.randint(2, 12)) for _ in range(500)]
@@ -152,7 +164,7 @@ def speech(draw: random.Random) -> None:
 
 
 if __name__ == "__main__":
-    kinds = (files, films, manifest, tables, photos, segments, text, chats, image_chats, speech)
+    kinds = (files, films, manifest, tables, photos, segments, text, tokens, chats, image_chats, speech)
     writers = {writer.__name__: writer for writer in kinds}
     if not sys.argv[1:] or set(sys.argv[1:]) - set(writers):
         sys.exit(f"Name some of: {', '.join(writers)}.")

@@ -34,11 +34,11 @@ def by_source(batch):
     return {name: [sample for sample in batch if sample["of"] == name] for name in ("a", "b")}
 
 
-def make_mix(case, sources, job, **ranks):
+def make_mix(case, sources, job, **overrides):
     batching = BATCHINGS[case.batching]
-    options = batching.options(job.weight) | ranks
+    options = batching.options(job.weight) | overrides
     if not batching.once:
-        options["steps_per_epoch"] = 5
+        options.setdefault("steps_per_epoch", 5)
     return Mix(
         sources,
         lanes=job.topology.lanes,
