@@ -56,7 +56,8 @@ def read_npy(data: bytes) -> np.ndarray:
     header = _USUAL_NPY_HEADER.match(data)
     if header and header.end() == _NPY_PREFIX_BYTES + int.from_bytes(header["size"], "little"):
         with suppress(ValueError, TypeError):  # NumPy's own reader then tells what is wrong
-            return np.frombuffer(data, header["dtype"], int(header["length"]), header.end()).copy()
+            dtype = np.dtype(header["dtype"].decode())
+            return np.frombuffer(data, dtype, int(header["length"]), header.end()).copy()
     try:
         return np.lib.format.read_array(io.BytesIO(data))
     except MemoryError as error:

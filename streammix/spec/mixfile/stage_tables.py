@@ -12,7 +12,7 @@ _REPEATABLE = ("fetch", "decode_image", "decode_video")
 
 def take_stages(source: dict[str, Any], place: str) -> StageTables:
     """Remove the stages from a source's table, and return them."""
-    stages = {}
+    stages: StageTables = {}
     for name, signature in STAGES.items():
         is_option_of_shards = name == "shuffle" and isinstance(source.get(name), bool)
         if is_option_of_shards:
