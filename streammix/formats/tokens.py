@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from streammix.errors import ConfigError, ShardError
+from streammix.formats.token_widths import likelier_dtype
 from streammix.storage.faults import MissingError
 from streammix.storage.files import File, is_http, show
 from streammix.storage.store import Store
@@ -33,10 +33,14 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, 
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 _DATATROVE_METADATA = re.compile(rb"[^\n]*\|([24])\r?(?:\n(\d{1,18})\b|\n|$)")
 _FAILED_DOWNLOAD = re.compile(rb"version https://git-lfs|<\?xml |<!doctype html|<html", re.IGNORECASE)
-
-_FEWEST_TO_JUDGE = 32  # tokens
-_USUAL_VOCABULARY = 1 << 19  # twice the largest in common use
-_BEYOND_ANY_VOCABULARY = 1 << 21
+_LARGEST_FAILED_DOWNLOAD = 1 << 20  # bytes. A longer file that begins so is a corpus of web pages, in bytes.
+_CONTAINERS = {
+    "a file of torch.save, or another zip": re.compile(rb"PK\x03\x04"),
+    "a pickle": re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\x0a", re.DOTALL),
+    "a safetensors file": re.compile(rb'.{3}\0{5}\{"', re.DOTALL),
+    "an HDF5 file": re.compile(rb"\x89HDF\r\n"),
+    "an Arrow file": re.compile(rb"ARROW1\0\0|\xff{4}.{2}\0\0\x10\0{5}\x0a\0", re.DOTALL),
+}
 
 
 class TokenLayout(NamedTuple):
@@ -109,8 +113,6 @@ def layout_of(store: Store, file: File, head: bytes, dtype: np.dtype[Any] | None
 def _statement_of(store: Store, file: File, head: bytes) -> _Statement | None:
     if head.startswith(_MEGATRON_MAGIC):
         raise ConfigError(f"{show(file.url)} is Megatron's index, and holds no tokens. Name the .bin files.")
-    if _FAILED_DOWNLOAD.match(head):
-        raise ShardError(f"{show(file.url)} is a Git LFS pointer or a web page, and holds no tokens. Fetch it again.")
     if head.startswith(npy.MAGIC_PREFIX):
         return _numpy_header(file, head)
     if head.startswith(_LLMC_MAGICS) and len(head) >= 12:
@@ -191,6 +193,7 @@ def _file_beside(store: Store, file: File, url: str) -> File | None:
 
 
 def _bare_layout(file: File, head: bytes, dtype: np.dtype[Any] | None) -> TokenLayout:
+    _refuse_other_content(file, head)
     if dtype is None:
         raise ConfigError(
             f"Nothing states how wide the tokens of {show(file.url)} are: it has no header, .idx or .metadata. Pass "
@@ -198,9 +201,9 @@ def _bare_layout(file: File, head: bytes, dtype: np.dtype[Any] | None) -> TokenL
         )
     layout = TokenLayout(dtype)
     layout.tokens_in(file)
-    likelier = _likelier_dtype(head, dtype)
+    likelier = likelier_dtype(head, dtype)
     if likelier:
-        first = _values(head, dtype)[:6].tolist()
+        first = np.frombuffer(head, dtype, 6).tolist()
         raise ConfigError(
             f'dtype is {dtype.name}, but the tokens of {show(file.url)} look like "{likelier}": as {dtype.name} they '
             f"begin with {first}. Pass that dtype. If these values are meant, save them with numpy.save."
@@ -208,33 +211,12 @@ def _bare_layout(file: File, head: bytes, dtype: np.dtype[Any] | None) -> TokenL
     return layout
 
 
-def _likelier_dtype(head: bytes, dtype: np.dtype[Any]) -> str | None:
-    """As uint16, the uint32 tokens [464, 70000] are [464, 0, 4464, 1]. As uint32, [464, 318] is [20840912]."""
-    values = _values(head, dtype)
-    if len(values) < _FEWEST_TO_JUDGE:
-        return None
-    for wider in ("uint32", "int64"):
-        if np.dtype(wider).itemsize > dtype.itemsize and _look_like_tokens(_values(head, np.dtype(wider))):
-            return wider
-    if _look_like_pairs(values):
-        return "uint32" if _look_like_tokens(_values(head, np.dtype("uint32"))) else "uint16"
-    if values.min() < 0:
-        return f"u{dtype.name}"
-    return None
-
-
-def _look_like_tokens(values: NDArray[Any]) -> bool:
-    """Zeros, and the tokens of a tiny vocabulary, tell nothing: two of them side by side make a small number too."""
-    are_telling = np.mean(values % (1 << 16) > 7) > 0.5
-    return bool(are_telling and values.min() >= 0 and values.max() < _USUAL_VOCABULARY)
-
-
-def _look_like_pairs(values: NDArray[Any]) -> bool:
-    """Most are too large for a token, and their upper halves vary as tokens do."""
-    numbers = values.astype(np.int64)
-    are_too_large = np.mean(np.abs(numbers) >= _BEYOND_ANY_VOCABULARY) > 0.5
-    return bool(are_too_large and len(np.unique(numbers >> 16)) > 8)
-
-
-def _values(head: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+def _refuse_other_content(file: File, head: bytes) -> None:
+    if _FAILED_DOWNLOAD.match(head) and file.size <= _LARGEST_FAILED_DOWNLOAD:
+        raise ShardError(f"{show(file.url)} is a Git LFS pointer or a web page, and holds no tokens. Fetch it again.")
+    for kind, start in _CONTAINERS.items():
+        if start.match(head):
+            raise ConfigError(
+                f"{show(file.url)} is {kind}, whose bookkeeping would be read as tokens. Load its array, and write "
+                "that with numpy.save."
+            )

@@ -1,6 +1,10 @@
 """Each writer's token files, and the files and types that are refused."""
 
+import pickle
+import struct
+
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -73,6 +77,52 @@ def test_a_dtype_that_contradicts_the_look_of_the_values_is_refused_with_the_rig
 def test_zeros_and_counting_tokens_pass_in_any_width(tmp_path, dtype):
     for tokens in (np.zeros(800), np.arange(800), np.arange(800) + 5_000_000, np.arange(800) % 3):
         assert Tokens(bare(tmp_path / "0.bin", tokens, dtype), 8, dtype=dtype).count() == 100
+
+
+def in_padded_rows(tokens, filler):
+    return np.where(np.arange(len(tokens)) % 200 < 40, tokens, filler)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stored"),
+    [
+        (in_padded_rows(some_tokens(4000), 0), "uint32"),
+        (in_padded_rows(some_tokens(4000), 1), "uint16"),
+        (in_padded_rows(some_tokens(4000), 50_256), "int64"),
+        (some_tokens(4000, vocabulary=4), "uint32"),
+        (some_tokens(4000, vocabulary=4), "uint16"),
+        (some_tokens(4000, vocabulary=1_000_000), "uint32"),
+        (some_tokens(4000, vocabulary=96) + 32, "uint8"),
+    ],
+)
+def test_padding_bytes_and_odd_vocabularies_pass_only_in_their_own_width(tmp_path, tokens, stored):
+    path = bare(tmp_path / "0.bin", tokens, stored)
+    assert Tokens(path, 8, dtype=stored).count() == 500
+    for given in {"uint16", "uint32", "int64"} - {stored}:
+        with pytest.raises(ConfigError, match=f'look like "{stored}"'):
+            Tokens(path, 8, dtype=given)
+
+
+def test_labels_that_are_left_out_and_the_bytes_of_web_pages_are_sound(tmp_path):
+    labels = in_padded_rows(some_tokens(800), -100)
+    for dtype in ("int32", "int64"):
+        assert rows_of(Tokens(bare(tmp_path / "0.bin", labels, dtype), 800, dtype=dtype)) == [labels.tolist()]
+    (tmp_path / "0.bin").write_bytes(b"<html><p>Some words.</html>" * 40_000)
+    assert Tokens(tmp_path / "0.bin", 27, dtype="uint8").count() == 40_000
+
+
+def test_an_array_in_a_container_is_refused(tmp_path):
+    tokens = some_tokens(800)
+    table = pa.table({"ids": tokens})
+    torch.save(torch.from_numpy(tokens), tmp_path / "torch.bin")
+    (tmp_path / "pickle.bin").write_bytes(pickle.dumps(tokens))
+    (tmp_path / "safetensors.bin").write_bytes(struct.pack("<Q", 8) + b'{"a":{}}' + tokens.tobytes())
+    for name, new in [("file", pa.ipc.new_file), ("stream", pa.ipc.new_stream)]:
+        with new(str(tmp_path / f"{name}.bin"), table.schema) as writer:
+            writer.write_table(table)
+    for path in tmp_path.iterdir():
+        with pytest.raises(ConfigError, match="whose bookkeeping"):
+            Tokens(path, 8, dtype="int64")
 
 
 def test_a_size_that_is_no_multiple_of_the_width_is_refused_in_any_file(tmp_path):
