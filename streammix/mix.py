@@ -46,8 +46,8 @@ class Mix(BatchStream):
             epoch serves each sample once, in equal steps on all ranks, and its last batches are short.
         pad: for "once". True fills every batch up with repeats, whose `__pad__` is true. False has each rank end when
             its data does, and the mix has no `len`. A filtered, packed or uncounted source needs one of the two on
-            several ranks, and acts as under False on one. Under True, a mix that cannot be counted has no `len`
-            either, and its ranks agree on the last step through their process group.
+            several ranks, and acts as under False on one. Under True its ranks agree on the last step through
+            their process group, and the loader has no `len` either.
         lanes: fixes the sequence of batches for all numbers of ranks and workers whose product divides it.
         buffer: the memory of one lane for shuffling and prefetching.
         collate_fn: gets the list of samples. With `by_source`, it may be a dict by source name.

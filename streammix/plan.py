@@ -46,6 +46,8 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     on_change: str = "raise"  # or "continue": what a resume does with other data than the state's
     # Under until="once", pad=True was given, but the steps are not known. `pad` is then False, since each source ends.
     pads_until_all_end: bool = False
+    # Under pad=True the steps are known only as a bound, by a filter's input. See `until_all_end`.
+    may_end_early: bool = False
     targets: dict[str, str] = {}  # by source, the field of `targets=`; a trainer must not shift it again
     global_batches: int = 0  # under global_batch_size, the batches of one optimizer step over all ranks
     # Of a service: what the sources that are counted only for fair passes are without, as a stored cursor may have it.
@@ -80,6 +82,11 @@ class MixPlan(msgspec.Struct, frozen=True, omit_defaults=True):
         """Whether counting the stored samples would tell the most steps that a pass can take."""
         has_streams = any(info.kind in ("stream", "private") for info in self.sources.values())
         return not (self.recut or self.pooled or has_streams)
+
+    def until_all_end(self) -> "MixPlan":
+        """A plan that `may_end_early`, for ranks that can tell each other when their data has ended."""
+        sources = {name: replace(info, computable=False) for name, info in self.sources.items()}
+        return replace(self, sources=sources, pad=False, pads_until_all_end=True)
 
     def live_weights(self, since: int, offset: int) -> LiveWeights:
         """With no change yet, and the lanes' totals counted from step `since` on."""

@@ -64,7 +64,10 @@ class LocalLaneFactory:
                 with placed(name):
                     adopted = self.sources[name].info(kind == "counted")
                 infos[name] = replace(adopted, samples=adopted.samples or infos[name].samples)
-        return replace(plan, sources=infos)
+        plan = replace(plan, sources=infos)
+        if saved.pads_until_all_end and plan.may_end_early:
+            return plan.until_all_end()
+        return plan
 
     def plan_on(self, topology: Topology) -> MixPlan:
         return fair_on(self.plan.lane_count(topology), self.plan, self.sources)
@@ -80,7 +83,7 @@ class LocalLaneFactory:
         if is_new_run:
             for name, source in state.sources.items():
                 self.plan.check_fair(name, source.layout, state.lanes)
-        return _LocalLane(self, state, thread_pools, self._ending())
+        return _LocalLane(self, state, thread_pools, self._ending(state))
 
     def stage_names(self) -> list[list[str]]:
         return [source.pipeline.labels for source in self.sources.values()]
@@ -90,12 +93,12 @@ class LocalLaneFactory:
         """Taken once, since what a function holds may change as it runs."""
         return digest_in_this_process(list(self.sources.values()))
 
-    def _ending(self) -> Ending:
+    def _ending(self, state: State) -> Ending:
         if self.alone:
             return "trimmed"
         if self.plan.until != "once":
             return "endless"
-        if self.plan.marks_repeats and not self.plan.pads_until_all_end:
+        if self.plan.marks_repeats and not state.pads_until_all_end:
             return "marked"
         return "whole"
 

@@ -8,6 +8,8 @@ from streammix.checkpoint.start import start_at_step, start_of_next_pass
 from streammix.checkpoint.state import State
 from streammix.plan import MixPlan, Topology
 from streammix.runtime.batch_stream import Job
+from streammix.runtime.job_store import JobStore
+from streammix.runtime.local_lane import LocalLaneFactory
 from streammix.runtime.run import Run
 from streammix.runtime.whole_state import WholeState
 
@@ -23,15 +25,25 @@ class Position:
     """A run is planned again until its first batch, since the process group or `set_epoch` may come late."""
 
     def __init__(self, job: Job, options: RunOptions) -> None:
-        self.plan = job.lane_factory.plan
+        self._loaded_plan: MixPlan | None = None  # under until="once", later passes end as a loaded one does
         self._named_epoch: int | None = None  # by the loader's set_epoch
         self._job = job
         self._options = options
         self._start: State | int = 0  # a loaded state, or a step, which under global_batch_size is the optimizer's
-        self._follows_named_epoch = self.plan.until != "once"  # until it is placed in any other way
-        self._awaits_named_epoch = self.plan.until != "once"  # no epoch, step or state was given yet
+        self._follows_named_epoch = job.lane_factory.plan.until != "once"  # until it is placed in any other way
+        self._awaits_named_epoch = self._follows_named_epoch  # no epoch, step or state was given yet
         self._live_shares: tuple[int, ...] | None = None  # from set_weights, for a run that is planned again
         self._planned: tuple[Run, WholeState] | None = None
+
+    @property
+    def plan(self) -> MixPlan:
+        if self._loaded_plan is not None:
+            return self._loaded_plan
+        factory = self._job.lane_factory
+        may_end_early = factory.plan.may_end_early and isinstance(factory, LocalLaneFactory)
+        if may_end_early and JobStore.of_process_group(*self._job.ranks.current()):
+            return factory.plan.until_all_end()
+        return factory.plan
 
     @property
     def topology(self) -> Topology:
@@ -60,7 +72,7 @@ class Position:
         self._follows_named_epoch = False
         self._awaits_named_epoch = False
         if isinstance(start, State) and self.plan.until == "once":
-            self.plan = self._job.lane_factory.plan_for(start)  # later passes end as the loaded one does
+            self._loaded_plan = self._job.lane_factory.plan_for(start)
 
     def name_epoch(self, epoch: int) -> bool:
         """Returns whether the run was given up for it: a restart that had only looked at a few batches."""

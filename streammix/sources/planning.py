@@ -45,7 +45,7 @@ def _traits(source: Source) -> SourceTraits:
 def with_source_infos(plan: MixPlan, sources: Mapping[str, Source]) -> MixPlan:
     """Fill in the plan's `sources`. This reads from the storage, and may scan shards to count their samples."""
     plan, (counted, stated_counts, refused_bytes) = decide_counting(plan, shard_sets(sources))
-    plan = replace(plan, targets=_targets_of(sources))
+    plan = replace(plan, targets=_targets_of(sources), may_end_early=_may_end_early(plan, sources))
     if needs_length(plan):
         _check_length_can_be_derived(sources, refused_bytes)
     if plan.pads_until_all_end:
@@ -82,6 +82,18 @@ def _targets_of(sources: Mapping[str, Source]) -> dict[str, str]:
             if stage.kind == "packed":
                 targets[name] = stage.settings.targets
     return {name: field for name, field in targets.items() if field is not None}
+
+
+def _may_end_early(plan: MixPlan, sources: Mapping[str, Source]) -> bool:
+    if plan.until != "once" or plan.default_pad or not plan.pad:
+        return False
+    weights = plan.weight_schedule
+    last_shares = zip(weights.names, weights.shares[-1], strict=True)
+    # A source that the schedule leaves out in the end might never be seen to end.
+    is_asked_to_its_end = all(share or not weights.largest_share(name) for name, share in last_shares)
+    pipelines = [source.pipeline for source in sources.values()]
+    has_filter = any(pipeline.has("filter") for pipeline in pipelines)
+    return has_filter and is_asked_to_its_end and not any(pipeline.names_pad for pipeline in pipelines)
 
 
 def _check_marks_can_come_last(sources: Mapping[str, Source]) -> None:

@@ -50,6 +50,7 @@ def test_on_one_rank_every_batch_is_full_and_only_a_last_step_is_filled_with_pad
         len(loader)
 
 
+@pytest.mark.slow
 def test_it_resumes_at_every_step(make_mix):
     make_loader = partial(Loader, make_mix(lanes=3, global_batch_size=8))
     assert_resumes_at_every_step(make_loader, steps=len(list(make_loader())) + 1, ahead=2, same_states=False)
@@ -136,6 +137,28 @@ def test_a_rank_with_padding_does_not_wait_for_ever_for_one_that_has_left(host):
         assert outcome == [1, 3]
     else:
         assert "rank 0 has not reached that step within 1 s" in outcome
+
+
+@pytest.mark.slow
+def test_in_a_process_group_a_filtered_pass_ends_with_its_data_and_not_with_its_stored_samples(tmp_path):
+    keys = write_source(tmp_path, [200], payload=(2, 2))
+    sources = [Shards(tmp_path).select(lambda one: one["__key__"] in keys[:20]), Shards(tmp_path).split(0, 0.1)]
+    make = partial(Mix, [*sources, [{"__key__": "only"}]], [2, 2, 1], until="once", pad=True, collate_fn=list)
+
+    def work(rank):
+        loader = Loader(make(), wait_seconds=20)
+        return list(zip(*[(batch, stored(loader.state_dict())) for batch in loader], strict=True))
+
+    def real_keys(batches):
+        return sorted(one["__key__"] for batch in batches for one in batch if not one["__pad__"])
+
+    (first, states), (second, _) = on_ranks(2, work)
+    assert len(first) == len(second) < 15
+    assert real_keys([first[-1], second[-1]])
+    assert real_keys(first + second) == real_keys(make())
+    alone = Loader(make())
+    alone.load_state_dict(states[1])
+    assert real_keys([*first[:2], *second[:2], *alone]) == real_keys(make())
 
 
 def test_what_cannot_agree_on_the_last_step_is_refused(make_mix, tmp_path):
