@@ -182,7 +182,7 @@ class IndexBuilder:
         return None
 
     def _scan(self, what: str, shards: list[int]) -> None:
-        with progress_bar(what, self._bytes_of(shards)) as advance:
+        with progress_bar(what, self._bytes_of(shards), may_hop=not self._format.has_rows) as advance:
             threads = _SCANS_AT_ONCE if self._format.has_table else _FOOTERS_AT_ONCE
             self._fill(lambda shard: self._scan_once(shard, advance), shards, threads)
 
@@ -227,7 +227,7 @@ def _manifest_beside(store: Store, folder: str, first: File) -> dict[str, Entry]
 
 
 @contextmanager
-def progress_bar(what: str, total_bytes: int) -> Iterator[Advance]:
+def progress_bar(what: str, total_bytes: int, may_hop: bool = False) -> Iterator[Advance]:
     """Yields the function that advances it. Short work shows nothing, and a log file gets one line."""
     if total_bytes < _WORTH_A_PROGRESS_BAR:
         yield lambda _: None
@@ -237,7 +237,10 @@ def progress_bar(what: str, total_bytes: int) -> Iterator[Advance]:
 
     console = Console(stderr=True)
     if not console.is_terminal:
-        console.print(f"{what}: reading {total_bytes / 1e6:,.0f} MB", markup=False)
+        amount = f"{total_bytes / 1e6:,.0f} MB"
+        if may_hop:
+            amount = f"up to {amount} (of a plain tar's large members, only the headers)"
+        console.print(f"{what}: reading {amount}", markup=False, soft_wrap=True)
     columns = *Progress.get_default_columns(), DownloadColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(what, total=total_bytes)

@@ -4,11 +4,13 @@ Unlike a bare dataset in a mix, it may feed pools and packed rows, whose items a
 what an item draws from the global generators follows from its pass and its index, and not from its batch.
 """
 
+import errno
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from streammix import randomness
 from streammix.errors import SampleError, StorageError, StreamMixError
@@ -17,7 +19,15 @@ from streammix.integers import Numbers
 from streammix.order.work import Window, WorkRange
 from streammix.readers.dataset import DatasetData, DatasetReader, read_items
 from streammix.readers.reader import LaneContext, Reader
-from streammix.storage.faults import describe, is_transient
+from streammix.storage.faults import describe, is_transient, lacks_credentials, names_of
+
+_CHANGEABLE = frozenset((dict, list, tuple, np.ndarray, torch.Tensor))
+# A disk, a mount, the network or the process has failed, whichever item is asked for.
+_ERRNOS_OF_AN_OUTAGE = {
+    *(errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC),
+}
 
 
 class _Failure(NamedTuple):
@@ -54,7 +64,7 @@ class _IndexedReader(DatasetReader):
         super().__init__(data, context, windows)
         self._dataset = _by_rows(data.dataset)
         self._shuffle = data.shuffle
-        self._only_holds_items = type(data.dataset) in (list, tuple, range)
+        self._only_holds_items = type(data.dataset) in (list, tuple, range, np.ndarray, torch.Tensor)
         self._has_drawn = False
 
     def _indices_of(self, work: WorkRange) -> Numbers:
@@ -64,7 +74,7 @@ class _IndexedReader(DatasetReader):
 
     def _items_at(self, indices: list[int]) -> list[Any]:
         if self._only_holds_items or not indices:
-            return [self._dataset[index] for index in indices]
+            return [_deep_copy(self._dataset[index]) for index in indices]
         with randomness.borrowed():
             items = self._together(indices)
             if items is None:
@@ -101,9 +111,35 @@ def _raise_unless_of_an_item(error: Exception) -> None:
     """An outage must never be skipped, so it is told from a bad item as far as its error allows."""
     if isinstance(error, MemoryError | StreamMixError) and not isinstance(error, SampleError):
         raise error
-    is_cut_file = isinstance(error, EOFError)  # which is transient only where FTP raises it
-    if is_transient(error) and not is_cut_file:
+    if _is_outage(error):
         raise StorageError(f"The dataset could not reach its data ({describe(error)}). Resume once it can.") from None
+
+
+def _is_outage(error: BaseException) -> bool:
+    """urllib and requests wrap the socket's error without naming it as their cause."""
+    names = names_of(error)
+    is_cut_file = "EOFError" in names  # which is transient only where FTP raises it
+    if (is_transient(error) and not is_cut_file) or lacks_credentials(error) or "gaierror" in names:
+        return True
+    if isinstance(error, OSError) and error.errno in _ERRNOS_OF_AN_OUTAGE:
+        return True
+    inner = error.__cause__ or error.__context__
+    return inner is not None and _is_outage(inner)
+
+
+def _deep_copy(item: Any) -> Any:
+    """Of an item that the dataset keeps for later passes, since a stage may change its lists and arrays in place."""
+    kind = type(item)
+    if kind is dict:
+        return {name: _deep_copy(value) for name, value in item.items()}
+    if kind is list or kind is tuple:
+        is_flat = _CHANGEABLE.isdisjoint(map(type, item))  # so that a long list of tokens costs little
+        return kind(item if is_flat else map(_deep_copy, item))
+    if kind is np.ndarray:
+        return item.copy()
+    if kind is torch.Tensor:
+        return item.clone()
+    return item
 
 
 def _by_rows(dataset: Any) -> Any:
@@ -114,7 +150,7 @@ def _by_rows(dataset: Any) -> Any:
     if pandas and isinstance(dataset, pandas.DataFrame):
         return _PandasRows(dataset)
     if pandas and isinstance(dataset, pandas.Series):  # its `[0]` goes by label
-        return dataset.iloc
+        return _PandasValues(dataset)
     return dataset
 
 
@@ -131,4 +167,12 @@ class _PandasRows:
         self._frame = frame
 
     def __getitems__(self, indices: list[int]) -> Any:
-        return self._frame.iloc[indices].to_dict("records")
+        return _deep_copy(self._frame.iloc[indices].to_dict("records"))
+
+
+class _PandasValues:
+    def __init__(self, series: Any) -> None:
+        self._series = series
+
+    def __getitem__(self, index: int) -> Any:
+        return _deep_copy(self._series.iloc[index])

@@ -3,8 +3,9 @@
 from typing import Self
 
 from streammix.errors import ConfigError
+from streammix.readers.indexed import IndexedData
 from streammix.readers.shards import ShardData
-from streammix.sources.staged import stage_method
+from streammix.sources.staged import Staged, stage_method
 from streammix.sources.streamed import Streamed
 from streammix.stages.subsets import Split
 
@@ -30,6 +31,11 @@ class Splittable(Streamed):
             raise ConfigError(
                 "This source is split already, and a second split would not be a part of the first. Take each part "
                 "from the whole source: split(0, 0.8), split(0.8, 0.9) and split(0.9, 1)."
+            )
+        if isinstance(data, IndexedData) and isinstance(data.dataset, Staged) and by in (None, "__key__"):
+            raise ConfigError(
+                "Split here, an IndexedShards would not give the parts that Shards gives of the same files, so "
+                "held-out samples would leak into training. Write Shards(urls).split(...) instead."
             )
         stage = split.stage(by, has_rows=isinstance(data, ShardData) and data.shards.format.has_rows)
         if by is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self
+from urllib.parse import unquote
 
 from streammix.catalog.sidecars import key_text
 from streammix.errors import ConfigError
@@ -61,7 +62,12 @@ class Split:
         return self.start <= hash_of(str(key)) < self.stop
 
     def _has_row(self, key: str) -> bool:
-        """A row's key begins below the files' common folder, and that moves up when a sibling folder is added."""
+        """A row's key begins below the files' common folder, and that moves up when a sibling folder is added.
+
+        A link spells the file `a b.parquet` as `a%20b.parquet`, and that file in turn as `a%2520b.parquet`.
+        """
+        while "%" in key and (decoded := unquote(key, errors="surrogateescape")) != key:
+            key = decoded
         return self._has_key(key.rpartition("/")[2])
 
     def _has_field(self, by: str, sample: Mapping[str, Any]) -> bool:

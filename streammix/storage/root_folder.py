@@ -35,6 +35,9 @@ class RootFolder:
         if not is_local(url) and not url.partition("://")[2].strip("/"):
             raise ConfigError(f"root must name a bucket or a host, which the data may not choose, but is {url!r}.")
         self._prefix = url.rstrip("/") + "/"
+        self._spellings = [self._prefix, redact(self._prefix)]
+        if is_local(url):  # a manifest may have been written with the links resolved
+            self._spellings.append(os.path.realpath(url).rstrip("/") + "/")
         self._had_a_page = False
 
     def __repr__(self) -> str:
@@ -98,9 +101,11 @@ class RootFolder:
         return MissingError(f"fetch's root, {self}, was not found. Check the path.")
 
     def _without_root(self, path: str) -> str:
-        for prefix in (self._prefix, redact(self._prefix)):
+        if is_local(self._prefix) and path.startswith(("/", "file:///")):
+            path = posixpath.normpath("/" + path.removeprefix("file://").lstrip("/"))
+        for prefix in self._spellings:
             if path.startswith(prefix):
-                name = path.removeprefix(prefix)
+                name = path.removeprefix(prefix).lstrip("/")
                 return unquote(name) if is_http(prefix) else name
         if _URL.match(path):
             return "/"

@@ -1,9 +1,13 @@
 """Any map-style dataset as a source with stages."""
 
+import errno
 import random
+import socket
 from collections import Counter
 from itertools import islice
+from urllib.error import URLError
 
+import numpy as np
 import pyarrow
 import pytest
 import torch
@@ -62,6 +66,20 @@ def test_without_stages_it_gives_the_batches_of_the_bare_dataset():
 def test_a_stage_does_not_change_the_datasets_own_dicts():
     list(Indexed(ROWS).map(lambda row: row.update(n=0) or row))
     assert numbers(ROWS) == list(range(30))
+
+
+def test_a_stage_that_changes_an_item_in_place_finds_it_unchanged_in_the_next_pass():
+    def spoil(row):
+        row["turns"][0]["text"] += "!"
+        row["ids"].append(0)
+        for array in row["arrays"]:
+            array += 1
+        return row["turns"][0]["text"], row["ids"], [array.item() for array in row["arrays"]]
+
+    chats = Indexed([{"turns": [{"text": "hi"}], "ids": [7], "arrays": (np.zeros(1), torch.zeros(1))}]).map(spoil)
+    assert list(chats) == list(chats) == [("hi!", [7, 0], [1, 1])]
+    rows = Indexed(torch.zeros(1, 1)).map(lambda row: row.add_(1).item())
+    assert list(rows) == list(rows) == [1]
 
 
 def test_what_a_filter_rejects_is_replaced_beside_shards():
@@ -123,9 +141,16 @@ def test_an_item_that_fails_is_named_or_skipped_alone(kind):
     assert sorted(numbers(next(iter(loader)))) == sorted(set(range(30)) - {7, 9})
 
 
-def test_an_outage_of_the_datasets_storage_is_never_skipped():
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("error", [ConnectionResetError(), socket.gaierror(), OSError(errno.ESTALE, "stale handle")])
+def test_an_outage_of_the_datasets_storage_is_never_skipped(error, is_wrapped):
     def unreachable(index):
-        raise ConnectionResetError
+        try:
+            raise error
+        except OSError:
+            if is_wrapped:
+                raise URLError(error)  # noqa: B904 (as urllib does)
+            raise
 
     with pytest.raises(StorageError, match="could not reach its data"):
         list(Indexed(Numbers(unreachable), on_error="skip"))

@@ -181,6 +181,10 @@ def test_what_cannot_be_read_in_parts_is_refused_with_the_reason(tmp_path, folde
         Shards(folder).join(Shards(folder, lazy="txt"))
     with pytest.warns(UserWarning, match=r"names \['mp4'\], but the first samples have only \['cls', 'txt'\]"):
         Shards(folder, lazy="mp4")
+    sparse_tar(tmp_path / "films.tar", [("a.txt", 9), ("a.video.mp4", 3_000_000)])
+    with pytest.raises(ConfigError, match=r"Pass lazy='mp4;video\.mp4'"):
+        Shards(tmp_path / "films.tar", lazy="mp4")
+    assert Shards(tmp_path / "films.tar", lazy="mp4;video.mp4").count() == 1
 
 
 def test_a_state_does_not_load_without_its_lazy(folder):

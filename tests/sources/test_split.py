@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from streammix import Loader, Mix, Shards
+from streammix import Indexed, IndexedShards, Loader, Mix, Shards
 from streammix.errors import ConfigError, SampleError
 from streammix.stages.subsets import hash_of
+from tests.support.bucket import Bucket
 from tests.support.runs import keys_of, run_ranks, take
 from tests.support.shards import write_rows, write_source
 
@@ -93,6 +94,23 @@ def test_a_run_stays_within_its_part_when_it_goes_on_with_other_shards(tmp_path,
         resumed.load_state_dict(state)
         later = ids(sample for batch in resumed for sample in batch)
     assert later == sorted(set(ids(Shards(f"{tmp_path}/*/*").split(0, 0.5))) - set(served))
+
+
+def test_files_have_the_same_parts_on_a_disk_and_behind_links_that_quote_their_names(tmp_path):
+    write(tmp_path / "rows", "jsonl")
+    for file, name in zip(sorted((tmp_path / "rows").iterdir()), ["a b", "a%20c", "été=1"], strict=True):
+        file.rename(file.with_stem(name))
+    with Bucket(tmp_path) as bucket:
+        assert ids(Shards(f"{bucket.url}/rows/").split(0.5, 1)) == ids(Shards(tmp_path / "rows").split(0.5, 1))
+
+
+def test_indexed_shards_are_split_only_in_a_way_that_agrees_with_shards(tmp_path):
+    write(tmp_path, "jsonl")
+    indexed = Indexed(IndexedShards(tmp_path))
+    assert ids(indexed.split(0, 0.5, by="id")) == ids(Shards(tmp_path).split(0, 0.5, by="id"))
+    for by in (None, "__key__"):
+        with pytest.raises(ConfigError, match=r"Write Shards\(urls\)\.split"):
+            indexed.split(0, 0.5, by=by)
 
 
 def test_by_keeps_a_value_in_one_part_whether_it_is_bytes_text_or_a_number(tmp_path):

@@ -92,13 +92,20 @@ def test_a_path_is_taken_as_it_is_spelled(rows, root):
 
 def test_a_path_may_begin_with_the_root_or_wander_within_it(rows, root):
     name = quote("a b.bin") if "://" in root else "a b.bin"
-    source = rows([f"{root}/{name}", "./deep/../a b.bin"]).fetch("file", root=f"{root}/")
-    assert [row["file"]["bytes"] for row in source] == [b"a b.bin"] * 2
+    source = rows([f"{root}/{name}", f"{root}//{name}", "./deep/../a b.bin"]).fetch("file", root=f"{root}/")
+    assert [row["file"]["bytes"] for row in source] == [b"a b.bin"] * 3
+
+
+def test_an_absolute_path_may_spell_the_root_in_another_way(rows, folder, tmp_path):
+    (tmp_path / "link").symlink_to(folder / "files")
+    paths = [f"{folder}/files/1.png", f"{folder}//files/1.png", f"{folder}/manifests/../files/1.png"]
+    paths += [f"file://{folder}/files/1.png", f"{tmp_path}/link/1.png"]
+    assert [row["file"]["bytes"] for row in rows(paths).fetch("file", root=tmp_path / "link")] == [png(1)] * 5
 
 
 def test_no_path_leads_outside_the_root(rows, root, folder, bucket):
     outside = ["../secret", "deep/../../secret", f"{folder}/secret", f"{bucket.url}/secret", f"file://{folder}/secret"]
-    outside += [f"{root}/../secret", f"{root}-2/x", f"{root}//{folder}/secret", "%2e%2e/secret", "%252e%252e%2fsecret"]
+    outside += [f"{root}/../secret", f"{root}-2/x", f"{root}//../secret", "%2e%2e/secret", "%252e%252e%2fsecret"]
     outside += ["..\\secret", "..;/secret", "//127.0.0.1/secret", "..", "1.png?versionId=7"]
     for path in outside:
         source = rows([path]).fetch("file", root=root)

@@ -28,6 +28,7 @@ _LONGEST_READ = 4 << 20
 # What a sample counts for in `buffer` at least. Each costs a request, so filling it with captions would take minutes.
 _LEAST_MEMORY = 128 << 10
 _PROBED_SAMPLES = 8  # of a shard, if no earlier one has a lazy field
+_SURELY_MEANT = 2 << 20  # a member of so many bytes is worth being lazy
 
 
 class LazyTar(Tar):
@@ -44,13 +45,23 @@ class LazyTar(Tar):
         if not samples:
             return Probe(_LEAST_MEMORY, True, "", problems, sound=False)
         if not any(field in sample for sample in samples for field in self.lazy):
-            found = sorted({field for sample in samples for field in sample if not field.startswith("__")})
-            warnings.warn(f"lazy= names {list(self.lazy)}, but the first samples have only {found}.", stacklevel=2)
+            self._doubt_names(samples)
 
         held = sum(len(value) for sample in samples for value in sample.values() if type(value) is bytes)
         stored = sum(head.ends[-1] for head in heads if head.ends)
         typical = max(_LEAST_MEMORY, held // len(samples))
         return Probe(typical, True, _digest(samples), problems, sound=True, expansion=typical * len(samples) / stored)
+
+    def _doubt_names(self, samples: list[Sample]) -> None:
+        """None of these has a lazy field. Later ones may, so it is an error only if another field was surely meant."""
+        members = [(field, value) for sample in samples for field, value in sample.items() if type(value) is bytes]
+        found = sorted({field for field, _ in members})
+        problem = f"lazy= names {list(self.lazy)}, but the first samples have only {found}."
+        large = sorted({field for field, value in members if len(value) >= _SURELY_MEANT})
+        if large:
+            mended = ";".join([*self.lazy, *large])
+            raise ConfigError(f"{problem} Their large members would be read whole. Pass lazy={mended!r}.")
+        warnings.warn(problem, stacklevel=2)
 
     def _head(self, store: Store, file: File) -> Parsed:
         """The shard's first entries, up to a sample with a lazy field."""
