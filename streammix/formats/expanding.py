@@ -97,10 +97,20 @@ class _Ranges(io.RawIOBase):
 
 
 class Expanded:
-    """A shard's bytes after decompression, read forwards only. Damage is located to within `grain` bytes."""
+    """A shard's bytes after decompression, read forwards only. Damage is located to within `grain` bytes.
+
+    Args:
+        read_ahead: the stored bytes to fetch at a time, if that is more than `chunk`.
+    """
 
     def __init__(
-        self, store: Store, file: File, chunk: int, advance: Advance = lambda _: None, grain: int = _CAREFUL_STEP
+        self,
+        store: Store,
+        file: File,
+        chunk: int,
+        advance: Advance = lambda _: None,
+        grain: int = _CAREFUL_STEP,
+        read_ahead: int = 0,
     ) -> None:
         self.store = store
         self.file = file
@@ -111,11 +121,12 @@ class Expanded:
         self.corrupt = False  # not merely cut, so the bytes before the damage may be wrong too
         self._advance = advance
         self._grain = grain
+        self._request_bytes = max(chunk, read_ahead, _CAREFUL_STEP)
         self._step = 0  # once a read has failed, the most bytes to decompress at a time
         self._stream, self.compressed = self._open()
 
     def _open(self) -> tuple[Any, bool]:
-        stored = io.BufferedReader(_Ranges(self.store, self.file, self._advance), max(self.chunk, _CAREFUL_STEP))
+        stored = io.BufferedReader(_Ranges(self.store, self.file, self._advance), self._request_bytes)
         magic = _MAGIC.match(stored.peek())
         if not magic:
             return stored, False

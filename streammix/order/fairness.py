@@ -17,7 +17,7 @@ from streammix.order.sizing import kept_together, sliced
 from streammix.order.source_info import SourceInfo, Unevenness
 
 AIM = 0.01  # a layout that leaves more unseen gives way to a fairer one
-WORTH_COUNTING = 0.015
+WORTH_COUNTING = 0.0175  # a little under 2%, since a single pass may do worse than the prediction
 MOST_UNSEEN = 0.05
 USUAL_LANES = 64  # for which a mix decides what to count, before it knows its own
 

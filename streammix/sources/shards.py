@@ -39,7 +39,8 @@ class Shards(Splittable):
         columns: of Parquet or JSON Lines, the ones to read. By default a row has all of them.
         shuffle: False keeps the stored order within each worker's share.
         index: True counts the samples, by a published index or a cached scan. A path or URL names the index, which is
-            built there if it is missing. False never counts. By default only small sources are counted.
+            built there if it is missing. False never counts, and accepts uneven passes. By default a source is counted
+            if it is small, has an index beside it, or could not be shared fairly among the workers otherwise.
         lazy: fields of plain tars, as in "mp4;webm", that are not read with their sample. Each is a seekable file
             that fetches what is asked of it, and becomes its bytes if it reaches a batch.
         fields: the fields that every sample must have; "jpg;png" accepts either.

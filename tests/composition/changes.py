@@ -23,6 +23,8 @@ CHANGING_SOURCES = [
         for kind in ("tars", "compressed tars", "Parquet", "lines", "compressed lines", "lazy tars")
     ),
     "uncounted long samples",
+    "counted long samples",
+    "uncounted shares of tars",
     "joined tars",
     "joined rows",
 ]

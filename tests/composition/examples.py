@@ -31,6 +31,12 @@ EXAMPLES = {
         "counts",
         [job(2, None, Start("all", 2), Start("own", 1)), job(3, None, Start("all", 1), Start("all", 1))],
     ),
+    "compressed shards that are shared by their bytes": example(
+        Pipeline("uncounted shares of tars"),
+        "counts",
+        job(2, None, Start("all", 1), Start("own", 1)),
+        job(3, None, Start("all", 1), Start("all", 2)),
+    ),
     # Where a lane ends early, the ranks stand at different steps.
     "an unpadded pass from all states": example(
         Pipeline("uncounted compressed tars"),

@@ -18,7 +18,7 @@ from streammix.stages.subsets import hash_of
 from tests.media.test_images import saved as encoded
 from tests.media.test_images import scene
 from tests.support.pictures import picture
-from tests.support.shards import tar_bytes, write_rows, write_source
+from tests.support.shards import as_if_large, tar_bytes, write_rows, write_source
 from tests.support.tokens import llmc, megatron
 from tests.support.videos import numbers_in as frame_numbers
 from tests.support.videos import still, video
@@ -47,6 +47,7 @@ def write_data(root):
 def write_shards(root, sizes):
     write_source(root / "long", sizes, name="a", payload=(20, 40_000))
     write_source(root / "compressed", sizes, name="a", compress=["gz", None, "zst"] * len(sizes))
+    write_source(root / "all compressed", sizes, name="a", compress="gz")
     write_source(root / "plain", sizes, name="a")
     rows = [[{"name": key} for key in keys_in(shard, size)] for shard, size in enumerate(sizes)]
     write_rows(root / "parquet", rows, ".parquet", row_group_size=6)
@@ -141,6 +142,9 @@ SOURCES = {
     "counted tars": shards("plain", counted=True),
     "uncounted tars": shards("plain", counted=False),
     "uncounted long samples": shards("long", counted=False),
+    "counted long samples": shards("long", counted=True),
+    "uncounted finely cut tars": Source(lambda root: as_if_large(Shards(root / "long", index=False))),
+    "uncounted shares of tars": Source(lambda root: as_if_large(Shards(root / "all compressed", index=False))),
     "counted compressed tars": shards("compressed", counted=True),
     "uncounted compressed tars": shards("compressed", counted=False),
     "counted Parquet": shards("parquet", counted=True),

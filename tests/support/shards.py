@@ -74,3 +74,11 @@ def sparse_tar(path, members):
             file.seek(end)
         file.write(bytes(1024))
     return path
+
+
+def as_if_large(source):
+    """Has a mix take these few kilobytes of shards for too many to be counted without a reason."""
+    from streammix.sources.staged import source_of
+
+    source_of(source).data.shards.bulk = 10**9
+    return source

@@ -15,6 +15,7 @@ from streammix.storage.files import File
 from streammix.storage.store import Store, concurrently
 
 _CHUNK = 32 << 10
+_READ_AHEAD = 512 << 10  # a few images in one request
 _ENOUGH_SAMPLES = 4
 _ENOUGH_BYTES = 2 << 20
 
@@ -61,7 +62,7 @@ def _head(store: Store, file: File) -> _Head:
     samples: list[Sample] = []
     problems: list[str] = []
     size = 0
-    source = Expanded(store, file, _CHUNK)
+    source = Expanded(store, file, _CHUNK, read_ahead=min(_READ_AHEAD, file.size // 64))
     for parsed in read_shard(source):
         samples += parsed.samples()
         problems += parsed.problems()
