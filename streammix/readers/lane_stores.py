@@ -55,6 +55,12 @@ class LaneStores:
             if fault is not None:
                 raise type(fault)(*fault.args)
 
+    def shrink_files_of(self, sample: Any) -> None:
+        """For a sample that will wait in a pool, whose budget does not know what stages have read of its files."""
+        if self.has_lazy_files:
+            for file in _files_in(sample):
+                file.shrink()
+
     def with_files_read(self, samples: Sequence[Any]) -> Sequence[Any]:
         """The samples as a batch holds them."""
         if not self.has_lazy_files:
@@ -65,8 +71,7 @@ class LaneStores:
 
 def files_as_bytes(value: Any) -> Any:
     """A sample or a list of them, in which each lazy file has become its bytes."""
-    files: list[RangedFile] = []
-    _replacing_files(value, files.append)
+    files = _files_in(value)
     if not files:
         return value
     contents = iter(concurrently(lambda file: file.copy().getvalue(), files))
@@ -76,6 +81,17 @@ def files_as_bytes(value: Any) -> Any:
 def with_own_files(sample: Any) -> Any:
     """The sample with copies of its lazy files, so that reading them moves no other sample's position."""
     return _replacing_files(sample, copy.copy)
+
+
+def _files_in(value: Any) -> list[RangedFile]:
+    files: list[RangedFile] = []
+
+    def note(file: RangedFile) -> RangedFile:
+        files.append(file)
+        return file
+
+    _replacing_files(value, note)
+    return files
 
 
 def _replacing_files(value: Any, replacement: Callable[[RangedFile], Any]) -> Any:

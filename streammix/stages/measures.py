@@ -11,10 +11,9 @@ from numbers import Real
 from types import MemberDescriptorType, ModuleType
 from typing import Any, cast
 
-from streammix.storage.ranged_file import RangedFile
+from streammix.storage.ranged_file import HELD_WHILE_WAITING, RangedFile
 
 _OVERHEAD = 400  # bytes that an item takes beside its value
-_LAZY_FILE = 128 << 10  # what one holds once a stage has read its header
 _LONGEST_KEY = 1000  # characters, or entries
 _DEPTH = 4  # of nested containers that are looked into
 _DEPTH_OF_OBJECTS = 6
@@ -76,7 +75,7 @@ def _bytes(value: Any, depth: int, opens_objects: bool) -> int:
     if kind is int or kind is float or kind is bool or value is None:
         return _SMALL
     if isinstance(value, RangedFile):
-        return min(value.size, _LAZY_FILE)
+        return min(value.size, HELD_WHILE_WAITING)
     array_bytes = getattr(value, "nbytes", None)
     if isinstance(array_bytes, int):
         return 150 + array_bytes

@@ -304,6 +304,7 @@ class Pool:
             return SERVED
         try:
             measure = self.step.stage.function(item.value)
+            self.step.context.stores.shrink_files_of(item.value)
             if self.pooling.rule == "sort_by":
                 measure = checked_length(measure, self._longest)
                 item.length = measure

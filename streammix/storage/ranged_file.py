@@ -9,6 +9,7 @@ from streammix.storage.files import File
 from streammix.storage.store import Access, Store, shared_store
 
 MOST_HELD = 64 << 20  # bytes, over all spans
+HELD_WHILE_WAITING = 128 << 10  # enough for a header that a stage has read
 _MOST_SPANS = 8
 _FIRST_READ_AHEAD = 64 << 10  # it doubles while reads follow one another
 _LONGEST_READ_AHEAD = 2 << 20
@@ -75,6 +76,16 @@ class RangedFile(io.BufferedIOBase):
             start = span.end
         if start < end:
             self._hold(_Span(start, self._fetch(start, end)))
+
+    def shrink(self) -> None:
+        """Hold at most `HELD_WHILE_WAITING` bytes, from as near its start as it has them."""
+        kept = []
+        room = HELD_WHILE_WAITING
+        for span in sorted(self._spans):
+            if room:
+                kept.append(_Span(span.start, span.data[:room]))
+                room -= len(kept[-1].data)
+        self._spans = kept
 
     def read(self, size: int | None = -1) -> bytes:
         end = self.size

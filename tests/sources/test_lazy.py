@@ -81,6 +81,18 @@ def test_films_of_a_gigabyte_are_neither_fetched_nor_held(tmp_path, index):
         assert peak < 40_000_000  # 31 MiB of it is the untouched block of `keep_freed_batches`
 
 
+def test_what_a_stage_has_read_of_its_files_does_not_wait_in_a_pool(tmp_path):
+    sparse_tar(tmp_path / "0.tar", [(f"{number}.mp4", 1_000_000 + number) for number in range(60)])
+    films = Shards(tmp_path, lazy="mp4").sort_by(lambda sample: len(sample["mp4"].read()))
+    tracemalloc.start()
+    with Loader(Mix([films], [2], buffer="16MB", collate_fn=list)) as loader:
+        [batch] = take(loader, 1)
+        peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [len(sample["mp4"]) for sample in batch] == [1_000_000 + int(sample["__key__"]) for sample in batch]
+    assert peak < 31 * 2**20 + 16_000_000  # the untouched block of `keep_freed_batches`, and the buffer
+
+
 @pytest.mark.slow
 def test_the_first_batch_waits_for_the_headers_of_few_samples(tmp_path):
     sparse_tar(tmp_path / "tars" / "0.tar", [(f"{number}.mp4", 200_000) for number in range(1500)])
