@@ -60,7 +60,7 @@ def _column_names(columns: Columns, kind: type[ShardFormat]) -> tuple[str, ...] 
 def starts_of(files: list[File]) -> Numbers:
     """Where each shard starts, if they are laid end to end. An empty one takes a step too, so that a block meets it."""
     steps = [max(1, -(-file.size // BLOCK_STEP)) for file in files]
-    return np.cumsum([0, *steps]) * BLOCK_STEP
+    return np.cumsum([0, *steps], dtype=np.int64) * BLOCK_STEP
 
 
 class ShardSet:

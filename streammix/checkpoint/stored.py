@@ -1,6 +1,7 @@
 """From a `State` to what `state_dict()` returns, and back."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ def save(state: State) -> dict[str, Any]:
 
 def load(stored: object) -> State:
     """From a stored state of any format, or from a list of several ranks' states."""
-    listed = stored if isinstance(stored, list | tuple) else [stored]
+    listed: Sequence[Any] = stored if isinstance(stored, list | tuple) else [stored]
     if not listed:
         raise StateError("The list of states is empty. Pass every rank's state.")
     states = [_with_tables(decode(one, State, migrate), attachments(one)) for one in listed]

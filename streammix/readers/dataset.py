@@ -132,7 +132,7 @@ class DatasetReader(Reader):
         sieve = self._context.sieve
         if sieve is None:
             return set()
-        heads = [{"__key__": index, "__url__": None} for index in self._indices.tolist()]
+        heads: list[dict[str, Any]] = [{"__key__": index, "__url__": None} for index in self._indices.tolist()]
         return {heads[place]["__key__"] for place in sieve.rejected(heads, window)}
 
     def _sifted_items_at(self, indices: list[int]) -> list[Any]:

@@ -34,6 +34,7 @@ from streammix.storage.faults import describe
 
 _END = object()
 _ITEMS_COMPARED = 8
+_MARK_BYTES = 4
 
 log = logging.getLogger("streammix")
 
@@ -160,8 +161,9 @@ class _StreamReader(Reader):
         with self._running(afresh=True):
             self._iterable = self._restarted(state)
             self._items = iter(self._iterable)
-            if saved is None:
-                self._items = chain(self._marking(self._items, window), self._items)
+            marks = self._start.contents[: _MARK_BYTES * taken] if self._start else b""
+            if len(marks) == _MARK_BYTES * taken:
+                self._items = chain(self._marking(self._items, window, marks), self._items)
             self._taken = taken
         self._snapshots.append(_Snapshot((window.place, 0), saved))
 
@@ -179,12 +181,11 @@ class _StreamReader(Reader):
         )
         return None
 
-    def _marking(self, items: Iterator[Any], window: Window) -> Iterator[Any]:
-        """The pass's first items."""
-        marks = b""
-        for number, item in enumerate(islice(items, _ITEMS_COMPARED), start=1):
+    def _marking(self, items: Iterator[Any], window: Window, marks: bytes) -> Iterator[Any]:
+        """The pass's first items, from those on that have no mark yet."""
+        for item in islice(items, _ITEMS_COMPARED - len(marks) // _MARK_BYTES):
             marks += _mark(identity(item))
-            self._start = FillRecord(window.work.key, 0, number, marks)
+            self._start = FillRecord(window.work.key, 0, len(marks) // _MARK_BYTES, marks)
             yield item
 
     def _has_the_same_order(self, replays: bool) -> bool:
@@ -268,7 +269,7 @@ def _survives_json(value: Any) -> bool:
 
 
 def _mark(item_identity: Any) -> bytes:
-    return zlib.crc32(ascii(item_identity).encode()).to_bytes(4, "little")
+    return zlib.crc32(ascii(item_identity).encode()).to_bytes(_MARK_BYTES, "little")
 
 
 def _next_few(items: Iterator[Any]) -> list[Any]:

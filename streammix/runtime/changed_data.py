@@ -63,8 +63,8 @@ def _after_change(plan: MixPlan, source: Source, saved: State, name: str) -> Sta
         return _with_fresh_pass(plan, saved, name)
     if name not in saved.tables:
         remedy = (
-            "The state has no table of the shards, since an earlier release or a RemoteMix saved it. Load and save it "
-            f'once with a Mix of the unchanged shards, after which on_change="continue" can go on. Or {_AFRESH}'
+            "The state has no table of the shards, since an earlier release saved it. Load and save it once "
+            f'with a Mix of the unchanged shards, after which on_change="continue" can go on. Or {_AFRESH}'
         )
         raise other_data(name, old, info, remedy)
 
@@ -86,6 +86,10 @@ def _with_fresh_pass(plan: MixPlan, saved: State, name: str) -> State:
         raise other_data(name, old, info, 'Restore the data, or pass Mix(on_change="continue") to begin a fresh pass')
     _refuse_within_equal_steps(plan, saved, name)
     log.warning("%s is not the data that the state was saved on, so it begins a fresh pass.", name)
+    return _afresh(plan, saved, name)
+
+
+def _afresh(plan: MixPlan, saved: State, name: str) -> State:
     first_pass = fresh_pass_at(saved.step)
     if plan.until == "once":
         first_pass = saved.named_epoch or 0
@@ -109,10 +113,10 @@ def _with_other_shards(plan: MixPlan, source: Source, saved: State, name: str, o
             f'Mix(on_change="continue") to go on with those that are there now, or {_AFRESH}.'
         )
     _refuse_within_equal_steps(plan, saved, name)
-    _refuse_compressed_among_plain(plan, saved, name)
-
     if _must_begin_anew(plan):
-        return _with_source(saved, name, new_source(plan, name, plan.window_budgets()[name], saved), "")
+        return _afresh(plan, saved, name)
+
+    _refuse_compressed_among_plain(plan, saved, name)
     changed = with_changed_shards(plan, saved, name, old, listing, change, source.pipeline.pools_rows)
     root = relative_to(resolved(change.old_folder, changed.source.root), folder)
     state = _with_source(saved, name, replace(changed.source, root=root), pack_tables(changed.tables))

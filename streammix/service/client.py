@@ -15,6 +15,7 @@ from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, StateError, placed
 from streammix.hashing import derive
 from streammix.order.cursor import Place
+from streammix.order.layout import Layout
 from streammix.order.work import Window, WorkRange
 from streammix.plan import MixPlan, Topology
 from streammix.readers.thread_pools import ThreadPools
@@ -79,7 +80,7 @@ class RemoteMix(BatchStream):
         description = describe(replicas)
         names = description.plan.weight_schedule.names
         transforms = _transforms_by_source(transform, names)
-        lane_factory = _RemoteLaneFactory(replicas, description.id, description.plan, transforms)
+        lane_factory = _RemoteLaneFactory(replicas, description.id, description.plan, description.tables, transforms)
         super().__init__(Job(lane_factory, Collator(collate_fn, by_source, names), ranks))
 
 
@@ -109,6 +110,7 @@ class _RemoteLaneFactory:
     replicas: list[Endpoint]
     mix_id: str
     plan: MixPlan
+    tables: dict[str, tuple[Layout, str]]
     transforms: dict[str, Pipeline]
 
     def __repr__(self) -> str:
@@ -133,8 +135,15 @@ class _RemoteLaneFactory:
         return saved
 
     def with_tables(self, state: State) -> State:
-        """Only the server has the listing. Those that a loaded state has stay."""
-        return replace(state, tables={name: text for name, text in state.tables.items() if name in state.sources})
+        """A loaded state's own stay. The server's fit a source that is read as it would read it."""
+        tables = {}
+        for name, (served, text) in self.tables.items():
+            layout = state.sources[name].layout
+            if name in state.tables:
+                tables[name] = state.tables[name]
+            elif (layout.data_kind, layout.limits_open_shards) == (served.data_kind, served.limits_open_shards):
+                tables[name] = text
+        return replace(state, tables=tables)
 
     def stage_names(self) -> list[list[str]]:
         return []

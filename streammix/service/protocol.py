@@ -20,6 +20,7 @@ from streammix.errors import SampleError, StateError, StorageError, StreamMixErr
 from streammix.integers import Count
 from streammix.order.assignment import Assignment
 from streammix.order.cursor import Cursor
+from streammix.order.layout import Layout
 from streammix.plan import MixPlan
 from streammix.storage.files import printable
 
@@ -40,6 +41,7 @@ class Description(msgspec.Struct, frozen=True):
     steps_per_epoch: int  # on one rank
     max_lanes: int
     plan: MixPlan
+    tables: dict[str, tuple[Layout, str]] = {}  # of each source's shards, packed, and for which layout
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -19,6 +19,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpVersion11
 from xxhash import xxh3_64_hexdigest
 
+from streammix.checkpoint.state import State
 from streammix.errors import ConfigError, StateError, StreamMixError
 from streammix.mixing.quota import ONE
 from streammix.plan import MixPlan, Topology
@@ -73,8 +74,9 @@ class Server:
         self._token = token
         self.mix_id = identity_of(lane_factory, tag)
         self._admission = Admission(plan, self.mix_id, caps.lanes)
-        self._description = msgspec.json.encode(_description_of(plan, self.mix_id, caps.lanes))
         self._trial = self._admit({}, None)
+        start = lane_factory.with_tables(self._trial.start.state)
+        self._description = msgspec.json.encode(_description_of(plan, start, self.mix_id, caps.lanes))
         self.capacity = min(caps.streams, caps.memory // self._trial.memory)  # in streams
         self._streams: dict[int, asyncio.Task[Any] | None] = {}  # by slot
         self._reserved = 0  # bytes
@@ -297,12 +299,13 @@ class Server:
         log.error("Lane %d failed: %s", lane, failure.message)
 
 
-def _description_of(plan: MixPlan, mix_id: str, max_lanes: int) -> Description:
+def _description_of(plan: MixPlan, start: State, mix_id: str, max_lanes: int) -> Description:
     schedule = plan.weight_schedule
     counts = {}
     for step, shares in zip(schedule.steps, schedule.shares, strict=True):
         counts[step] = dict(zip(schedule.names, map(_as_count, shares), strict=True))
-    return Description(FORMAT, mix_id, counts, plan.epoch_length(Topology()), max_lanes, plan)
+    tables = {name: (start.sources[name].layout, text) for name, text in start.tables.items()}
+    return Description(FORMAT, mix_id, counts, plan.epoch_length(Topology()), max_lanes, plan, tables)
 
 
 def _as_count(share: int) -> float:

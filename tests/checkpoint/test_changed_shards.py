@@ -141,7 +141,7 @@ def test_packed_rows_that_wait_in_a_pool_refuse_a_removal_and_take_an_addition(t
 
     _, states = run(rows(), 2)
     lines(tmp_path / "a", "3.jsonl", 30)
-    assert any(key.startswith("3.jsonl") for key in run(rows(), 20, states)[0])
+    assert any(key.startswith("3.jsonl") for key in run(rows(), 36, states)[0])
 
     (tmp_path / "a" / "1.jsonl").unlink()
     with pytest.raises(StateError, match=r"without the shard\(s\) 1.jsonl.*rows that were packed"):

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from streammix.checkpoint.listing import unpack_tables
 from streammix.checkpoint.stored import load, save
 from streammix.errors import StateError
 from tests.support.recorded import MIXES, RECORDS, following
@@ -21,6 +22,13 @@ def test_a_recorded_state_goes_on_with_the_same_batches_and_draws(version, name)
     for stop in STOPS[version][name]:
         world_size = len(stop["states"])
         assert following(make, world_size, stop["states"]) == stop["following"][str(world_size)]
+
+
+def test_format_3_has_tables_and_a_state_from_within_a_changed_pass():
+    state = load(STOPS[3]["changed"][0]["states"])
+    assert state.tables.keys() == state.sources.keys()
+    assert all(source.has_frozen_work for source in state.sources.values())
+    assert unpack_tables(state.tables["uncounted"]).frozen[1].fills
 
 
 def batches_before(make, states):

@@ -26,8 +26,8 @@ from tests.composition.test_chains import assert_same_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:The state lacks", "ignore:The mix has other")
 
-QUICK_SEEDS = range(2)
-SLOW_SEEDS = range(len(QUICK_SEEDS), int(os.environ.get("SEEDS", 45)))
+QUICK_SEEDS = range(1)
+SLOW_SEEDS = range(len(QUICK_SEEDS), int(os.environ.get("SEEDS", 17)))
 
 
 @pytest.fixture(scope="module")

@@ -154,7 +154,7 @@ def _resume_and_walk(saved: dict, plan: MixPlan, topology: Topology) -> None:
         source = state.sources[plan.weight_schedule.names[0]]
         for lane in state.lanes_of(topology.rank):
             schedule = WindowSchedule(source.layout, source.assignment, lane_backlog=source.lane_backlogs.get(lane))
-            for _, work, _ in islice(schedule.windows_from(lane, source.cursors.get(lane, Cursor())), 3):
+            for _, work, *_ in islice(schedule.windows_from(lane, source.cursors.get(lane, Cursor())), 3):
                 assert 0 <= work.start < work.stop <= source.layout.units
         if state.live_weights:
             assert min(BatchCounts(plan, state).counts(state.batch).values()) >= 0

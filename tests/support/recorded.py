@@ -126,7 +126,17 @@ def mixes_of_format_3():
     earlier = mixes() | mixes_of_format_2()
     names = ["raw", "drawing", "packed", "without padding", "by length", "long schedule", "steered"]
     short_batches = partial(Mix, [Shards(PLAIN), Noisy()], [3, 2], until="once", buffer="200kB", collate_fn=list)
-    return {name: earlier[name] for name in names} | {"once": short_batches}
+    return {name: earlier[name] for name in names} | {"once": short_batches, "changed": changing("[02]", "*")}
+
+
+def changing(uncounted, counted):
+    """Of the shards whose last digits match. A counted source loses none, since that needs a cache."""
+    sources = {
+        "counted": Shards(PLAIN / f"00{counted}.tar", index=True),
+        "uncounted": Shards(PLAIN / f"00{uncounted}.tar", index=False),
+        "pooled": Shards(PLAIN / f"00{uncounted}.tar", index=False).select(coin).shuffle(4),
+    }
+    return partial(Mix, sources, [1, 1, 1], steps_per_epoch=5, buffer="200kB", collate_fn=list, on_change="continue")
 
 
 MIXES = {1: mixes, 2: mixes_of_format_2, 3: mixes_of_format_3}
@@ -146,6 +156,8 @@ def following(make, world_size, states):
 def record(name, make):
     """The states after 2 ranks, and after two changes of ranks. Each goes on as it was."""
     stops, states = [], None
+    if name == "changed":  # so that the first stop lies within a pass over shards that have changed
+        states = run_ranks(changing("[01]", "[01]"), 1, 2)[1]
     for world_size in (2,) if name == "once" else (2, 3, 1):
         weights = [world_size, 0.7] if name == "steered" else None
         states = run_ranks(make, world_size, 3, state=states, weights=weights)[1]

@@ -6,8 +6,9 @@ import zlib
 
 
 def opened(stored):
-    """Its text as plain JSON data."""
-    _, body = json.loads(zlib.decompress(base64.b64decode(stored["state"])))
+    """Its text as plain JSON data, without the tables of shards."""
+    _, body = json.loads(zlib.decompress(base64.b64decode(stored["state"].partition(".")[0])))
+    body.pop("tables", None)
     return body
 
 
