@@ -34,9 +34,9 @@ from streammix.storage.store import Access, Store, concurrently
 
 # What the writers put beside their tokens. Megatron caches its sample order as *_index.npy, and OLMo keeps masks.
 _SIDE_FILE = re.compile(
-    r"(\.(idx|index|metadata|loss|csv(\.gz)?|json|ya?ml|toml|txt|md|log|pkl|py|sh|model|lock|md5|sha256)"
+    r"(\.(idx|index|metadata|loss|csv(\.gz|\.zst)?|json|ya?ml|toml|txt|md|log|pkl|py|sh|model|lock|md5|sha256)"
     r"|-(document|sample|shuffle|dataset|dataset_sample)_index\.npy|_(doc|sample|shuffle)_idx\.npy"
-    r"|labels?_mask[^/]*\.npy|/_[A-Z]+)$"
+    r"|labels?_mask[^/]*\.npy|/(_[A-Z]+|README|LICENSE))$"
 )
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|zip|npz)$")
 _FILES_CHECKED_AT_FIRST = 16  # the others are checked by each lane before it first serves a row of theirs

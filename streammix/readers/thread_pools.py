@@ -10,7 +10,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _LOCAL_READS = 4
-_REMOTE_READS = 32
+_REMOTE_READS = 64  # so that a window needs one round: its 32 blocks make 33 reads or more, beside checks of new files
 _WINDOWS_AT_ONCE = 32
 
 

@@ -22,6 +22,7 @@ def rows_of(source):
 def test_each_layout_gives_its_tokens_and_no_file_beside_them(tmp_path, layout, pattern):
     writer, dtype = WRITERS[layout]
     files = write_tokens(tmp_path, [801, 400], writer)
+    (tmp_path / "LICENSE").write_text("no tokens")
     source = Tokens(tmp_path / pattern, 8, dtype=dtype, shuffle=False)
     assert rows_of(source) == [tokens[at : at + 8] for tokens in files.values() for at in range(0, len(tokens) - 7, 8)]
     assert next(iter(source))["input_ids"].dtype == torch.int64
