@@ -66,15 +66,18 @@ class RowBlock(Sequence[dict[str, Any]]):
             return None
         if len(parts) == 1:
             return first
-        if any(type(part) is not RowBlock or part.fields != first.fields for part in parts):
-            return None
+        labels: dict[str, list[Any]] = {name: [] for name in first.labels}
         last_rows: list[int] = []
-        before = 0
+        arrays = []
         for part in parts:
-            last_rows += [before + place for place in part.last_rows]
-            before += len(part)
-        labels = {name: [value for part in parts for value in part.labels[name]] for name in first.labels}
-        stored = np.concatenate([part.stored for part in parts], dtype=_common_type(parts), casting="unsafe")
+            if type(part) is not RowBlock or part.fields != first.fields:
+                return None
+            if part.last_rows:
+                last_rows += [len(labels["__key__"]) + place for place in part.last_rows]
+            for name, values in labels.items():
+                values += part.labels[name]
+            arrays.append(part.stored)
+        stored = np.concatenate(arrays, dtype=_common_type(arrays), casting="unsafe")
         return RowBlock(first.fields, stored, last_rows, labels)
 
     def __len__(self) -> int:
@@ -158,9 +161,9 @@ class _DocumentNames(Sequence[Any]):
         return [self.urls[row]] * len(keys), keys
 
 
-def _common_type(blocks: Sequence[RowBlock]) -> np.dtype[Any]:
+def _common_type(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
     """NumPy's own choice would be float64 for uint64 beside int32."""
-    dtypes = {block.stored.dtype for block in blocks}
+    dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
         return dtypes.pop()
     return np.dtype(np.int64)
