@@ -28,7 +28,7 @@ EXTENSIONS = {
     "w64": "w64",
     "wav": "wav",
 }
-VIDEO_EXTENSIONS = ("3gp", "m4v", "mkv", "mov", "mp4", "webm")
+VIDEO_EXTENSIONS = ("3gp", "avi", "m4v", "mkv", "mov", "mp4", "webm")
 _OPTIONS = {
     "protocol_whitelist": "none",  # there is none of that name, so no file or URL can be opened
     "max_probe_packets": "1",  # or the search for another codec in a WAV's samples takes ten times the decoding
@@ -55,7 +55,9 @@ def open_container(
         container = av.open(file, "r", container_options=all_options, metadata_errors="replace")
     except av.FFmpegError as error:
         kinds = ", ".join(sorted(demuxers.values()))
-        raise ValueError(f"it is damaged, or of no kind that is read ({kinds}): {error.strerror}") from None
+        raise ValueError(
+            f"it is damaged, or of no kind that is read ({kinds}): {error.strerror}; the program ffmpeg converts others"
+        ) from None
     with container:
         for stream in container.streams:
             if stream.codec_context is not None:

@@ -8,6 +8,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from PIL import Image
 
 from streammix import Limits, Shards, Stream
@@ -26,6 +27,7 @@ from tests.support.videos import (
     picture,
     place_of_packet,
     still,
+    untimed,
     video,
     with_packet_zeroed,
     write,
@@ -96,6 +98,37 @@ def test_frames_come_by_time_in_every_container_at_any_rate_and_from_any_start(c
         if fits(codec, container):
             assert_frames_come_by_time(video(codec, container), STEADY)
             assert_frames_come_by_time(video(codec, container, UNSTEADY, delay=47), UNSTEADY, step=7)
+
+
+@pytest.mark.parametrize(
+    ("codec", "muxer"),
+    [("mpeg4", "avi"), ("mpeg4", "mp4"), ("h264", "mp4"), ("h264 open", "matroska"), ("hevc", "mp4")],
+)
+def test_b_frames_come_in_order_though_the_file_only_numbers_its_packets(codec, muxer):
+    assert_frames_come_by_time(untimed(codec, muxer, STEADY[:40]), STEADY[:40])
+
+
+def test_frames_that_an_avi_drops_are_pauses():
+    assert_frames_come_by_time(untimed("mpeg4", "avi", UNSTEADY), UNSTEADY, step=47)
+
+
+def test_an_avi_that_is_cut_or_has_lost_a_frame_is_an_error():
+    data = untimed("mpeg4", "avi", STEADY[:40])
+    start, size = place_of_packet(data, 20)
+    assert "cut off" in failure(data[: start - 8], fps=30)
+    assert "damaged" in failure(with_packet_zeroed(data, 20), start=at(0.8))
+    assert "damaged" in failure(data[: start - 8] + bytes(8 + size) + data[start + size :], start=at(0.8))
+
+
+def test_a_cover_that_a_copy_has_made_a_track_is_not_taken_for_the_video():
+    with av.open(io.BytesIO(video())) as original, av.open(file := io.BytesIO(), "w", "matroska") as copy:
+        cover = copy.add_stream("mjpeg", 1, width=WIDTH, height=HEIGHT, pix_fmt="yuvj420p")
+        film = copy.add_stream_from_template(original.streams.video[0])
+        copy.mux([*cover.encode(av.VideoFrame.from_ndarray(picture(7))), *cover.encode(None)])
+        for packet in [packet for packet in original.demux() if packet.size]:
+            packet.stream = film
+            copy.mux(packet)
+    assert numbers_in(clip(file.getvalue(), fps=1)) == [0, 30, 60, 90]
 
 
 @pytest.mark.parametrize("container", ["mp4", "mkv", "mkv live"])
@@ -173,6 +206,7 @@ def test_wide_pixels_are_shown_wide(tmp_path, codec, container):
         (1280, "yuv420p", {}, "bt709"),
         (96, "yuv420p10le", {"colorspace": "bt709"}, "bt709"),
         (1280, "yuv444p", {"colorspace": "smpte170m"}, "bt601"),
+        (96, "yuv420p", {"color_trc": "log100"}, "bt601"),
         (96, "yuv420p", {"color_range": "pc"}, "full range"),
     ],
 )
@@ -187,21 +221,28 @@ def test_colours_follow_the_tags_or_else_the_size(width, pix_fmt, tags, matrix):
     assert_close(clip(file.getvalue(), 8)[0], np.array([200, 30, 30]), most=2)
 
 
-def test_a_video_whose_size_changes_keeps_its_crop(tmp_path):
+@pytest.mark.parametrize(("codec", "muxer"), [("vp9", "webm"), ("h264", "mp4")])
+def test_joined_videos_of_two_sizes_keep_one_crop(codec, muxer):
     parts = (
-        encoded("vp9", STEADY[:12]),
-        encoded("vp9", STEADY[:12], lambda n: picture(n + 12).repeat(2, 0).repeat(2, 1)),
+        encoded(codec, STEADY[:12]),
+        encoded(codec, STEADY[:24], lambda n: picture(n + 12).repeat(2, 0).repeat(2, 1)),
     )
-    with av.open(file := io.BytesIO(), "w", "webm") as joined:
+    with av.open(file := io.BytesIO(), "w", muxer) as joined:
         for number, part in enumerate(parts):
             with av.open(io.BytesIO(part)) as container:
                 if not number:
                     stream = joined.add_stream_from_template(container.streams.video[0])
-                for packet in [packet for packet in container.demux() if packet.size]:
-                    packet.pts = packet.dts = packet.pts + 400 * number
+                packets = [packet for packet in container.demux() if packet.size]
+                if settings := container.streams.video[0].codec_context.extradata:
+                    side_data = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(settings))
+                    side_data.update(settings)
+                    packets[0].set_sidedata(side_data)
+                for place, packet in enumerate(packets, 12 * number - 2):
+                    packet.pts, packet.dts = packet.pts + 400 * number, place * 100 // 3
                     packet.stream = stream
                     joined.mux(packet)
     assert numbers_in(clip(file.getvalue(), fps=5)) == [0, 6, 12, 18]
+    assert numbers_in(clip(file.getvalue(), frames=2, fps=1)) == [0, 30]
 
 
 @pytest.mark.parametrize(
@@ -295,7 +336,7 @@ def test_frames_that_matroska_passes_over_after_damage_are_not_taken_for_a_pause
 def test_a_file_that_refers_to_another_is_refused(tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.mp4").write_bytes(video())
-    assert "no kind that is read (mp4, mov, webm, mkv)" in failure(text.format(path=tmp_path / "a.mp4").encode())
+    assert "no kind that is read (avi, mp4, mov, webm, mkv)" in failure(text.format(path=tmp_path / "a.mp4").encode())
 
 
 def test_limits_bound_a_frames_pixels_and_a_clips_bytes(tmp_path):

@@ -26,6 +26,7 @@ CODECS = {
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:open-gop=0"}),
     "hevc open": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:open-gop=1"}),
     "hevc layers": ("libx265", {"preset": "ultrafast", "x265-params": f"{_X265}:temporal-layers=3"}),
+    "mpeg4": ("mpeg4", {"g": str(GOP), "bf": "2", "qmax": "3"}),
     "vp8": ("libvpx", {"g": str(GOP), "cpu-used": "8"}),
     "vp9": ("libvpx-vp9", {"g": str(GOP), "cpu-used": "8"}),
     "av1": ("libsvtav1", {"g": str(GOP), "preset": "11", "svtav1-params": "lp=1"}),
@@ -127,6 +128,19 @@ def video(codec="h264", container="mp4", times=STEADY, **options):
     """A file's bytes. By default it has 30 frames a second for 4 s. The options are those of `write`."""
     with TemporaryDirectory() as folder:
         return write(Path(folder, "video"), encoded(codec, times), container, **options).read_bytes()
+
+
+@cache
+def untimed(codec, muxer, times):
+    """A file whose packets take the `times` in the order of storage, as in an AVI or a copy of one."""
+    with av.open(io.BytesIO(encoded(codec, times))) as original, av.open(file := io.BytesIO(), "w", muxer) as copy:
+        stream = copy.add_stream_from_template(original.streams.video[0], opaque=True)
+        stream.time_base = Fraction(1, 30)
+        for packet, time in zip(original.demux(), times, strict=False):
+            packet.time_base, packet.stream = Fraction(1, 30), stream
+            packet.pts, packet.dts, packet.duration = time, time, 1
+            copy.mux(packet)
+    return file.getvalue()
 
 
 def place_of_packet(data, number):

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from streammix.media.video.structure import is_spoilt
+from streammix.media.video.codec import Codec
+from streammix.media.video.counting import counted_frames, must_be_counted
 from streammix.media.video.track import Track, time_of
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ Shown = tuple["VideoFrame", range]  # a frame, and the indices of the times at w
 _MOST_WAITING = 4 << 20  # bytes of packets, so that memory does not grow with the distance between keyframes
 _MOST_AHEAD = 256  # packets
 _INTRA = 1  # FFmpeg's number for a picture that refers to no other
-_HEVC_LAYERS_BYTE = 21  # in an hvcC record
 
 
 class _PartialKeyframeError(Exception):
@@ -30,7 +30,11 @@ class _PartialKeyframeError(Exception):
 def frames_at(track: Track, seconds: Sequence[float], most_pixels: int) -> Iterator[Shown]:
     """`seconds` rise, and count from the first frame. Raises ValueError if any frame that they need is damaged."""
     times = [min(track.ticks_at(second), track.end - 1) for second in seconds]
-    decoder = _Decoder(track, most_pixels)
+    codec = Codec(track, most_pixels)
+    if must_be_counted(track, most_pixels):
+        yield from counted_frames(track, codec, times)
+        return
+    decoder = _Decoder(codec, is_h264=track.stream.codec_context.name == "h264")
     done = 0
     for run in track.runs(times):
         indices = range(done, done + len(run))
@@ -109,25 +113,17 @@ def _with_ends(track: Track, packets: Iterator["Packet[Any]"]) -> Iterator[tuple
 class _Decoder:
     """Gives the wanted frames, and looks for damage in all that it decodes, since the wanted ones are built on them."""
 
-    def __init__(self, track: Track, most_pixels: int) -> None:
-        self._track = track
-        self._codec = track.stream.codec_context
-        self._most_pixels = most_pixels
-        self._check_size(self._codec.height, self._codec.width)
-        # FFmpeg counts the padding of its rows, so its limit only stops a header that lies from costing memory.
-        self._codec.options = {"max_pixels": str(min(2 * most_pixels + (1 << 16), 2**31 - 1))}
-        if self._codec.name == "h264":
-            self._codec.options["strict"] = "strict"  # or it may drop frames while it learns how far they are reordered
-        else:
-            self._codec.options["err_detect"] = "crccheck+explode"  # H.264 marks its frames instead
-        self._can_skip = _can_skip(self._codec.name, self._codec.extradata or b"")
+    def __init__(self, codec: Codec, is_h264: bool) -> None:
+        self._codec = codec
+        self._is_h264 = is_h264
         self._wanted: dict[int, range] = {}  # by time
         self._keyframe: int | None = None
+        self._latest = 0  # the time of the last frame that came out
         self._awaits_whole_picture = False
         self.trusts_keyframes = True
 
     def reset(self, trusts_keyframes: bool) -> None:
-        self._codec.flush_buffers()
+        self._codec.reset()
         self._wanted = {}
         self._keyframe = None
         self.trusts_keyframes = trusts_keyframes
@@ -137,30 +133,24 @@ class _Decoder:
         return self._keyframe is not None
 
     def begin_at(self, keyframe: int) -> None:
-        self._keyframe = keyframe
-        self._awaits_whole_picture = self.trusts_keyframes and self._codec.name == "h264"
+        self._keyframe = self._latest = keyframe
+        self._awaits_whole_picture = self.trusts_keyframes and self._is_h264
 
     def want(self, time: int, indices: range) -> None:
         self._wanted[time] = indices
 
     def decode(self, packet: "Packet[Any]") -> Iterator[Shown]:
-        if is_spoilt(bytes(packet), self._codec.name):
-            raise self._damage_at(time_of(packet))
-        if self._can_skip:
-            self._codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
-        if packet.is_discard:
-            packet = _unflagged(packet)
-        return self._wanted_among(self._codec.decode(packet))
+        return self._wanted_among(self._codec.decode(packet, packet.pts in self._wanted))
 
     def finish(self) -> Iterator[Shown]:
         """The frames that it has held back. After this it can begin at another keyframe."""
         if not self.has_begun:
             return
-        yield from self._wanted_among(self._codec.decode(None))
+        yield from self._wanted_among(self._codec.drain())
         if self._awaits_whole_picture:
             raise _PartialKeyframeError
         if self._wanted:
-            raise self._damage_at(min(self._wanted))
+            raise self._codec.damage_at(min(self._wanted))
         self.reset(self.trusts_keyframes)
 
     def _wanted_among(self, frames: Sequence["VideoFrame"]) -> Iterator[Shown]:
@@ -168,39 +158,12 @@ class _Decoder:
         for frame in frames:
             if frame.pts is None or frame.pts < self._keyframe:  # it refers to frames before that keyframe
                 continue
-            if frame.is_corrupt:
-                raise self._damage_at(frame.pts)
+            self._codec.check(frame, frame.pts)
             if self._awaits_whole_picture and (frame.pts, frame.pict_type) != (self._keyframe, _INTRA):
                 raise _PartialKeyframeError
             self._awaits_whole_picture = False
-            self._check_size(frame.height, frame.width)
+            if frame.pts < self._latest:
+                raise ValueError("its frames' times are out of order; `ffmpeg -i old new.mp4` encodes it anew")
+            self._latest = frame.pts
             if frame.pts in self._wanted:
                 yield frame, self._wanted.pop(frame.pts)
-
-    def _damage_at(self, time: int) -> ValueError:
-        return ValueError(f"the frame at {(time - self._track.origin) * self._track.tick:.2f} s is damaged")
-
-    def _check_size(self, height: int, width: int) -> None:
-        if height * width > self._most_pixels:
-            raise ValueError(
-                f"its frames have {width:,} x {height:,} pixels, over {self._most_pixels:,}; the shards' "
-                "Limits(image_pixels=...) allows more"
-            )
-
-
-def _unflagged(packet: "Packet[Any]") -> "Packet[Any]":
-    """FFmpeg drops a frame that an edit list hides, and with it any sign of damage."""
-    from av import Packet
-
-    copied: Packet[Any] = Packet(bytes(packet))
-    copied.pts = packet.pts
-    for side_data in packet.iter_sidedata():
-        copied.set_sidedata(side_data)
-    return copied
-
-
-def _can_skip(codec: str, extradata: bytes) -> bool:
-    """Whether the frames that FFmpeg takes for unreferenced are so. In HEVC, a higher temporal layer may use them."""
-    if codec == "hevc":
-        return len(extradata) > _HEVC_LAYERS_BYTE and extradata[_HEVC_LAYERS_BYTE] >> 3 & 7 == 1
-    return codec == "h264"

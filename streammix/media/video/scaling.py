@@ -94,6 +94,7 @@ class Scaler:
         graph.link_nodes(
             source,
             graph.add("crop", f"w={width}:h={height}:x={left}:y={top}:exact=1"),
+            graph.add("setparams", "color_primaries=unknown:color_trc=unknown"),  # unused, yet some would be refused
             graph.add("scale", scale),
             graph.add("format", "gbrp"),
             graph.add("buffersink"),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from streammix.media.video.reading import VideoFile
 if TYPE_CHECKING:
     from av import Packet, VideoStream
     from av.container import InputContainer
+    from av.packet import PacketSideData
 
-DEMUXERS = {"mov": "mp4, mov", "matroska": "webm, mkv"}  # each with the kinds of file that it reads
+DEMUXERS = {"mov": "mp4, mov", "matroska": "webm, mkv", "avi": "avi"}  # each with the kinds of file that it reads
 
 # FFmpeg would decode the first frames to learn what the decoder tells anyway, and before any limit is checked.
 _NO_PROBING = {"probesize": "32", "codec_whitelist": "none"}
@@ -27,6 +28,7 @@ _WORTH_A_SEEK = 1.0  # seconds of video that are passed over
 _SLACK = 0.25  # seconds by which a stated length may exceed the frames'
 _USUAL_RATE = 30  # frames a second, where the file does not tell
 _FAR_AHEAD = 1 << 50  # ticks
+_AVI_CHUNK_HEAD = 8  # bytes
 
 
 @contextmanager
@@ -46,6 +48,8 @@ class Track:
         self._file = file
         self._container = container
         self._is_matroska = container.format.name.startswith("matroska")
+        self.is_avi = container.format.name == "avi"
+        self._settings: PacketSideData | None = None
         self._check_whole()
 
         first = self._next_keyframe(self._demux())
@@ -68,7 +72,11 @@ class Track:
     @cached_property
     def end(self) -> int:
         """When the last frame leaves the screen. Unless the container states that, the last packets tell."""
-        stated = self._end_in_matroska() if self._is_matroska else self._end_in_mp4()
+        stated = None
+        if self._is_matroska:
+            stated = self._end_in_matroska()
+        elif not self.is_avi:
+            stated = self._end_in_mp4()
         if stated is not None and stated > self.origin:
             return stated
         last = self.origin
@@ -126,23 +134,39 @@ class Track:
             target = max(self._first_keyframe, min(target, self._last_indexed()) - step)
             step = max(2 * step, round(0.25 / self.tick))
 
+    def first_packets(self) -> Iterator["Packet[Any]"]:
+        """From the first keyframe, unchecked. Only what is read is fetched."""
+        self._file.plan(0, 0)
+        self._container.seek(self._first_keyframe, stream=self.stream)
+        return dropwhile(lambda packet: not packet.is_keyframe, self._demux())
+
     def _last_indexed(self) -> int:
         return self.stream.index_entries[-1].timestamp + self._index_lag
 
     def _demux(self) -> Iterator["Packet[Any]"]:
-        return (packet for packet in self._container.demux(self.stream) if packet.size)
+        for packet in self._container.demux(self.stream):
+            if self.is_avi:  # it has no other times, and FFmpeg's guesses are often wrong
+                packet.pts = packet.dts
+            # Where joined videos meet, one packet has the codec's new settings, but decoding may begin at a later one.
+            if packet.has_sidedata("new_extradata"):
+                self._settings = packet.get_sidedata("new_extradata")
+            elif packet.is_keyframe and self._settings is not None:
+                packet.set_sidedata(self._settings)
+            if packet.size:
+                yield packet
 
     def _next_keyframe(self, packets: Iterator["Packet[Any]"]) -> "Packet[Any] | None":
         return next((packet for packet in packets if packet.is_keyframe), None)
 
     def _checked(self, keyframe: "Packet[Any]", rest: Iterator["Packet[Any]"]) -> Iterator["Packet[Any]"]:
-        trail = None
-        if self._is_matroska:
-            entries = self.stream.index_entries
-            trail = structure.MatroskaTrail(self._file, entries[entries.search_timestamp(time_of(keyframe))].pos)
-        for packet in chain([keyframe], rest):
+        entries = self.stream.index_entries
+        first = entries.search_timestamp(time_of(keyframe))
+        trail = structure.MatroskaTrail(self._file, entries[first].pos) if self._is_matroska else None
+        for number, packet in enumerate(chain([keyframe], rest), first):
             if packet.is_corrupt:
                 raise ValueError("the file is cut off inside a frame")
+            if self.is_avi and number < len(entries) and packet.pos != entries[number].pos + _AVI_CHUNK_HEAD:
+                raise ValueError(f"the file is damaged near byte {entries[number].pos:,}")  # FFmpeg passed over it
             if trail:
                 trail.advance_to(packet.pos or 0)
             yield packet
@@ -150,7 +174,7 @@ class Track:
             trail.advance_to(self._file.size)
 
     def _plan(self, first: int, last: int) -> None:
-        """An mp4's index lists each packet. Matroska's lists the clusters that have a keyframe."""
+        """The index of an mp4 or AVI lists each packet. Matroska's lists the clusters that have a keyframe."""
         entries = self.stream.index_entries
         if not len(entries):
             return
@@ -178,7 +202,10 @@ class Track:
         if self._is_matroska:
             structure.check_matroska_is_whole(self._file)
             return
-        structure.check_mp4_is_whole(self._file, self._is_fragmented)
+        if not self.is_avi:
+            structure.check_mp4_is_whole(self._file, self._is_fragmented)
+        elif len(self.stream.index_entries) < 2 and self.stream.frames != 1:  # only the index shows a lost frame
+            raise ValueError("the file is cut off, or has no index; `ffmpeg -i old.avi -c copy new.avi` writes one")
         for entry in self.stream.index_entries[-1:]:
             if entry.pos + entry.size > self._file.size:
                 raise structure.cut_error(self._file, entry.pos + entry.size)
@@ -220,9 +247,10 @@ def _picture_stream(container: "InputContainer") -> "VideoStream":
     from av.stream import Discard, Disposition
 
     no_film = Disposition.attached_pic | Disposition.timed_thumbnails
-    chosen = next((stream for stream in container.streams.video if not stream.disposition & no_film), None)
-    if chosen is None or chosen.codec_context is None:
+    films = [stream for stream in container.streams.video if stream.codec_context and not stream.disposition & no_film]
+    if not films:
         raise ValueError("it holds no picture that FFmpeg can decode")
+    chosen = min(films, key=lambda stream: stream.codec_context.name in ("mjpeg", "png"))  # a copy unmarks a cover
     for stream in container.streams:
         if stream is not chosen:
             stream.discard = Discard.all
