@@ -70,6 +70,7 @@ class Pool:
         self._waiting = bytearray()  # by slot: 1 until its item is served
         self.measures: list[Any] = []  # by slot: a length, a key or a document's size
         self._origins = array("q")  # by slot; see pool_origins.py
+        self._packed_origins = b""  # kept until the slots change, which most batches do not do
         self._start_origin = 0  # of the sample that the cursor stands on
         self.held = 0  # how many items wait
         has_default_size = self.pooling.rule in ("sort_by", "group_by") and not self.pooling.size
@@ -123,12 +124,13 @@ class Pool:
         if not self._slots and not self._remainders.done:
             return self._start
         end = None
-        origins = b""
         if len(self._slots) > self._remainders.slots:
             end = self._runner.cursor_after(self._slots[-1], is_own=False)
-            origins = pack_origins(self._own_origins())
+            self._packed_origins = self._packed_origins or pack_origins(self._own_origins())
         waiting = pack_bits(self._waiting_bits())
-        return replace(self._start, pool=PoolCursor(self._remainders.done, len(self._slots), waiting, end, origins))
+        return replace(
+            self._start, pool=PoolCursor(self._remainders.done, len(self._slots), waiting, end, self._packed_origins)
+        )
 
     def restore(self) -> None:
         """Make the items again that waited when the cursor was saved. Call it before anything else is asked."""
@@ -187,6 +189,7 @@ class Pool:
         del self._waiting[slots]
         del self.measures[slots]
         del self._origins[slots]
+        self._packed_origins = b""
         del self._weights[slots]
 
     # Taking items in
@@ -290,6 +293,7 @@ class Pool:
         measures = [self._measure(item) for item in items]
         self._slots += items
         self._origins.extend(map(origin_of, items))
+        self._packed_origins = b""
         self.measures += measures
         waiting = bytes([measure is not SERVED for measure in measures])
         self._waiting += waiting
