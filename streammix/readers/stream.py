@@ -100,6 +100,8 @@ class _StreamReader(Reader):
             return Chunk(window, [], [])
 
         work = self._window.work
+        if work.first + self._read * work.step < _ITEMS_COMPARED:
+            most = 1  # so that an item's cursor has the same marks, however far the stages read ahead
         samples: list[Any] = []
         numbers: list[int] = []
         with self._running():

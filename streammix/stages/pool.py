@@ -125,12 +125,19 @@ class Pool:
             return self._start
         end = None
         if len(self._slots) > self._remainders.slots:
-            end = self._runner.cursor_after(self._slots[-1], is_own=False)
+            end = self._end()
             self._packed_origins = self._packed_origins or pack_origins(self._own_origins())
         waiting = pack_bits(self._waiting_bits())
-        return replace(
-            self._start, pool=PoolCursor(self._remainders.done, len(self._slots), waiting, end, self._packed_origins)
-        )
+        pool = PoolCursor(self._remainders.done, len(self._slots), waiting, end, self._packed_origins)
+        return replace(self._start, pool=pool)
+
+    def _end(self) -> Cursor:
+        """After the last slot. Its records begin with the cursor's own, which a resumed reader need not have met."""
+        end = self._runner.cursor_after(self._slots[-1], is_own=False)
+        if not end.fills or end.fills == self._start.fills:
+            return end
+        by_fill = {(record.window, record.passed): record for record in self._start.fills + end.fills}
+        return replace(end, fills=tuple(by_fill.values()))
 
     def restore(self) -> None:
         """Make the items again that waited when the cursor was saved. Call it before anything else is asked."""
