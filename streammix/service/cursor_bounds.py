@@ -31,6 +31,7 @@ _LONGEST_REPLAY = 100_000  # samples, and batches
 _MOST_OUTPUTS = 100_000_000  # of one sample, which a resume makes again
 _MOST_COUNT_CHANGES = 1000  # of a source, beyond those of the schedule
 _MOST_INHERITED_ITEMS = 1 << 20  # that one lane takes over from the pools of earlier lanes
+_LONGEST_ROOT = 255  # characters, on which the length of every row's key rests
 _REMAINDERS_FOR_EACH_LANE = 4
 _POOL_TURNOVERS = 16  # the items that a resume makes again, as a multiple of those that the pool holds
 
@@ -70,6 +71,7 @@ class CursorBounds:
                 and _windows_fit_their_memory(plan.sources[name], source)
                 and self._pool_fits_its_size(name, source)
                 and _has_short_history(plan, source)
+                and len(source.root) <= _LONGEST_ROOT
                 and _has_reachable_position(source, state.batch)
             )
             if not is_bounded:

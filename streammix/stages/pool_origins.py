@@ -40,11 +40,13 @@ def unpack_origins(packed: bytes, size: int) -> Numbers:
     if packed == _ONE_FOR_ONE or not size:
         return np.arange(size)
     width = packed[0]
+    if width not in (1, 2, 4, 8):
+        raise damaged()
     try:
         plain = zlib.decompressobj().decompress(packed[1:], size * width)
     except zlib.error:
         raise damaged() from None
-    if width not in (1, 2, 4, 8) or len(plain) != size * width:
+    if len(plain) != size * width:
         raise damaged()
     return np.cumsum(np.frombuffer(plain, f"<u{width}"), dtype=np.int64) - 1
 

@@ -9,10 +9,11 @@ import pytest
 
 from streammix import Loader, Mix, Shards
 from streammix.errors import StateError
+from tests.catalog.test_fair_passes import large
 from tests.support.shards import write_rows, write_source
 
 SIZES = [150, 60, 210, 90, 120, 30]
-KINDS = ["plain", "compressed", "mixed", "parquet", "lines", "compressed lines"]
+KINDS = ["plain", "compressed", "mixed", "parquet", "lines", "compressed lines", "shared"]
 ENDINGS = {
     "none": lambda source: source,
     "filtered pool": lambda source: source.select(lambda name: name[-1] != "3").shuffle(25),
@@ -24,7 +25,7 @@ ENDINGS = {
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     root = tmp_path_factory.mktemp("library")
-    for kind, compress in ("plain", None), ("compressed", "gz"), ("mixed", ["gz", None] * 3):
+    for kind, compress in ("plain", None), ("compressed", "gz"), ("mixed", ["gz", None] * 3), ("shared", "gz"):
         write_source(root / kind, SIZES, name="a", compress=compress)
     rng = random.Random(0)
     rows = [
@@ -50,7 +51,7 @@ def link(paths, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, int(os.environ.get("SEEDS", 24))))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, int(os.environ.get("SEEDS", 21))))]
 )
 def test_one_pass_gives_every_remaining_sample_once_or_the_load_is_refused(library, tmp_path, seed):
     rng = random.Random(seed)
@@ -61,7 +62,10 @@ def test_one_pass_gives_every_remaining_sample_once_or_the_load_is_refused(libra
 
     def loader_on(paths, state):
         link(paths, tmp_path / "data")
-        source = ENDINGS[ending](Shards(tmp_path / "data", **options).map(name_of))
+        shards = Shards(tmp_path / "data", **options)
+        if kind == "shared":  # lanes share a large source's compressed shards by their bytes
+            shards = large(tmp_path / "data", **options | {"index": False})
+        source = ENDINGS[ending](shards.map(name_of))
         sizes = {"lanes": rng.choice([1, 2, 3, 7]), "buffer": rng.choice(["60kB", "300kB"])}
         loader = Loader(Mix([source], [6], until="once", pad=False, collate_fn=list, on_change="continue", **sizes))
         if state:

@@ -21,6 +21,7 @@ from streammix.checkpoint.stored import load
 from streammix.errors import ConfigError, StateError
 from streammix.mix import lane_factory_of
 from streammix.mixing.quota import ONE
+from streammix.order.cursor import Cursor
 from streammix.plan import Topology
 from streammix.service.admission import Admission
 from streammix.service.lane_output import open_lane
@@ -128,7 +129,6 @@ def numbers_in(value):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*give other items")
 @pytest.mark.parametrize("kind", ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)])
 def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind):
     make = partial(make_mix, folder, **KINDS.get(kind, {}))
@@ -144,7 +144,10 @@ def test_any_number_in_a_cursor_is_refused_or_gives_a_bounded_batch(folder, kind
         finally:
             holder[key] = original
         _, batches = open_lane(lane_factory_of(mix), admitted.start, True)
-        counts = next(batches)[1]
+        try:
+            counts = next(batches)[1]
+        except StateError:  # only reading tells that it has other items in its pool or its buffer
+            continue
         assert counts == COUNTS if kind == "plain" else 0 < sum(counts.values()) < 100
         assert admitted.memory <= 2 * usual
         batches.close()
@@ -160,17 +163,18 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
     make = partial(mix_of, "shuffle", folder, **KINDS["ramp"])
     plain = reassigned(make)
     state, at = plain["plan"]["state"], plain["position"]["cursors"]["a"]
-    source, pooled, live_weights = state["sources"]["a"], at[-1], state["live_weights"]
+    pool_place = Cursor.__struct_fields__.index("pool")
+    source, pooled, live_weights = state["sources"]["a"], at[pool_place], state["live_weights"]
     remainders, slicing = source["lane_backlogs"]["0"][1], source["layout"]["slicing"]
     ranges, backlog = remainders[0][0], source["assignment"]["backlog"]
     with serving(make()) as url:
         plain["plan"]["mix"] = json.loads(ask(url, "/v1/mix")[1])["id"]
         assert ask(url, "/v1/batches?batches=1", cursor_of(plain))[0] == 200
         for holder, key, value, message in [
-            (at, -1, [0, *bits(2**23, 1)], "cannot have given"),
-            (at, -1, [0, *bits(20_000, 20_000)], "cannot have given"),
-            (at, -1, [0, 9, bits(2**23, 1)[1]], "contradicts itself"),
-            (at, -1, [*pooled[:3], at.copy()], "cannot have given"),
+            (at, pool_place, [0, *bits(2**23, 1)], "cannot have given"),
+            (at, pool_place, [0, *bits(20_000, 20_000)], "cannot have given"),
+            (at, pool_place, [0, 9, bits(2**23, 1)[1]], "contradicts itself"),
+            (at, pool_place, [*pooled[:3], at.copy()], "cannot have given"),
             (remainders, 0, [ranges, 9, "AAAA"], "contradicts itself"),
             (remainders, 0, [ranges, *bits(400, 0)], "cannot have given"),
             (remainders, 0, [[], *bits(9, 9)], "cannot have given"),
@@ -178,6 +182,7 @@ def test_a_cursor_with_a_pool_totals_or_slices_that_the_mix_cannot_have_given_ge
             (source["lane_backlogs"]["0"], 1, [[ranges, *bits(400, 400)]] * 3000, "Resume on more ranks"),
             (source["assignment"]["memory"], "pool_bytes", 2**40, "larger buffer"),
             (source["layout"], "slicing", [1, *slicing[1:]], "cannot have given"),
+            (state["sources"], "a", source | {"root": "x" * 10_000}, "cannot have given"),
             (source, "layout", source["layout"] | {"group": 3}, "larger buffer"),
             (
                 source["assignment"],
