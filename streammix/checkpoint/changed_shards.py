@@ -49,7 +49,7 @@ def with_changed_shards(
     left = _in_table(backlog_of(source.layout, source.assignment), old_number)
     fills = source.fills and tuple(_record_in_table(record, old_number) for record in source.fills)
 
-    old_listing = FrozenTable((0,) * len(old.listing.shards), source.layout.units, old.listing.sizing)
+    old_listing = FrozenTable((0,) * len(old.listing.shards), source.layout, old.listing.sizing)
     before = old.frozen | {old_number: old_listing}
     frozen = {}
     new_holes = {}
@@ -63,21 +63,21 @@ def with_changed_shards(
         frozen[number] = table
     doubts = list(_doubts(source.layout, fills, left, new_holes, pools_rows))
 
+    layout = replace(source.layout, units=units_of(source.layout, info), typical=info.typical)
     passes = source.assignment.passes
     newest_pass = passes.first - 1
     removed = old.removed if old.removed_in_pass == newest_pass else ()
-    added = _added_table(info, source.layout, listing, change, removed)
+    added = _added_table(info, layout, listing, change, removed)
     removed += tuple(shard for shard, place in zip(old.listing.shards, change.new_places, strict=True) if place is None)
 
     rounds = left.rounds
     ends = passes.rounds is not None
     if added and (rounds or ends):  # else the next pass begins now, and has them
         frozen[old_number + 1] = added
-        rounds = _with_range(rounds, WorkRange(newest_pass, 0, added.units, table=old_number + 1))
+        rounds = _with_range(rounds, WorkRange(newest_pass, 0, added.layout.units, table=old_number + 1))
     if ends:
         passes = replace(passes, rounds=len(rounds))
 
-    layout = replace(source.layout, units=units_of(source.layout, info))
     backlog = Backlog(round_sizes(layout, rounds), listed=rounds, pool_remainders=left.pool_remainders)
     assignment = replace(source.assignment, memory=memory_for(plan, name, layout), passes=passes, backlog=backlog)
     source = replace(source, fingerprint=info.fingerprint, layout=layout, assignment=assignment, fills=fills)
@@ -162,7 +162,7 @@ def _added_table(
         return None
     size = sum(max(1, -(-shard.size // BLOCK_STEP)) for shard in shards) * BLOCK_STEP
     units = units_of(layout, replace(info, samples=samples, shards=len(shards), size=size))
-    return FrozenTable(entries_of(places), units, listing.sizing)
+    return FrozenTable(entries_of(places), replace(layout, units=units), listing.sizing)
 
 
 def _wherever_it_lies(shard: Shard) -> object:

@@ -23,6 +23,7 @@ from msgspec.structs import astuple, replace
 from streammix.checkpoint.packed import damaged, unpack
 from streammix.integers import Count, Positive, Signed
 from streammix.order.cursor import FillRecord
+from streammix.order.layout import Layout
 
 _FASTEST = 1  # zlib's level
 
@@ -64,7 +65,7 @@ class Listing(msgspec.Struct, frozen=True, omit_defaults=True):
 class FrozenTable(msgspec.Struct, frozen=True):
     # For each shard, how far its place in the listing is from its place here, which compresses well. Or else a hole.
     entries: tuple[Signed | Shard, ...]
-    units: Positive
+    layout: Layout  # it differs from the listing's only in its units and its typical sample
     sizing: Sizing
     fills: tuple[FillRecord, ...] = ()  # of the windows that were begun when a hole came into them
 

@@ -107,7 +107,7 @@ class Data(ABC):
     def listing(self, layout: Layout) -> Listing | None:
         return None
 
-    def frozen(self, table: FrozenTable, layout: Layout) -> "Data":
+    def frozen(self, table: FrozenTable) -> "Data":
         """The data as it was in this table. Its readers pass over the holes."""
         raise NotImplementedError
 

@@ -61,8 +61,8 @@ class ShardData(Data):
         joined = digest([(sidecars.shards.digest, sidecars.shards.probe().digest) for sidecars in self.sidecars])
         return replace(listing_of(self.shards, layout), options=", ".join(options), sidecars=joined)
 
-    def frozen(self, table: FrozenTable, layout: Layout) -> Data:
-        return self._with_shards(frozen_shards(self.shards, table, layout.data_kind == "counted"))
+    def frozen(self, table: FrozenTable) -> Data:
+        return self._with_shards(frozen_shards(self.shards, table, table.layout.data_kind == "counted"))
 
     def shards_in(self, windows: Sequence[WorkRange], layout: Layout, seed: int) -> list[set[int]]:
         with Store(self.shards.access) as store, ThreadPools() as pools:

@@ -60,6 +60,6 @@ class _TableByTable(Reader):
         lane = self._lane
         if number:
             table = frozen_table(lane.tables, number)
-            data = data.frozen(table, lane.state.layout)
-            lane = lane._replace(state=replace(lane.state, layout=replace(lane.state.layout, units=table.units)))
+            data = data.frozen(table)
+            lane = lane._replace(state=replace(lane.state, layout=table.layout))
         return data.named_from(lane.state.root).open(lane, windows)

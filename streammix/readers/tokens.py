@@ -65,7 +65,7 @@ class TokenData(Data):
     def listing(self, layout: Layout) -> Listing:
         return self.files.listing(self.shuffle)
 
-    def frozen(self, table: FrozenTable, layout: Layout) -> Data:
+    def frozen(self, table: FrozenTable) -> Data:
         return TokenData(self.files.frozen(table), self.fields, self.shuffle)
 
     def shards_in(self, windows: Sequence[WorkRange], layout: Layout, seed: int) -> list[set[int]]:

@@ -34,7 +34,7 @@ def on_present_data(plan: MixPlan, sources: Mapping[str, Source], saved: State) 
         if saved.sources[name].has_frozen_work:
             with placed(name):  # what cannot be read is refused now, and not in a worker
                 for table in unpack_tables(saved.tables.get(name, "")).frozen.values():
-                    sources[name].data.frozen(table, saved.sources[name].layout)
+                    sources[name].data.frozen(table)
     return saved
 
 
@@ -164,8 +164,7 @@ def _refuse_inexact(data: Data, changed: Changed, seed: int) -> None:
         if not (holes and doubts):
             continue
         table = changed.tables.frozen[number]
-        layout = replace(changed.source.layout, units=table.units)
-        shards_by_doubt = data.frozen(table, layout).shards_in([doubt.work for doubt in doubts], layout, seed)
+        shards_by_doubt = data.frozen(table).shards_in([doubt.work for doubt in doubts], table.layout, seed)
         for doubt, shards in zip(doubts, shards_by_doubt, strict=True):
             met = [holes[shard] for shard in sorted(holes.keys() & shards)]
             if met:
