@@ -43,8 +43,8 @@ class Loader:
     Args:
         gather_state: `state_dict()` is a collective call, which all ranks must make together. It is for jobs of
             thousands of ranks, and for one state of all ranks under `pad=False`.
-        wait_seconds: how long a rank waits for the others: for their positions when it saves, at an epoch's end for
-            one to have begun, and under `pad=True` to learn whether they still have data.
+        wait_seconds: how long a rank waits for the others: for their positions when it saves, and at the end of
+            its epoch or its data for one to have begun.
         device: batches arrive there. The next one is copied meanwhile, through pinned memory on a side stream.
         dataloader_options: for torch's DataLoader, such as `num_workers`, `pin_memory` and `prefetch_factor`.
     """
@@ -217,7 +217,7 @@ class Loader:
         """Go back to step 0."""
         self.close()
         self._position.reset()
-        self._iterations.finishes_epoch = False
+        self._iterations.note_placed(finishes_epoch=False)
 
     def close(self) -> None:
         """Stop the workers and free their buffers. The position is kept, and iterating starts them again."""
@@ -226,7 +226,7 @@ class Loader:
     def _go_to(self, start: State | int) -> None:
         self._position.go_to(start)
         self.close()
-        self._iterations.finishes_epoch = True
+        self._iterations.note_placed(finishes_epoch=True)
 
     def _check_ranks(self) -> None:
         self._job.ranks.check()

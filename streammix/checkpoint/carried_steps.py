@@ -40,7 +40,7 @@ def _carried_clock(plan: MixPlan, saved: State) -> StepClock | None:
 def _check_is_between_steps(saved: State, clock: StepClock | None) -> None:
     if clock is None:
         return
-    begun = (saved.batch - clock.offset) % clock.batches
+    begun = clock.begun(saved.batch)
     if saved.pads_until_all_end:  # batches that were nothing but padding were left out of the steps
         begun = saved.epoch_step * saved.world_size % clock.batches
     if begun:
@@ -61,6 +61,8 @@ def within_epoch(plan: MixPlan, saved: State, state: State, length: int) -> Stat
     if state.optimizer_clock:
         step_before = (saved.optimizer_clock or state.optimizer_clock).batches
     steps, begun = divmod(saved.epoch_step * saved.world_size, step_before)
+    if state.optimizer_clock and length:  # a run that gains global_batch_size had epochs of any number of batches
+        begun = state.clock.begun(state.batch)
     steps_before = saved.epoch_length * saved.world_size // step_before
     steps_now = length // state.accumulation_steps
 

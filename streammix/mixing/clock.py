@@ -19,6 +19,10 @@ class StepClock(NamedTuple):
     def first_batch(self, step: int) -> int:
         return step * self.batches + self.offset
 
+    def begun(self, batch: int) -> int:
+        """The batches of its step that come before this one."""
+        return (batch - self.offset) % self.batches
+
     def steps_begun(self, batch: int) -> int:
         """Before this batch. It is also the first step that is wholly to come."""
         return self.step_of(batch + self.batches - 1)

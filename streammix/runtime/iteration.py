@@ -1,12 +1,12 @@
 """Which batches each `iter()` of a `Loader` serves: an epoch, an until="once" pass, or the rest of one."""
 
 import math
-import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from streammix.checkpoint.skipping import skipped_by_arithmetic
 from streammix.checkpoint.state import State
+from streammix.errors import ConfigError
 from streammix.runtime.batch_stream import length_of
 from streammix.runtime.position import Position
 from streammix.runtime.rank_checks import RankChecks
@@ -19,37 +19,81 @@ class Iterations:
         self._position = position
         self._receiver = receiver
         self._keeps_workers = keeps_workers
-        self._is_within_pass = False  # under until="once": an iteration is under way
+        self._is_under_way = False  # an iteration is
         self._skipped = 0  # batches, in all. Those of an iteration that is under way count towards its end.
+        self._looked_at = 0  # batches that were served and then taken back, since the loader was placed
+        self._was_to_finish_epoch = False  # the last iteration
+        self._has_failed = False  # the last iteration ended with an error, so the next is a retry
+
+    def note_placed(self, finishes_epoch: bool) -> None:
+        """By a state, `seek` or `reset`."""
+        self.finishes_epoch = finishes_epoch
+        self._looked_at = 0
+        self._has_failed = False
 
     def batches(self, checks: RankChecks) -> Iterator[Any]:
+        self._go_to_start_of_step()
+        self._has_failed = False
         done = 0
         if self.finishes_epoch:
             done = self._position.run.state().epoch_step
+        self._was_to_finish_epoch = self.finishes_epoch
         self.finishes_epoch = False
-        if self._position.plan.until == "once":
-            self._is_within_pass = True
-            try:
+        self._is_under_way = True
+        try:
+            if self._is_one_pass:
                 yield from self._one_pass(done, checks)
-            finally:
-                self._is_within_pass = False
-        else:
-            yield from self._one_epoch(done, checks)
+            else:
+                yield from self._one_epoch(done, checks)
+        except Exception:
+            self._has_failed = True
+            raise
+        finally:
+            self._is_under_way = False
 
     def skip(self, batches: int) -> None:
-        if self._position.plan.until == "once":
+        if not self._is_under_way:
+            self._go_to_start_of_step()
+        if self._is_one_pass:
             self._skip_in_pass(batches)
         else:
             self._skip(batches)
         self._skipped += batches
         self.finishes_epoch = True
 
+    @property
+    def _is_one_pass(self) -> bool:
+        return self._position.plan.until == "once"
+
+    def _go_to_start_of_step(self) -> None:
+        """A loop counts its optimizer steps from its first batch, so they must be the loader's.
+
+        Batches that are too few for one step were only looked at, and are served again.
+        """
+        if self._is_one_pass or self._has_failed:
+            return
+        run = self._position.run
+        state = run.state()
+        begun = state.clock.begun(state.batch) // state.world_size
+        if not begun or not run.steps:  # a state may have been saved within a step
+            return
+        if run.steps > begun or self._looked_at + run.steps >= state.accumulation_steps:
+            raise ConfigError(
+                f"A loop over the loader must begin with an optimizer step, but the last one was left after {begun} "
+                f"of a step's {state.accumulation_steps} batches. Leave loops only between steps, or keep one "
+                "iterator. After a look at some batches, call loader.reset() or load the state again."
+            )
+        self._looked_at += run.steps
+        self._receiver.close()
+        self._position.start_over()
+        self.finishes_epoch = self._was_to_finish_epoch
+
     def _skip_in_pass(self, batches: int) -> None:
         """They are those that the iteration under way, or else the next one, would have served."""
         state = self._position.run.state()
-        if state.epoch_step and (self._is_within_pass or self.finishes_epoch):
+        if state.epoch_step and (self._is_under_way or self.finishes_epoch):
             has_skipped = self._skip(min(batches, _batches_left(state)))
-            if has_skipped or self._is_within_pass or not state.is_of_another_epoch(self._position.named_epoch):
+            if has_skipped or self._is_under_way or not state.is_of_another_epoch(self._position.named_epoch):
                 return
         self._skip(min(batches, _batches_left(self._begin_pass())))
 
@@ -68,7 +112,6 @@ class Iterations:
         position = self._position
         if not done:
             position.run.begin_epoch()
-            _warn_if_within_a_step(position.run.state())
         if not self._keeps_workers:
             self._receiver.close()  # those of an epoch that was left early
         yield from self._next_batches(length_of(position.plan, position.topology) - done, checks)
@@ -106,7 +149,7 @@ class Iterations:
             del message  # or the batch would outlive its use
             skipped = self._skipped - skipped_before
             most -= 1 + skipped
-            if skipped and (most > 0 or self._is_within_pass):  # this iteration finishes the epoch itself
+            if skipped and (most > 0 or self._is_one_pass):  # this iteration finishes the epoch itself
                 self.finishes_epoch = False
         return has_served
 
@@ -116,13 +159,3 @@ def _batches_left(state: State) -> float:
     if state.is_open_ended:
         return math.inf
     return state.epoch_length - state.epoch_step
-
-
-def _warn_if_within_a_step(state: State) -> None:
-    begun = (state.batch - state.clock.offset) % state.clock.batches // state.world_size
-    if begun:
-        warnings.warn(
-            f"This epoch begins after {begun} of an optimizer step's {state.accumulation_steps} batches, so the loop's "
-            "steps will not be the loader's. After a look at some batches, call loader.reset().",
-            stacklevel=5,
-        )

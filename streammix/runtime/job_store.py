@@ -85,6 +85,11 @@ class JobStore:
         stuck = self.own.stuck
         return self.own.has_lost_store or (stuck is not None and stuck.is_alive())
 
+    @property
+    def timeout_seconds(self) -> float:
+        """The process group's: how long a collective call would wait for a slow rank."""
+        return float(self._store.timeout.total_seconds())
+
     def set(self, key: str, value: bytes) -> None:
         self._call(self._store.set, self._prefix + key, value)
 

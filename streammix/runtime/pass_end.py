@@ -13,6 +13,7 @@ A step of nothing but padding is dropped while some lane may still have data, as
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from streammix.errors import ConfigError
 from streammix.runtime.counterparts import Counterparts
@@ -59,6 +60,7 @@ class PassEnd:
         self._number = 0  # of this pass among those of its group, since the next one may have other data
         if counterparts:
             self._number = counterparts.store.own.counts[counterparts.group]
+            counterparts.store.set(self._begun_key(counterparts.own_folder), b"1")
 
     def judge(self, message: BatchMessage) -> Verdict:
         """Call it before the run advances by this message."""
@@ -92,16 +94,27 @@ class PassEnd:
     def _ask(self, counterparts: Counterparts) -> _Answers:
         store = counterparts.store
         answers = _Answers(waiting_for=counterparts.other_ranks())
-        is_answered = store.wait_until(lambda: self._look(counterparts, answers), self._wait_seconds)
+        look = partial(self._look, counterparts, answers)
+        waited = self._wait_seconds
+        is_answered = store.wait_until(look, waited)
+        if not is_answered and store.attempt(partial(self._has_company, counterparts), waited):
+            # A rank may be writing a checkpoint, so it gets as long as it would get at an all-reduce.
+            is_answered = store.wait_until(look, max(0, store.timeout_seconds - waited))
+            waited = max(waited, store.timeout_seconds)
         # A store is lost when its host has left the job, and then no rank can wait for this one's next step.
         if is_answered or store.own.has_lost_store:
             return answers
         raise ConfigError(
             f"Rank {store.rank} has run out of data at step {self._run.epoch_step} of the pass, and must know whether "
             f"the others have too. But rank {min(answers.waiting_for)} has not reached that step within "
-            f"{self._wait_seconds:g} s. Iterate to the end on every rank, or pass pad=False. If the others are only "
+            f"{waited:g} s. Iterate to the end on every rank, or pass pad=False. If the others are only "
             "slow, raise Loader(wait_seconds=)."
         )
+
+    def _has_company(self, counterparts: Counterparts) -> bool:
+        """Whether any other rank has begun this pass."""
+        folders = counterparts.folders_on(counterparts.other_ranks())
+        return bool(counterparts.store.get_present([self._begun_key(folder) for folder in folders.values()]))
 
     def _look(self, counterparts: Counterparts, answers: _Answers) -> bool:
         """Add the notes that are there by now. Returns whether they are enough."""
@@ -120,6 +133,9 @@ class PassEnd:
             answers.waiting_for.remove(rank)
             counterparts.confirm(rank, folder)
         return answers.some_have_data or not answers.waiting_for
+
+    def _begun_key(self, folder: str) -> str:
+        return f"{folder}/pass-{self._number}/begun"
 
     def _data_key(self, folder: str) -> str:
         return f"{folder}/pass-{self._number}/data"

@@ -98,6 +98,10 @@ class Position:
         if self._follows_named_epoch:
             self._named_epoch = 0
 
+    def start_over(self) -> None:
+        """Go back to where it was last placed."""
+        self._planned = None
+
     def settle(self) -> None:
         """From now on `set_epoch` moves it only for a restart: see `name_epoch`."""
         self._follows_named_epoch = False

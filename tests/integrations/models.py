@@ -52,6 +52,7 @@ def uneven_mixes():
             [*range(23), 50, 51, 52],
         ),
         "filtered": (Mix([filtered], [3], until="once"), sorted([0, 2, 4, *range(1, 40, 2)])),
+        "filtered_padded": (Mix([filtered], [3], until="once", pad=True), sorted([0, 2, 4, *range(1, 40, 2)])),
         "one": (Mix([points([7])], [3], until="once"), [7]),
     }
 

@@ -1,11 +1,12 @@
 """global_batch_size: steps are the optimizer's, and do not move when the ranks change."""
 
 from functools import partial
+from itertools import count
 
 import pytest
 
 from streammix import Loader, Mix, RemoteMix, Schedule, Shards
-from streammix.errors import ConfigError, StateError
+from streammix.errors import ConfigError, SampleError, StateError
 from tests.service.serving import serving
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_resumes_at_every_step, run_ranks, stored, take
@@ -135,11 +136,49 @@ def test_what_has_no_whole_steps_is_refused(options, message):
         numbers(**options)
 
 
-def test_an_epoch_that_begins_within_a_step_is_pointed_out():
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("saved_after", [0, 4])
+def test_batches_that_were_only_looked_at_are_served_again(workers, saved_after):
+    unbroken = Loader(numbers(lanes=2))
+    take(unbroken, saved_after)
+    with Loader(numbers(lanes=2), num_workers=workers) as loader:
+        if saved_after:
+            loader.load_state_dict(unbroken.state_dict())
+        take(loader, 1)
+        take(loader, 1)
+        if saved_after:
+            take(loader, 1)
+            loader.skip(1)
+        assert list(loader) == take(unbroken, 16 - saved_after)[saved_after:]
+
+
+@pytest.mark.parametrize("loops", [[5], [1, 1, 1, 1]])
+def test_a_loop_that_would_begin_within_a_step_is_refused_and_the_remedy_works(loops):
     loader = Loader(numbers())
-    next(iter(loader))
-    with pytest.warns(UserWarning, match=r"after 1 of an optimizer step's 4 .* loader.reset"):
-        next(iter(loader))
+    for batches in loops:
+        take(loader, batches)
+    with pytest.raises(ConfigError, match=r"after 1 of a step's 4 batches.* loader.reset"):
+        list(loader)
+    loader.reset()
+    take(loader, 1)
+    assert list(loader) == list(Loader(numbers()))
+
+
+@pytest.mark.parametrize("failing", [2, 6])
+def test_after_an_error_within_a_step_the_next_loop_goes_on_from_there(failing):
+    calls = count(1)
+    loader, served = Loader(numbers(collate_fn=lambda batch: batch[:: int(next(calls) != failing)])), []
+    with pytest.raises(SampleError):
+        served.extend(loader)
+    assert served + list(loader) == take(Loader(numbers()), failing - 1 + 16)
+
+
+def test_a_run_that_gains_it_within_an_epoch_of_any_length_has_whole_steps():
+    before = Loader(numbers(global_batch_size=None, steps_per_epoch=7))
+    take(before, 8)
+    loader = Loader(numbers())
+    loader.load_state_dict(before.state_dict())
+    assert [len(list(loader)), len(list(loader))] == [16, 16]
 
 
 def test_a_mix_file_takes_it(tmp_path):

@@ -1,6 +1,8 @@
 """until="once" with pad=True where the steps are not known beforehand, and the order that set_epoch chooses."""
 
 import os
+import time
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from streammix import Loader, Mix, Shards, Stream
 from streammix.errors import ConfigError, SampleError, StateError
+from streammix.internals.pytorch import default_store
 from tests.service.serving import serving
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_resumes_at_every_step, stored, take
@@ -127,6 +130,8 @@ def test_a_rank_with_padding_does_not_wait_for_ever_for_one_that_has_left(host):
         dist.barrier()
         if rank == 0:
             os._exit(0)
+        if host:
+            default_store().set_timeout(timedelta(seconds=2))
         try:
             return real(loader)
         except ConfigError as error:
@@ -136,7 +141,25 @@ def test_a_rank_with_padding_does_not_wait_for_ever_for_one_that_has_left(host):
     if host == 0:  # the store has gone with it
         assert outcome == [1, 3]
     else:
-        assert "rank 0 has not reached that step within 1 s" in outcome
+        assert "rank 0 has not reached that step within 2 s" in outcome
+
+
+@pytest.mark.slow
+def test_a_rank_with_padding_outwaits_a_long_checkpoint_but_not_ranks_that_never_began():
+    def work(rank):
+        batches = []
+        for batch in Loader(lopsided(), wait_seconds=0.3):
+            dist.barrier()
+            batches.append(batch)
+            if rank == 0 and len(batches) == 3:
+                time.sleep(1)
+        if rank == 1:
+            with pytest.raises(ConfigError, match=r"within 0\.3 s. Iterate to the end on every rank"):
+                list(Loader(lopsided(), wait_seconds=0.3))
+        return batches
+
+    first, second = on_ranks(2, work)
+    assert real(first + second) == [0, 1, 2, 3, *range(4, 20, 2)]
 
 
 @pytest.mark.slow

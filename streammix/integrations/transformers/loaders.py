@@ -1,6 +1,6 @@
 """What the Trainer iterates in place of its DataLoaders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -11,6 +11,8 @@ from accelerate.utils import gather_object, recursively_apply
 from streammix import Loader
 from streammix.errors import SampleError
 from streammix.integrations.transformers.collating import ModelBatch
+
+_AFTER_THE_END = ModelBatch(inputs=None, size=0)
 
 
 class TrainingLoader(Loader):
@@ -48,11 +50,14 @@ class EvaluationLoader:
         inputs = None
         self.total_samples = 0
         with self._loader:
-            for batch in self._batches_and_then_empty_ones():
+            # A batch of padding takes its turn too. Its loader waits for the others to reach that step.
+            for batch in chain(self._loader, repeat(_AFTER_THE_END)):
                 self.batch_size = batch.size if results_count else 0
-                sizes = gather_object([self.batch_size])
-                if not any(sizes):
+                sizes, have_ended = zip(*gather_object([(self.batch_size, batch is _AFTER_THE_END)]), strict=True)
+                if all(have_ended):
                     break
+                if not any(sizes):
+                    continue
                 if batch.size:
                     inputs = batch.inputs
 
@@ -73,13 +78,7 @@ class EvaluationLoader:
         rank_of_each_process = gather_object([self._rank])
         return bool(rank_of_each_process.index(self._rank) == self._accelerator.process_index)
 
-    def _batches_and_then_empty_ones(self) -> Iterator[ModelBatch]:
-        for batch in self._loader:
-            if batch.size:
-                yield batch
-        yield from repeat(ModelBatch(inputs=None, size=0))
-
-    def _own_or_borrowed(self, inputs: Any, sizes: list[int]) -> Any:
+    def _own_or_borrowed(self, inputs: Any, sizes: Sequence[int]) -> Any:
         """A collective call, in which the process with the largest batch lends it to those that have none."""
         lender = sizes.index(max(sizes))
         offered = inputs if self._accelerator.process_index == lender else None
