@@ -5,6 +5,9 @@ An index is a folder:
     manifest.json      {"format": 1, "shards": [entry, ...]}
     entries/KEY.json   the same for one shard, so that an interrupted or shared scan goes on
     tables/DIGEST      each sample's start and end (little-endian int64), then the keys, each ended by NUL
+
+An entry has the fields of `Entry`. DIGEST is the table's 128-bit BLAKE2b. Each file is written atomically and the
+manifest last, so nothing is ever half read.
 """
 
 import hashlib
@@ -38,10 +41,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     name: str  # relative to the shards' common folder
     size: _Count
-    identity: str
-    mark: int  # a checksum, which recognises a copy
-    samples: _Count
-    extent: _Count  # the size after decompression
+    identity: str  # its ETag, generation or time of change
+    mark: int  # recognises a copy: the CRC-32 of its first and last 16 KiB, or of Parquet's footer
+    samples: _Count  # the sound ones
+    extent: _Count  # the size after decompression, to which the table's offsets refer
     table: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     table_size: _Count
     compressed: bool = False
