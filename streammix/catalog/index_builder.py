@@ -26,6 +26,7 @@ Location = str | os.PathLike[str] | None
 BESIDE_SHARDS = ".streammix-index"
 _SCANS_AT_ONCE = 8
 _FOOTERS_AT_ONCE = 32
+_MARKS_COMPARED = 4
 _TINY_FILE = 256 << 10
 _WORTH_A_PROGRESS_BAR = 64_000_000
 
@@ -211,11 +212,25 @@ class IndexBuilder:
 
 
 def unindexed(store: Store, files: Sequence[File], format: ShardFormat) -> list[File]:
-    """The shards that the index beside them, if there is one, does not list with their present size."""
+    """The shards that the index beside them, if there is one, does not list with their present size.
+
+    If a few of the others have all been rewritten at the same size, the index is taken to know none.
+    """
     folder, names = relative_names(files)
     manifest = _manifest_beside(store, folder, files[0]) or {}
-    listed = {(entry.name, entry.size) for entry in manifest.values() if entry.format == format.name}
-    return [file for file, name in zip(files, names, strict=True) if (printable(name), file.size) not in listed]
+    listed: dict[File, Entry] = {}
+    for file, name in zip(files, names, strict=True):
+        entry = manifest.get(printable(name))
+        if entry and entry.format == format.name and entry.size == file.size:
+            listed[file] = entry
+
+    def is_unchanged(file: File) -> bool:
+        entry = listed[file]
+        return bool(file.identity and file.identity == entry.identity) or entry.mark == format.mark(store, file)
+
+    if not any(map(is_unchanged, list(listed)[:: 1 + len(listed) // _MARKS_COMPARED])):
+        return list(files)
+    return [file for file in files if file not in listed]
 
 
 def _manifest_beside(store: Store, folder: str, first: File) -> dict[str, Entry] | None:

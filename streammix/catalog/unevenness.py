@@ -1,6 +1,7 @@
 """Look into some dozens of places at once, to tell how unevenly a source's samples are spread over its bytes.
 
-Half of the places are spread over the shards and half over the bytes, since small shards may hold most of the samples.
+A third of the places are spread over the bytes, and a third over the shards, since small ones may hold most samples.
+The rest are spread over the *kinds* of shard, as a glance at each tells them, so that a single odd one is not missed.
 Each place gives the *density*, in samples for each stored byte, of two adjoining stretches. What the two have in common
 is a trait of that part of the source. How they differ is chance, which evens out within a block.
 
@@ -18,14 +19,18 @@ import numpy as np
 
 from streammix.catalog.index import Index
 from streammix.errors import ShardError
+from streammix.formats.bytewise import HEAD_BYTES
 from streammix.formats.protocol import Density, ShardFormat
+from streammix.integers import Numbers
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.permutations import noise
 from streammix.order.source_info import Unevenness
 from streammix.storage.files import File
-from streammix.storage.store import Store, concurrently
+from streammix.storage.store import Access, Store, concurrently
 
 _PLACES = 32
+_MOST_GLANCES = 256  # shards; every rank makes a request for each
+_GLANCES_AT_ONCE = 64
 _BYTES_OF_A_REQUEST = 1 << 20  # that take as long to fetch as a request takes to answer
 _ROUNDING_VARIANCE = 0.25  # of the number of samples in a stretch, even where all are of one size
 
@@ -46,7 +51,22 @@ class _Pick(NamedTuple):
     shards: float  # that it stands for
 
 
-def look_into(store: Store, format: ShardFormat, files: Sequence[File]) -> list[Place]:
+class _KeepsHeads(Store):
+    """Fetches each shard's first few kilobytes only once."""
+
+    def __init__(self, access: Access) -> None:
+        super().__init__(access)
+        self._heads: dict[File, bytes] = {}
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        if stop > HEAD_BYTES:
+            return super().read(file, start, stop)
+        if file not in self._heads:
+            self._heads[file] = super().read(file, 0, HEAD_BYTES)
+        return self._heads[file][start:stop]
+
+
+def look_into(access: Access, format: ShardFormat, files: Sequence[File]) -> list[Place]:
     def places_in(pick: _Pick) -> list[Place]:
         file = files[pick.shard]
         try:
@@ -55,7 +75,29 @@ def look_into(store: Store, format: ShardFormat, files: Sequence[File]) -> list[
             return []
         return [Place(density, file.size, pick.shards / len(densities)) for density in densities]
 
-    return list(chain.from_iterable(concurrently(places_in, _picks(files), _PLACES)))
+    with _KeepsHeads(access) as store:
+        picks = _picks(files, _kinds(store, format, files))
+        return list(chain.from_iterable(concurrently(places_in, picks, _PLACES)))
+
+
+def _kinds(store: Store, format: ShardFormat, files: Sequence[File]) -> Numbers:
+    """A number for each shard. Those of one kind are read in the same way, and begin with samples of a like size."""
+
+    def kind_of(file: File) -> int:
+        try:
+            kind = _size_class(format.glance(store, file))
+            return -kind if format.is_whole(store, file) else kind
+        except ShardError:
+            return 0
+
+    if len(files) > _MOST_GLANCES:
+        return np.zeros(len(files), np.int64)
+    return np.array(concurrently(kind_of, files, _GLANCES_AT_ONCE))
+
+
+def _size_class(sample_bytes: float) -> int:
+    """It rises by one where the size grows fourfold."""
+    return int(sample_bytes).bit_length() // 2
 
 
 def look_into_index(store: Store, index: Index) -> list[Place]:
@@ -70,14 +112,16 @@ def look_into_index(store: Store, index: Index) -> list[Place]:
         densities = [entry.samples / runs / size for size in sizes]
         return [Place(Density(one, one), size, pick.shards) for one, size in zip(densities, sizes, strict=True)]
 
-    return list(chain.from_iterable(concurrently(places_in, _picks(index.files), _PLACES)))
+    kinds = np.array([_size_class(entry.extent / max(1, entry.samples)) for entry in index.entries])
+    return list(chain.from_iterable(concurrently(places_in, _picks(index.files, kinds), _PLACES)))
 
 
-def _picks(files: Sequence[File]) -> list[_Pick]:
-    """The shards, by size and then as listed, are cut into parts of equal chance. Each part gets one place."""
+def _picks(files: Sequence[File], kinds: Numbers) -> list[_Pick]:
+    """The shards, by kind, size and then as listed, are cut into parts of equal chance. Each gets one place."""
     sizes = np.array([file.size for file in files])
-    chances = 1 / len(files) + sizes / max(1, sizes.sum())
-    order = np.argsort(np.frexp(sizes)[1], kind="stable")
+    _, kinds, of_kind = np.unique(kinds, return_inverse=True, return_counts=True)
+    chances = 1 / len(files) + sizes / max(1, sizes.sum()) + 1 / (len(of_kind) * of_kind[kinds])
+    order = np.lexsort((np.frexp(sizes)[1], kinds))
     edges = np.append(0, np.cumsum(chances[order]))
     offsets = defaultdict(list)
     for point in (np.arange(_PLACES) + noise(_PLACES, seed=1)) / _PLACES * edges[-1]:
@@ -116,6 +160,7 @@ def of_samples(places: Sequence[Place], files: Sequence[File]) -> Unevenness:
     return Unevenness(
         mean_bytes=math.ceil(1 / density),
         density=_spread([place.density[:2] for place in places], by_bytes),
+        displaced=round(fmean([abs(place.density.mean / density - 1) for place in places], by_bytes) / 2, 4),
         shard_samples=_spread(shard_samples, by_shards),
         scatter=max(0, round(relative_mean(lambda place: _scatter(place.density)))),
         whole_bytes=round(relative_mean(lambda place: place.density.mean**2 * _bytes_if_whole(place))),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streammix.formats.expanding import Expanded, decompressor_bytes, expansion_of
+from streammix.formats.expanding import Expanded, decompressor_bytes, expansion_of, is_compressed, start_of
 from streammix.formats.protocol import (
     Advance,
     Bounds,
@@ -26,13 +26,14 @@ SCAN_CHUNK = 4 << 20
 SMALL_GAP = 64 << 10  # bytes between two samples, which the index gives to the second
 HEAD_BYTES = 16 << 10
 
+_GLANCED_BYTES = 64 << 10  # of a compressed shard; zstd gives nothing of less than a block
 _SURVEYED_SAMPLES = 16
 _SURVEYED_BYTES = 512 << 10
 _MOST_SURVEYED_BYTES = 4 << 20
 
 
 class ByteFormat(ShardFormat):
-    """A subclass implements `entries` and `parse`, and `probe`, `densities`, `is_whole` and `read_blocks`."""
+    """A subclass implements the methods below, and `probe`, `densities`, `is_whole` and `read_blocks`."""
 
     @abstractmethod
     def entries(self, source: Expanded) -> Iterator[Parsed]:
@@ -41,6 +42,16 @@ class ByteFormat(ShardFormat):
     @abstractmethod
     def parse(self, store: Store, file: File, data: bytes | memoryview, start: int) -> Parsed:
         """Parse `data`, which lies at `start` in the shard and holds only whole samples."""
+
+    @abstractmethod
+    def sample_bytes(self, store: Store, file: File, head: bytes) -> int:
+        """About the size of the samples with which the shard's decompressed bytes begin."""
+
+    def glance(self, store: Store, file: File) -> float:
+        head = store.read(file, 0, HEAD_BYTES)
+        if is_compressed(head):
+            head = start_of(store.read(file, 0, _GLANCED_BYTES), HEAD_BYTES)
+        return self.sample_bytes(store, file, head)
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
         yield from self.entries(Expanded(store, file, chunk, grain=self.grain))

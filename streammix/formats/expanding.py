@@ -70,6 +70,15 @@ def expansion_of(head: bytes) -> float:
     return max(1, expanded / used)
 
 
+def start_of(head: bytes, size: int) -> bytes:
+    """Up to `size` bytes of what a compressed file with this start gives."""
+    magic = _MAGIC.match(head)
+    assert magic
+    with suppress(Exception):  # as in `expansion_of`
+        return bytes(_decompressing(io.BufferedReader(io.BytesIO(head)), magic.lastgroup).read(size))
+    return b""
+
+
 def _decompressing(stored: Any, compression: Any) -> Any:
     if compression in ("xz", "bz2"):
         return Streams(stored, compression)

@@ -88,6 +88,9 @@ class JsonLines(ByteFormat):
             density=expansion,
         )
 
+    def sample_bytes(self, store: Store, file: File, head: bytes) -> int:
+        return len(head) // max(1, head.count(b"\n"))
+
     def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
         if self.is_whole(store, file):
             return [self.density_from_start(store, file)]

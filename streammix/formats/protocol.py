@@ -199,6 +199,10 @@ class ShardFormat(ABC):
         """Look into these few of a source's shards. Every rank does so at start-up, so it should read little."""
 
     @abstractmethod
+    def glance(self, store: Store, file: File) -> float:
+        """Very roughly the bytes of one of the shard's samples, from a small read. It tells odd shards from others."""
+
+    @abstractmethod
     def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
         """Near each of these bytes, or else one for the whole shard. It should take few requests, one after another."""
 

@@ -65,9 +65,9 @@ def unseen_share(info: SourceInfo, layout: Layout, lanes: int) -> float:
             left_over = _unseen_by_rounding(layout.units, lanes)
         case Unit.SHARD_SHARE:
             shard_bytes = max(info.size / info.shards, uneven.whole_bytes / (1 + uneven.density**2))
-            variance = uneven.density**2 * min(1, shard_bytes / lane_bytes) + (uneven.mean_bytes / lane_bytes) ** 2 / 3
+            variance = _by_density(uneven, min(1, shard_bytes / lane_bytes)) + (uneven.mean_bytes / lane_bytes) ** 2 / 3
         case Unit.BLOCK:
-            variance = _scatter_of_blocks(info, uneven, layout, lane_bytes) / lane_bytes
+            variance = _variance_of_blocks(info, uneven, layout, lane_bytes)
             left_over = _unseen_by_rounding(layout.units, lanes)
         case Unit.SLICE if not info.whole:
             variance = uneven.whole_bytes / lane_bytes
@@ -77,8 +77,8 @@ def unseen_share(info: SourceInfo, layout: Layout, lanes: int) -> float:
     return min(others, math.hypot(left_over, _MEAN_EXCESS * math.sqrt(variance * others)))
 
 
-def _scatter_of_blocks(info: SourceInfo, uneven: Unevenness, layout: Layout, lane_bytes: float) -> float:
-    """The variance of a lane's samples over their mean squared, times the lane's bytes."""
+def _variance_of_blocks(info: SourceInfo, uneven: Unevenness, layout: Layout, lane_bytes: float) -> float:
+    """The variance of a lane's samples over their mean squared."""
     together: float = layout.block
     if layout.block < info.section:
         together = min(lane_bytes, layout.block * kept_together(layout, info.section))
@@ -87,7 +87,12 @@ def _scatter_of_blocks(info: SourceInfo, uneven: Unevenness, layout: Layout, lan
         by_borders = info.section / 24
     else:  # or to that of a sample
         by_borders = uneven.mean_bytes**2 / (6 * layout.block)
-    return uneven.density**2 * together + uneven.scatter + uneven.whole_bytes + by_borders
+    return _by_density(uneven, together / lane_bytes) + (uneven.scatter + uneven.whole_bytes + by_borders) / lane_bytes
+
+
+def _by_density(uneven: Unevenness, share_together: float) -> float:
+    """Its part in that variance. However dense one small shard is, no more samples stay unseen than it holds."""
+    return min(uneven.density**2 * share_together, (uneven.displaced / _MEAN_EXCESS) ** 2)
 
 
 def _unseen_by_rounding(units: int, lanes: int) -> float:

@@ -18,6 +18,7 @@ class Unevenness(msgspec.Struct, frozen=True, omit_defaults=True):
 
     mean_bytes: Count = 0  # stored, of a sample
     density: float = 0  # the spread of the samples for each byte, from one part of the source to another
+    displaced: float = 0  # the share of the samples that would have to move for all parts to have the same density
     scatter: Count = 0  # within a part: over so many bytes, chance makes the number of samples vary by its own mean
     shard_samples: float = 0  # the spread of the shards' numbers of samples
     whole_bytes: Count = 0  # the size of the shards that are read from their start, times their part in the source

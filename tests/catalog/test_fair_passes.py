@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from streammix import Loader, Mix, Shards
-from streammix.catalog import lengths
+from streammix.catalog import lengths, unevenness
+from streammix.catalog.fair_counting import has_index_beside
 from streammix.catalog.shardset import ShardSet
 from streammix.cli import main
 from streammix.errors import ConfigError
@@ -82,6 +83,34 @@ def test_a_few_uneven_compressed_shards_are_shared_by_their_bytes_without_a_scan
     source = large(tmp_path)
     assert kind_of(mix_of(source)) == "uncounted"
     assert unseen(source, samples, lanes) < 0.02
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet"])
+def test_one_odd_shard_is_found_among_many_of_its_size(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(unevenness, "_PLACES", 8)
+    if suffix == ".tar":
+        sparse_tar(tmp_path / "in" / "0.tar", [(f"{n}.bin", 100_000) for n in range(2)])
+        sparse_tar(tmp_path / "in" / "1.tar", [(f"{n}.bin", 500) for n in range(200)])
+    else:
+        write_texts(tmp_path / "in", suffix, [10_000, 50], [2, 300])
+    usual, odd = sorted((tmp_path / "in").iterdir())
+    (tmp_path / "all").mkdir()
+    for shard in range(40):
+        (tmp_path / "all" / f"{shard:02}{suffix}").hardlink_to(odd if shard == 17 else usual)
+    places = ShardSet(tmp_path / "all", Access()).places
+    assert max(place.density.mean for place in places) > 20 * min(place.density.mean for place in places)
+
+
+def test_a_tiny_shard_of_tiny_samples_is_no_reason_to_refuse_a_source(tmp_path, no_scans):
+    write_tars(tmp_path, [100_000] * 39 + [500], samples=50)
+    assert batches_of(mix_of(large(tmp_path), rank=0, world_size=16), 1)
+
+
+def test_an_index_of_shards_that_were_rewritten_at_the_same_size_starts_no_scan(tmp_path):
+    write_tars(tmp_path, [600] * 2)
+    publish_index(tmp_path)
+    write_tars(tmp_path, [601] * 2)
+    assert not has_index_beside(ShardSet(tmp_path, Access()))
 
 
 def test_compressed_shards_with_equal_counts_stay_whole_however_their_sizes_differ(tmp_path, no_scans):

@@ -84,6 +84,12 @@ class Parquet(ShardFormat):
         expansion = memory / sum(int(footer.offsets[-1]) for _, footer in sound)
         return Probe(memory // rows, False, digest, problems, True, expansion, memory / size, int(section))
 
+    def glance(self, store: Store, file: File) -> float:
+        footer = self._footers.get(store, file)
+        if isinstance(footer, Damage) or not footer.rows:
+            return 0
+        return file.size / footer.rows
+
     def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
         """Of the sections that hold these bytes, by the footer."""
         footer = self._footers.get(store, file)

@@ -1,13 +1,13 @@
 """Tell how many samples a plain tar holds for each byte, at a few places and from few bytes."""
 
+from bisect import bisect_right
 from functools import partial
 
 from streammix.formats.bytewise import HEAD_BYTES
 from streammix.formats.protocol import Block, Density, ReadContext
 from streammix.formats.tar.blocks import parse_block
-from streammix.formats.tar.headers import RECORD, padded
+from streammix.formats.tar.headers import RECORD, first_member, padded
 from streammix.formats.tar.hopping import hop_through
-from streammix.formats.tar.samples import SampleParser
 from streammix.storage.files import File
 from streammix.storage.store import Store, concurrently
 
@@ -17,11 +17,8 @@ _STRETCH_SAMPLES = 3
 _SHORTEST_STRETCH = 32 << 10
 
 
-def densities(store: Store, file: File, head: bytes, offsets: list[int]) -> list[Density]:
-    """`head` is the shard's first few kilobytes."""
-    parser = SampleParser(file.shown, store.limits)
-    parser.feed(head)
-    sample_bytes = (len(head) + parser.walker.wanted) // max(1, len(parser.parsed.entries))
+def densities(store: Store, file: File, sample_bytes: int, offsets: list[int]) -> list[Density]:
+    """`sample_bytes` is a first guess."""
     if sample_bytes > _LARGE_SAMPLE:
         return [_density_of_large_samples(store, file)]
     stretch = padded(max(_SHORTEST_STRETCH, _STRETCH_SAMPLES * sample_bytes))
@@ -38,8 +35,12 @@ def _density_of_large_samples(store: Store, file: File) -> Density:
         ends += parsed.ends
         if len(ends) >= _LARGE_SAMPLES_SEEN:
             break
-    density = len(ends) / max(ends, default=1)
-    return Density(density, density)
+    else:
+        return Density(len(ends) / file.size, len(ends) / file.size)
+    # So few differ much by chance, which shows in how unevenly their two halves divide the bytes.
+    density = len(ends) / ends[-1]
+    share = ends[len(ends) // 2 - 1] / ends[-1]
+    return Density(2 * density * (1 - share), 2 * density * share, ends[-1] // 2)
 
 
 def _density_at(context: ReadContext, file: File, stretch: int, offset: int) -> Density:
@@ -47,6 +48,12 @@ def _density_at(context: ReadContext, file: File, stretch: int, offset: int) -> 
     margin = padded(2 * context.typical)
     start = max(margin, min(offset, padded(file.size) - 2 * stretch - margin))
     data = context.store.read(file, start, start + 2 * stretch + margin + 4 * RECORD)
-    first = parse_block(context, Block(file, start, start + stretch), data)
-    second = parse_block(context, Block(file, start + stretch, start + 2 * stretch), data[stretch:])
-    return Density(len(first.entries) / stretch, len(second.entries) / stretch, stretch)
+    ends = parse_block(context, Block(file, start, start + 2 * stretch), data).ends
+    # They are divided as two blocks would divide them, which spares parsing twice.
+    first = len(ends)
+    member = first_member(data, stretch)
+    if member == first_member(data):
+        first = 0
+    elif member:
+        first = min(first, bisect_right(ends, start + member.end) + 1)
+    return Density(first / stretch, (len(ends) - first) / stretch, stretch)

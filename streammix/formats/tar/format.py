@@ -33,11 +33,16 @@ class Tar(ByteFormat):
     is_whole = staticmethod(is_whole)
     entries = staticmethod(read_shard)
 
+    def sample_bytes(self, store: Store, file: File, head: bytes) -> int:
+        parser = SampleParser(file.shown, store.limits)
+        parser.feed(head)
+        return (len(head) + parser.walker.wanted) // max(1, len(parser.parsed.entries))
+
     def densities(self, store: Store, file: File, offsets: list[int]) -> list[Density]:
         head = store.read(file, 0, HEAD_BYTES)
         header = parse_header(head[:RECORD])
         if file.ranges and header and header.ustar:
-            return densities(store, file, head, offsets)
+            return densities(store, file, self.sample_bytes(store, file, head), offsets)
         return [self.density_from_start(store, file)]
 
     def read(self, store: Store, file: File, chunk: int) -> Iterator[Parsed]:
