@@ -2,8 +2,9 @@
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 T = TypeVar("T")
@@ -45,7 +46,17 @@ class ThreadPools:
         return self._parser.submit(in_turn).result()
 
     def read_each(self, work: Callable[[T], U], items: Iterable[T], local: bool) -> Iterator[U]:
-        """Like `map`. All are begun at once, and their results come in order."""
+        """Like `map`, but several at once. The results come in order."""
         if local:
-            return self._local.map(work, items)
+            return self._read_just_ahead(work, items)
         return self._remote.map(work, items)
+
+    def _read_just_ahead(self, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """The page cache is faster than the parser, and bytes that were read far ahead have left the CPU's cache."""
+        pending: deque[Future[U]] = deque()
+        for item in items:
+            pending.append(self._local.submit(work, item))
+            if len(pending) > _LOCAL_READS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
