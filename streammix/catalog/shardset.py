@@ -268,7 +268,7 @@ class ShardSet:
     @cached_property
     def places(self) -> list[Place]:
         """What a look into some dozens of them tells of the samples' sizes."""
-        return look_into(self.access, self.format, self.files)
+        return look_into(self.access, self.format, self.files, self.wholes)
 
     @cached_property
     def unindexed(self) -> list[File]:

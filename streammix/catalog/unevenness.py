@@ -66,7 +66,9 @@ class _KeepsHeads(Store):
         return self._heads[file][start:stop]
 
 
-def look_into(access: Access, format: ShardFormat, files: Sequence[File]) -> list[Place]:
+def look_into(access: Access, format: ShardFormat, files: Sequence[File], wholes: dict[int, bool]) -> list[Place]:
+    """`wholes` is told which shards can only be read from their start, which spares every reader a request for each."""
+
     def places_in(pick: _Pick) -> list[Place]:
         file = files[pick.shard]
         try:
@@ -76,23 +78,24 @@ def look_into(access: Access, format: ShardFormat, files: Sequence[File]) -> lis
         return [Place(density, file.size, pick.shards / len(densities)) for density in densities]
 
     with _KeepsHeads(access) as store:
-        picks = _picks(files, _kinds(store, format, files))
+        picks = _picks(files, _kinds(store, format, files, wholes))
         return list(chain.from_iterable(concurrently(places_in, picks, _PLACES)))
 
 
-def _kinds(store: Store, format: ShardFormat, files: Sequence[File]) -> Numbers:
+def _kinds(store: Store, format: ShardFormat, files: Sequence[File], wholes: dict[int, bool]) -> Numbers:
     """A number for each shard. Those of one kind are read in the same way, and begin with samples of a like size."""
 
-    def kind_of(file: File) -> int:
+    def kind_of(shard: int) -> int:
         try:
-            kind = _size_class(format.glance(store, file))
-            return -kind if format.is_whole(store, file) else kind
+            kind = _size_class(format.glance(store, files[shard]))
         except ShardError:
             return 0
+        wholes[shard] = format.is_whole(store, files[shard])
+        return -kind if wholes[shard] else kind
 
     if len(files) > _MOST_GLANCES:
         return np.zeros(len(files), np.int64)
-    return np.array(concurrently(kind_of, files, _GLANCES_AT_ONCE))
+    return np.array(concurrently(kind_of, range(len(files)), _GLANCES_AT_ONCE))
 
 
 def _size_class(sample_bytes: float) -> int:
