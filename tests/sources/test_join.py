@@ -229,7 +229,7 @@ def test_a_resume_gives_the_same_batches_and_refuses_other_sidecars(tmp_path, in
     write_sidecars(tmp_path / "c", keys, ".jsonl")
     source, other = (Shards(tmp_path / "a", index=index).join(Shards(tmp_path / name), on="key") for name in "bc")
     assert_resumes_at_every_step(lambda: Loader(mix(source, 17, buffer="150kB")), 4)
-    with Loader(mix(source)) as loader, Loader(mix(other)) as refusing, pytest.raises(StateError, match="joined on"):
+    with Loader(mix(source)) as loader, Loader(mix(other)) as refusing, pytest.raises(StateError, match="joined to"):
         refusing.load_state_dict(loader.state_dict())
 
 

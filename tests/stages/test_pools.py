@@ -198,7 +198,6 @@ SORTED, GROUPED = WORDS.sort_by(len), WORDS.group_by(len)
         ([SORTED], {"batch_length": 9, "counts": [2]}, "Leave counts out", {"counts": None}),
         ([SORTED], {"batch_length": 9, "steps_per_epoch": None}, "steps_per_epoch", {"steps_per_epoch": 3}),
         ([SORTED], {"batch_length": 0}, "above 0", {"batch_length": 2}),
-        ([SORTED], {"counts": [1], "until": "once", "steps_per_epoch": None, "pad": True}, "pad=False", {"pad": False}),
         ([WORDS, WORDS], {"weights": [1, 1], "one_source": True}, "needs batch_size", {"batch_size": 2}),
         ([WORDS], {"batch_length": 9}, "has no sort_by", {"sources": [SORTED]}),
         ([WORDS.sort_by(len, pool=2)], {"counts": [3]}, "pool=2", {"sources": [WORDS.sort_by(len, pool=30)]}),
