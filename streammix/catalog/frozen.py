@@ -4,7 +4,7 @@ import copy
 
 from streammix.catalog.index import Index
 from streammix.catalog.index_builder import BESIDE_SHARDS, cached_index
-from streammix.catalog.removed import removed_entries, shard_of
+from streammix.catalog.removed import counted_shards, removed_entries
 from streammix.catalog.shardset import ShardSet, starts_of
 from streammix.catalog.tables import IndexFolder
 from streammix.checkpoint.difference import folder_mark
@@ -21,7 +21,8 @@ def listing_of(shards: ShardSet, layout: Layout) -> Listing:
     names = list(map(printable, names))
     contents = ""
     if layout.data_kind == "counted":
-        rows = list(map(shard_of, names, shards.index().entries))
+        with Store(shards.access) as store:
+            rows = counted_shards(store, shards.index(), names)
     else:
         rows = [Shard(name, file.size) for name, file in zip(names, shards.files, strict=True)]
         contents = shards.probe().digest
@@ -73,9 +74,9 @@ class FrozenShards(ShardSet):
         if self.location is not None:
             published = normal_url(self.location)
         with Store(self.access) as store:
-            removed = removed_entries(store, self.format, table.holes, [cached_index(), IndexFolder(published)])
+            removed, held = removed_entries(store, self.format, table.holes, [cached_index(), IndexFolder(published)])
         places = [removed.get(number, place) for number, place in enumerate(table.places())]
-        return listed.rearranged(self.files, places)  # type: ignore[arg-type]  # each hole is among the removed
+        return listed.rearranged(self.files, places, held)  # type: ignore[arg-type]  # each hole is among the removed
 
 
 def frozen_shards(listed: ShardSet, table: FrozenTable, counted: bool) -> ShardSet:

@@ -45,10 +45,16 @@ class Index:
         self._homes = homes
         self._held = held
 
-    def rearranged(self, files: Sequence[File], places: Sequence[int | tuple[Entry, IndexFolder]]) -> "Index":
+    def rearranged(
+        self, files: Sequence[File], places: Sequence[int | tuple[Entry, IndexFolder]], held: _Held
+    ) -> "Index":
         """The index of these files. Each is a shard of this one, or comes with its entry and its table's folder."""
         known = [(self.entries[place], self._homes[place]) if isinstance(place, int) else place for place in places]
-        return Index(self.format, files, [entry for entry, _ in known], [home for _, home in known], self._held)
+        return Index(self.format, files, [entry for entry, _ in known], [home for _, home in known], self._held | held)
+
+    def shards_in(self, folder: IndexFolder) -> list[int]:
+        """Those whose tables have their home there."""
+        return [shard for shard, home in enumerate(self._homes) if home.url == folder.url]
 
     def is_whole(self, shard: int) -> bool:
         """Whether it, or each of its sections, can only be read from its start."""

@@ -110,7 +110,7 @@ def scan(store: Store, format: ShardFormat, file: File, name: str, advance: Adva
         mark=format.mark(store, file),
         samples=contents.samples,
         extent=contents.extent,
-        table=_digest(contents.table),
+        table=table_digest(contents.table),
         table_size=len(contents.table),
         compressed=contents.compressed,
         damaged=len(contents.problems),
@@ -121,13 +121,13 @@ def scan(store: Store, format: ShardFormat, file: File, name: str, advance: Adva
     return entry, contents.table
 
 
-def _digest(table: bytes) -> str:
+def table_digest(table: bytes) -> str:
     return hashlib.blake2b(table, digest_size=16).hexdigest()
 
 
 def is_table_of(table: bytes, entry: Entry) -> bool:
     keys = table.count(0, entry.samples * BOUNDS_BYTES)  # each ends in NUL
-    return _digest(table) == entry.table and keys == entry.samples
+    return table_digest(table) == entry.table and keys == entry.samples
 
 
 def could_be_bounds(data: bytes, entry: Entry, grain: int) -> bool:

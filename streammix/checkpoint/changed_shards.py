@@ -68,7 +68,8 @@ def with_changed_shards(
     newest_pass = passes.first - 1
     removed = old.removed if old.removed_in_pass == newest_pass else ()
     added = _added_table(info, layout, listing, change, removed)
-    removed += tuple(shard for shard, place in zip(old.listing.shards, change.new_places, strict=True) if place is None)
+    gone = [shard for shard, place in zip(old.listing.shards, change.new_places, strict=True) if place is None]
+    removed += tuple(replace(shard, bounds=b"") for shard in gone)
 
     rounds = left.rounds
     ends = passes.rounds is not None

@@ -37,6 +37,7 @@ class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):
     growth: Signed = 0  # the bytes that decompression adds
     compressed: bool = False
     sections: tuple[tuple[Count, Count], ...] = ()  # so many samples, so many times
+    bounds: bytes = b""  # packed, of its samples, if only this machine's cache has them. See catalog/removed.py
 
     @property
     def version(self) -> tuple[int, int, str]:

@@ -22,7 +22,7 @@ def pack(values: list[Any]) -> bytes:
 
 def unpack(packed: bytes, kind: type[list[T]], size: int, most_bytes: int = _LARGEST) -> list[T]:
     try:
-        values = msgspec.json.decode(_expanded(packed, most_bytes), type=kind)
+        values = msgspec.json.decode(expanded(packed, most_bytes), type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         raise damaged() from None
     if len(values) != size:
@@ -37,13 +37,13 @@ def pack_bits(bits: Bits) -> bytes:
 def unpack_bits(packed: bytes, size: int) -> Bits:
     if not packed:
         return np.zeros(size, bool)
-    plain = _expanded(packed, size // 8 + 2)
+    plain = expanded(packed, size // 8 + 2)
     if len(plain) != -(-size // 8):
         raise damaged()
     return np.unpackbits(np.frombuffer(plain, np.uint8), count=size).view(bool)
 
 
-def _expanded(packed: bytes, most: int) -> bytes:
+def expanded(packed: bytes, most: int) -> bytes:
     try:
         return zlib.decompressobj().decompress(packed, most)
     except zlib.error:

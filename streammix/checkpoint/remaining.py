@@ -22,7 +22,7 @@ from streammix.checkpoint.validate import is_sound_cursor
 from streammix.integers import Count, Numbers
 from streammix.mixing.quota import Quota
 from streammix.order.assignment import Assignment, PastAssignment
-from streammix.order.cursor import Cursor
+from streammix.order.cursor import Cursor, PoolCursor
 from streammix.order.layout import Layout
 from streammix.order.window_schedule import WindowSchedule, refuse_if_far_apart
 from streammix.order.work import PoolRemainder, RemainingWork, WorkRange, round_sizes
@@ -160,20 +160,18 @@ def _rest_of_pool(
     for remainder in inherited[cursor.pool.remainders_done :]:
         taken_in, waiting = waiting[: remainder.size], waiting[remainder.size :]
         not_taken_in = unpack_bits(remainder.waiting, remainder.size)[len(taken_in) :]
-        yield from _remainder(remainder.ranges, np.append(taken_in, not_taken_in), remainder.origins)
+        yield from _remainder(remainder.ranges, np.append(taken_in, not_taken_in), remainder)
     if waiting.any():
         windows = takewhile(lambda window: window.place <= cursor.frontier.place, schedule.windows_from(lane, cursor))
         ranges = [window.work for window in islice(windows, _MOST_WINDOWS_OF_A_POOL)]
-        yield from _remainder(
-            tuple(work for work in ranges if not _is_empty(work, layout)), waiting, cursor.pool.origins
-        )
+        yield from _remainder(tuple(work for work in ranges if not _is_empty(work, layout)), waiting, cursor.pool)
 
 
-def _remainder(ranges: tuple[WorkRange, ...], waiting: Bits, origins: bytes) -> Iterator[PoolRemainder]:
+def _remainder(ranges: tuple[WorkRange, ...], waiting: Bits, of: PoolCursor | PoolRemainder) -> Iterator[PoolRemainder]:
     """One, unless nothing waits."""
     waiting = np.trim_zeros(waiting, "b")
     if len(waiting):
-        yield PoolRemainder(ranges, len(waiting), pack_bits(waiting), origins)
+        yield PoolRemainder(ranges, len(waiting), pack_bits(waiting), of.origins, of.row_length)
 
 
 def _is_empty(work: WorkRange, layout: Layout) -> bool:

@@ -54,6 +54,7 @@ class PoolCursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
     waiting: bytes = b""  # a packed bit for each item: it is yet to be served
     end: "Cursor | None" = None  # after the last item, unless that is of a remainder
     origins: bytes = b""  # packed, for each item after the cursor: its raw sample. Earlier releases kept none
+    row_length: Count = 0  # of pack_tokens, which cut the items; 0 if none did, or the release did not say
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):

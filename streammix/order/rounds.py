@@ -9,7 +9,7 @@ by the pass's number, so that none always gets the same or the larger part. With
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, groupby, islice
 
 import numpy as np
 from msgspec.structs import replace
@@ -82,8 +82,9 @@ class UncountedRound:
         self._window_parts = [work for work in ranges if work.last is not None]
         self._windows = [work for work in ranges if work.is_window and work.last is None]
         unread = [work for work in ranges if not work.is_window]
-        self._unread = _Line(unread)
-        if self._unread.size < lanes:  # too few to go round, so each unit becomes a window
+        self._unread_units = sum(work.units for work in unread)
+        self._unread_by_table = [_Line(list(ranges)) for _, ranges in groupby(unread, lambda work: work.table)]
+        if self._unread_units < lanes:  # too few to go round, so each unit becomes a window
             for work in unread:
                 units = range(work.start, work.stop)
                 self._windows += [work.part(unit, unit + 1, budget) for unit in units]
@@ -98,13 +99,30 @@ class UncountedRound:
         turn = (lane - self._ranges[0].pass_number) % lanes
         share = self._window_parts[turn::lanes]
 
-        units = self._unread.size
-        if units >= lanes:
-            unread = self._unread.cut(units * turn // lanes, units * (turn + 1) // lanes)
-            return share + self._windows[turn::lanes] + unread
+        if self._unread_units >= lanes:
+            return share + self._windows[turn::lanes] + self._unread_share(turn)
         if 0 < len(self._windows) < lanes:
             return [*share, self._stride_of_a_window(turn)]
         return share + self._windows[turn::lanes]
+
+    def _unread_share(self, turn: int) -> list[WorkRange]:
+        """An equal part of each table, since shards that were added may hold samples of quite another size.
+
+        Each lane serves its added parts at another point of its share, so that the job meets them at a steady rate.
+        """
+        lanes = self._lanes
+        oldest, *added = self._unread_by_table
+        if not added:
+            return oldest.cut(oldest.size * turn // lanes, oldest.size * (turn + 1) // lanes)
+
+        added_parts = []
+        dealt = oldest.size
+        for line in added:
+            added_parts += line.cut(*_dealt_part(line.size, (turn - dealt) % lanes, lanes))
+            dealt += line.size
+        low, high = _dealt_part(oldest.size, turn, lanes)
+        middle = low + (high - low) * (turn + 1) // lanes
+        return oldest.cut(low, middle) + added_parts + oldest.cut(middle, high)
 
     def _stride_of_a_window(self, turn: int) -> WorkRange:
         """With more lanes than windows, several share one: each takes every nth of its samples."""
@@ -112,6 +130,12 @@ class UncountedRound:
         sharers = len(range(number, self._lanes, len(self._windows)))
         window = self._windows[number]
         return replace(window.after(offset), step=window.step * sharers)
+
+
+def _dealt_part(units: int, turn: int, lanes: int) -> tuple[int, int]:
+    """The first turns get one unit more. The next table begins after those, so the lanes' totals stay equal."""
+    each, extra = divmod(units, lanes)
+    return each * turn + min(turn, extra), each * (turn + 1) + min(turn + 1, extra)
 
 
 def shares_ahead(quota: Quota, lanes: int, lane: int, low: int, whole: WorkRange) -> tuple[list[WorkRange], int] | None:

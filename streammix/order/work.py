@@ -95,6 +95,7 @@ class PoolRemainder(msgspec.Struct, frozen=True, array_like=True):
     size: PoolSize
     waiting: bytes  # a packed bit for each item
     origins: bytes = b""  # as in a `PoolCursor`
+    row_length: Count = 0  # the same
 
 
 class RemainingWork(msgspec.Struct, frozen=True, array_like=True):

@@ -57,6 +57,7 @@ class Pool:
         self._lane = lane
         self._longest = batch_length or math.inf
         self._ending = ending
+        self._row_length = source.pipeline.row_length
         self._open_stages(lane)
         self.pooling: Pooling = self.step.stage.settings
 
@@ -128,7 +129,7 @@ class Pool:
             end = self._end()
             self._packed_origins = self._packed_origins or pack_origins(self._own_origins())
         waiting = pack_bits(self._waiting_bits())
-        pool = PoolCursor(self._remainders.done, len(self._slots), waiting, end, self._packed_origins)
+        pool = PoolCursor(self._remainders.done, len(self._slots), waiting, end, self._packed_origins, self._row_length)
         return replace(self._start, pool=pool)
 
     def _end(self) -> Cursor:
@@ -160,6 +161,8 @@ class Pool:
                 self._go_on_from(saved.end)
 
     def _has_the_items_of(self, saved: PoolCursor, end: Cursor) -> bool:
+        if saved.row_length not in (0, self._row_length):
+            return False
         if len(self._slots) < saved.size or not _at_same_place(self.cursor.frontier, end):
             return False
         origins = self._own_origins()

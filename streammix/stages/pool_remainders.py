@@ -111,6 +111,8 @@ class RemainderReader:
             origins = unpack_origins(remainder.origins, remainder.size).tolist()
         waiting = unpack_bits(remainder.waiting, remainder.size).tolist()
         slots, fit = _in_slots(numbered, origins, waiting, _windows_of(remainder)[0])
+        if remainder.row_length not in (0, self._source.pipeline.row_length):
+            fit = _Fit.OTHER_ITEMS  # the rows of one long document have the same origins at any length
 
         runner.close()
         self._runner = None

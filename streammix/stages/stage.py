@@ -235,6 +235,11 @@ class Pipeline:
         return self.has("many", "packed")
 
     @property
+    def row_length(self) -> int:
+        """That of its pack_tokens, or 0."""
+        return next((stage.settings.length for stage in self.stages if stage.kind == "packed"), 0)
+
+    @property
     def pools_rows(self) -> bool:
         """Whether rows wait in its pool, each of which may be of several samples."""
         pool = self.pool

@@ -122,7 +122,60 @@ def test_other_options_are_refused_even_with_other_shards(tmp_path, shards):
         run(Shards(tmp_path / "a", shuffle=False), 1, states)
 
 
-def test_a_removed_shard_of_a_counted_source_needs_its_index(tmp_path, shards, monkeypatch):
+@pytest.mark.parametrize("compress", [None, "gz"])
+def test_a_counted_shard_is_removed_on_a_machine_that_never_counted_it(tmp_path, monkeypatch, compress):
+    folder = tmp_path / "data"
+    keys = write_source(folder, [60] * 4, payload=(20, 6000), compress=compress)
+    before, states = run(Shards(folder, index=True), 5, ranks=2)
+    (folder / "001.tar").unlink()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    second, states = run(Shards(folder, index=True), 2, states, ranks=3)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a third"))
+
+    left = set(keys[:60] + keys[120:]) - set(before)
+    third, _ = run(Shards(folder, index=True), len(left) - len(second), states, count=1)
+    assert sorted(second + third) == sorted(left)
+
+
+@pytest.mark.parametrize("text", [10, 1000])
+def test_added_shards_with_samples_of_another_size_come_steadily_and_keep_the_pass_fair(tmp_path, text):
+    def write(name, text):
+        rows = [json.dumps({"id": f"{name}-{row}", "text": "x" * text}) + "\n" for row in range(600)]
+        (tmp_path / f"{name}.jsonl").write_text("".join(rows))
+
+    for number in range(4):
+        write(number, 100)
+    before, states = run(Shards(tmp_path, index=False), 1, ranks=4, count=50)
+    write("new", text)
+    after, _ = run(Shards(tmp_path, index=False), 14, states, ranks=4, count=50)
+
+    assert len(set(before + after)) > 0.93 * 3000
+    assert 100 < sum(key.startswith("new") for key in after[:1400]) < 400
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_another_row_length_goes_on_exactly_or_is_noticed_by_the_pool(tmp_path, ranks, pooled):
+    write_rows(tmp_path, [[{"ids": list(range(start, start + 500))}] for start in range(0, 4000, 500)], ".parquet")
+
+    def tokens(length, ranks, state=None, on_change="raise"):
+        source = Shards(tmp_path).pack_tokens(length, field="ids")
+        if pooled:
+            source = source.shuffle(8)
+        make_mix = partial(mix_of, source, 2, on_change=on_change)
+        batches, states = run_ranks(make_mix, ranks, 3, state=state)
+        return [token for row in chain(*batches) for token in row["ids"].tolist()], states
+
+    before, states = tokens(16, 1)
+    if pooled:
+        with pytest.raises(StateError, match="stages before shuffle give other items"):
+            tokens(17, ranks, states)
+    after, _ = tokens(17, ranks, states, "continue" if pooled else "raise")
+    assert len(set(before + after)) == len(before + after)
+
+
+def test_a_removed_shard_of_a_large_counted_source_needs_its_index(tmp_path, shards, monkeypatch):
+    monkeypatch.setattr("streammix.catalog.removed._MOST_BOUNDS", 100)
     options = [{"index": True}, {"index": tmp_path / "published"}]
     (_, cached), (before, published) = (run(Shards(tmp_path / "a", **one), 4) for one in options)
     (tmp_path / "a" / "1.jsonl").unlink()
