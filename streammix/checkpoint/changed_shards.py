@@ -66,10 +66,10 @@ def with_changed_shards(
     layout = replace(source.layout, units=units_of(source.layout, info), typical=info.typical)
     passes = source.assignment.passes
     newest_pass = passes.first - 1
-    removed = old.removed if old.removed_in_pass == newest_pass else ()
+    gone = list(old.removed) if old.removed_in_pass == newest_pass else []
+    gone += [shard for shard, place in zip(old.listing.shards, change.new_places, strict=True) if place is None]
+    removed = tuple(replace(shard, name=change.new_name(shard.name), bounds=b"") for shard in gone)
     added = _added_table(info, layout, listing, change, removed)
-    gone = [shard for shard, place in zip(old.listing.shards, change.new_places, strict=True) if place is None]
-    removed += tuple(replace(shard, bounds=b"") for shard in gone)
 
     rounds = left.rounds
     ends = passes.rounds is not None
@@ -151,11 +151,11 @@ def _added_table(
 ) -> FrozenTable | None:
     """The shards that are new to this pass, the new versions of replaced ones too."""
     kept = set(change.new_places)
-    had_their_turn = set(map(_wherever_it_lies, removed))
+    had_their_turn = {(shard.name, shard.version) for shard in removed}
     places = [
         place
         for place, shard in enumerate(listing.shards)
-        if place not in kept and _wherever_it_lies(shard) not in had_their_turn
+        if place not in kept and (shard.name, shard.version) not in had_their_turn
     ]
     shards = [listing.shards[place] for place in places]
     samples = sum(shard.samples for shard in shards)
@@ -164,10 +164,6 @@ def _added_table(
     size = sum(max(1, -(-shard.size // BLOCK_STEP)) for shard in shards) * BLOCK_STEP
     units = units_of(layout, replace(info, samples=samples, shards=len(shards), size=size))
     return FrozenTable(entries_of(places), replace(layout, units=units), listing.sizing)
-
-
-def _wherever_it_lies(shard: Shard) -> object:
-    return shard.name.rpartition("/")[2], shard.version
 
 
 def _with_range(rounds: OpenPasses, work: WorkRange) -> OpenPasses:

@@ -11,11 +11,13 @@ from typing import NamedTuple
 from streammix.checkpoint.listing import Listing, Shard
 from streammix.errors import StateError
 from streammix.hashing import digest
+from streammix.storage.files import relative_to, resolved
 
 _MOST_NAMED = 5
 
 
 class Difference(NamedTuple):
+    folder: str  # the common one of the new shards
     old_folder: str  # where it now is
     new_places: list[int | None]  # for each old shard; None if it was removed or replaced
     added: list[Shard]
@@ -29,6 +31,10 @@ class Difference(NamedTuple):
     @property
     def has_other_order(self) -> bool:
         return self.new_places != list(range(len(self.new_places)))
+
+    def new_name(self, old_name: str) -> str:
+        """What the new listing would call the file at that place."""
+        return relative_to(resolved(self.old_folder, old_name), self.folder)
 
     def __str__(self) -> str:
         kinds = {"added": self.added, "removed": self.removed, "replaced": self.replaced}
@@ -66,7 +72,7 @@ def difference(old: Listing, new: Listing, folder: str) -> Difference:
             place = None
         new_places.append(place)
     added = [new.shards[place] for place in unmatched.values()]
-    return Difference(old_folder, new_places, added, removed, replaced)
+    return Difference(folder, old_folder, new_places, added, removed, replaced)
 
 
 def _old_folder(old: Listing, new: Listing, paths: list[str]) -> str | None:

@@ -92,6 +92,19 @@ def test_a_shard_that_comes_back_is_not_repeated_in_its_pass(tmp_path, shards):
     assert sorted(after[len(left) :][:120]) == sorted(chain(*shards))
 
 
+def test_a_namesake_of_a_removed_shard_in_another_folder_is_new(tmp_path):
+    listed = partial(Shards, tmp_path / "*" / "*.jsonl", index=False)
+    keys = {day: [f"{day}/{key}" for key in lines(tmp_path / day, "0.jsonl", 40)] for day in "ab"}
+    first, states = run(listed(), 2)
+    shutil.rmtree(tmp_path / "a")
+    second, states = run(listed(), 2, states)
+    lines(tmp_path / "a", "0.jsonl", 40)
+    added = [f"c/{key}" for key in lines(tmp_path / "c", "0.jsonl", 40)]
+
+    left = set(keys["b"] + added) - set(first + second)
+    assert set(run(listed(), len(left), states, count=1)[0]) == left
+
+
 @pytest.mark.parametrize("index", [True, False])
 def test_keys_stay_relative_to_the_folder_that_the_run_began_with(tmp_path, shards, index):
     before, states = run(Shards(tmp_path / "a", index=index), 4)
