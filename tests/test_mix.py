@@ -97,8 +97,10 @@ def test_an_epoch_is_one_pass_over_the_chosen_source(data, until, length):
 def test_an_epoch_that_needs_a_huge_scan_is_refused(tmp_path):
     with open(tmp_path / "huge.tar", "wb") as sparse:
         sparse.truncate(21_000_000_000)
-    with pytest.raises(StreamMixError, match=r"21 GB.*steps_per_epoch.*index=True.*streammix index"):
-        Mix([Shards(tmp_path)], [1])
+    with Bucket(tmp_path) as bucket:
+        with pytest.raises(StreamMixError, match=r"21 GB.*steps_per_epoch.*index=True.*streammix index"):
+            Mix([Shards(f"{bucket.url}/huge.tar")], [1])
+        assert bucket.bytes_sent < 10_000_000
 
 
 @pytest.mark.parametrize("world_size", [1, 3])

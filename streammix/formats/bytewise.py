@@ -72,11 +72,14 @@ class ByteFormat(ShardFormat):
         for parsed in self.entries(source):
             ends += parsed.ends
             has_enough = len(ends) >= _SURVEYED_SAMPLES and source.position >= _SURVEYED_BYTES
-            if has_enough or (len(ends) > 1 and source.position >= _MOST_SURVEYED_BYTES):
+            if has_enough or source.position >= _MOST_SURVEYED_BYTES:
                 break
         else:
             return Density(len(ends) / file.size, len(ends) / file.size, whole=True)
         expansion = expansion_of(store.read(file, 0, _SURVEYED_BYTES))
+        if len(ends) < 2:  # its samples are about that large or larger, if it has any
+            density = expansion / source.position
+            return Density(density, density, whole=True)
         half = len(ends) // 2
         first = half / ends[half - 1]
         second = (len(ends) - half) / max(1, ends[-1] - ends[half - 1])

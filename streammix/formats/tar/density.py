@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from functools import partial
+from itertools import islice
 
 from streammix.formats.bytewise import HEAD_BYTES
 from streammix.formats.protocol import Block, Density, ReadContext
@@ -13,6 +14,7 @@ from streammix.storage.store import Store, concurrently
 
 _LARGE_SAMPLE = 256 << 10
 _LARGE_SAMPLES_SEEN = 4
+_MOST_HOPS = 32
 _STRETCH_SAMPLES = 3
 _SHORTEST_STRETCH = 32 << 10
 
@@ -31,12 +33,14 @@ def densities(store: Store, file: File, sample_bytes: int, offsets: list[int]) -
 def _density_of_large_samples(store: Store, file: File) -> Density:
     """Of the first few. A header in the middle of the shard would take too long to find."""
     ends: list[int] = []
-    for parsed in hop_through(store, file, lambda _: None, HEAD_BYTES):
+    passed: list[int] = []
+    for parsed in islice(hop_through(store, file, passed.append, HEAD_BYTES), _MOST_HOPS):
         ends += parsed.ends
         if len(ends) >= _LARGE_SAMPLES_SEEN:
             break
     else:
-        return Density(len(ends) / file.size, len(ends) / file.size)
+        density = max(1, len(ends)) / sum(passed)
+        return Density(density, density)
     # So few differ much by chance, which shows in how unevenly their two halves divide the bytes.
     density = len(ends) / ends[-1]
     share = ends[len(ends) // 2 - 1] / ends[-1]
