@@ -4,6 +4,7 @@ A run began on /data/a/0.tar, which its table calls "0.tar". Once /data/b/0.tar 
 and the same shard is called "a/0.tar". So the old folder is looked for among those of the new files.
 """
 
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from typing import NamedTuple
 from streammix.checkpoint.listing import Listing, Shard
 from streammix.errors import StateError
 from streammix.hashing import digest
-from streammix.storage.files import relative_to, resolved
 
 _MOST_NAMED = 5
 
@@ -34,7 +34,7 @@ class Difference(NamedTuple):
 
     def new_name(self, old_name: str) -> str:
         """What the new listing would call the file at that place."""
-        return relative_to(resolved(self.old_folder, old_name), self.folder)
+        return posixpath.relpath(f"/{self.old_folder}/{old_name}", f"/{self.folder}")
 
     def __str__(self) -> str:
         kinds = {"added": self.added, "removed": self.removed, "replaced": self.replaced}
