@@ -197,7 +197,9 @@ class WindowSchedule:
             before = self._drawn_before(number)
             return CountedRound(ranges, self._drawn_before(number + 1) - before)
         assignment = self._assignment
-        return UncountedRound(ranges, assignment.lanes, assignment.memory.window_bytes, self._layout.kind == "private")
+        budget = assignment.memory.window_bytes
+        is_private = self._layout.kind == "private"
+        return UncountedRound(ranges, assignment.lanes, budget, is_private, assignment.backlog.by_table)
 
     def _draws_before(self, number: int) -> int:
         """Over all lanes, before a round."""
