@@ -22,7 +22,7 @@ from streammix.errors import ShardError, StorageError
 from streammix.formats.bytewise import SMALL_GAP
 from streammix.formats.protocol import Advance, ShardFormat
 from streammix.formats.registry import FORMATS
-from streammix.storage.faults import MissingError
+from streammix.storage.faults import MissingError, OutageError
 from streammix.storage.files import File, is_http, printable, redact
 from streammix.storage.folders import make_private_folder
 from streammix.storage.store import Store
@@ -168,6 +168,8 @@ class IndexFolder:
         """For an index that nobody asked for. Hosts answer a missing path with any status, or with a page."""
         try:
             return self.manifest(store)
+        except OutageError as error:  # another rank may have found the index, and would then plan otherwise
+            raise OutageError(f"{error} If there is no index, pass index=False to stop looking for one.") from None
         except (StorageError, _ForeignError) as error:
             if isinstance(error, _ForeignError) and not is_http(self.url):
                 raise

@@ -43,6 +43,10 @@ class RefusedError(StorageError):
     """The server has answered with an error status that has no class of its own."""
 
 
+class OutageError(StorageError):
+    """The store has not answered in time, so nothing is known of the file."""
+
+
 class DeniedError(MissingError):
     """These credentials may not see it."""
 

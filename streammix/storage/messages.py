@@ -2,7 +2,7 @@
 
 from streammix.errors import StorageError
 from streammix.storage import faults
-from streammix.storage.faults import DeniedError, MissingError, NotFoundError, PageError, RefusedError
+from streammix.storage.faults import DeniedError, MissingError, NotFoundError, OutageError, PageError, RefusedError
 from streammix.storage.files import is_local, show
 
 _ARCHIVED = "is archived. Restore it to a storage class that can be read at once."
@@ -47,7 +47,7 @@ def error_for_user(url: str, error: BaseException, retry_seconds: float) -> Stor
     if isinstance(error, PageError):
         return MissingError(f"{shown} gives a web page, not a file. Check the address, and whether it needs a login.")
     if faults.is_transient(error):
-        return StorageError(
+        return OutageError(
             f"{shown} stayed unreachable for {retry_seconds:g} s ({cause}). Check the address and the service, "
             "or raise Limits(retry_seconds=..., stall_seconds=...)."
         )

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import tenacity
 
-from streammix.errors import StorageError
 from streammix.internals.clients import before_threads_are_joined
 from streammix.storage import faults
 from streammix.storage.files import origin_of, show
@@ -61,7 +60,7 @@ class Retries:
                 if not pause:
                     raise
             if time.monotonic() + pause > deadline:
-                raise StorageError(
+                raise faults.OutageError(
                     f"{show(url)} is held up by a rate limit for more than {longest_wait:g} s (the server now asks for "
                     f"{pause:.0f} s). Try later, use fewer workers, or wait for longer with Limits(retry_seconds=...)."
                 )

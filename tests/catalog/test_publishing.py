@@ -1,15 +1,17 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from streammix import IndexedShards, Shards
+from streammix import IndexedShards, Limits, Mix, Shards
 from streammix.catalog.finding import find_shards
 from streammix.catalog.index_builder import BESIDE_SHARDS, IndexBuilder
 from streammix.errors import ShardError, StorageError
 from streammix.storage.store import Access, Store
+from tests.storage.scripted import Scripted
 from tests.support.bucket import Bucket
 from tests.support.shards import tar_bytes, write_source
 
@@ -161,3 +163,14 @@ def test_format_1_is_still_what_is_written(tmp_path):
     index_builder(STORED / "digits.tar", tmp_path).publish()
 
     assert contents(tmp_path) == contents(STORED / "index")
+
+
+def test_an_outage_is_not_taken_for_the_lack_of_an_index():
+    def answer(asked):
+        return asked.send(503) if BESIDE_SHARDS in asked.name else asked.send_shard()
+
+    with Scripted(answer) as server:
+        source = partial(Shards, f"{server.url}/data/0.tar", limits=Limits(retry_seconds=0.1))
+        with pytest.raises(StorageError, match=r"manifest\.json stayed unreachable.*index=False"):
+            Mix([source()], [2], steps_per_epoch=1)
+        assert len(list(Mix([source(index=False)], [2], steps_per_epoch=1))) == 1
