@@ -51,7 +51,6 @@ def assign(
         backlog = Backlog(sizes, listed=work.rounds)
     else:
         backlog = Backlog(sizes, history=history)
-    backlog = replace(backlog, by_table=any(one.table for one in work.ranges()))
 
     passes = replace(old.assignment.passes, first=next_pass)
     if passes.rounds is not None:
@@ -59,7 +58,8 @@ def assign(
     memory = _memory(plan, name, layout, budget)
     assignment = Assignment(state.lanes, memory, _counts(plan, name, state), passes, backlog)
     tracking = Tracking.of(plan.sources[name])
-    if old.tracking == Tracking.BY_CURSOR and backlog.by_table:  # it may have holes
+    may_have_holes = any(one.table for one in work.ranges())
+    if old.tracking == Tracking.BY_CURSOR and may_have_holes:
         tracking = Tracking.BY_CURSOR
     fills = fills_to_keep(old, (cursors or {}).values(), work)
     return SourceState(old.fingerprint, layout, assignment, {}, tracking, old.mark, old.root, fills)

@@ -79,7 +79,7 @@ def with_changed_shards(
     if ends:
         passes = replace(passes, rounds=len(rounds))
 
-    backlog = Backlog(round_sizes(layout, rounds), listed=rounds, pool_remainders=left.pool_remainders, by_table=True)
+    backlog = Backlog(round_sizes(layout, rounds), listed=rounds, pool_remainders=left.pool_remainders)
     assignment = replace(source.assignment, memory=memory_for(plan, name, layout), passes=passes, backlog=backlog)
     source = replace(source, fingerprint=info.fingerprint, layout=layout, assignment=assignment, fills=fills)
     if any(table.holes for table in frozen.values()):

@@ -69,7 +69,6 @@ class Backlog(msgspec.Struct, frozen=True, omit_defaults=True):
     listed: OpenPasses = ()
     history: "tuple[PastAssignment, ...]" = ()  # the oldest first
     pool_remainders: tuple[PoolRemainder, ...] = ()  # listed only when the shards change, which ends a history
-    by_table: bool = False  # where it is uncounted, each lane gets a part of each frozen table
 
     @property
     def is_forgotten(self) -> bool:

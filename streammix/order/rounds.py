@@ -73,12 +73,9 @@ class UncountedRound:
 
     Args:
         private: every lane takes all of it, since the source splits itself.
-        by_table: each table's units are shared on their own.
     """
 
-    def __init__(
-        self, ranges: Sequence[WorkRange], lanes: int, budget: int, private: bool, by_table: bool = False
-    ) -> None:
+    def __init__(self, ranges: Sequence[WorkRange], lanes: int, budget: int, private: bool) -> None:
         self._ranges = ranges
         self._lanes = lanes
         self._private = private
@@ -86,9 +83,8 @@ class UncountedRound:
         self._windows = [work for work in ranges if work.is_window and work.last is None]
         unread = [work for work in ranges if not work.is_window]
         self._unread_units = sum(work.units for work in unread)
-        self._unread_by_table = [_Line(unread)]
-        if by_table:
-            self._unread_by_table = [_Line(list(ranges)) for _, ranges in groupby(unread, lambda work: work.table)]
+        by_table = [_Line(list(ranges)) for _, ranges in groupby(unread, lambda work: work.table)]
+        self._unread_by_table = by_table or [_Line([])]  # each lane gets a part of each
         if self._unread_units < lanes:  # too few to go round, so each unit becomes a window
             for work in unread:
                 units = range(work.start, work.stop)

@@ -199,7 +199,7 @@ class WindowSchedule:
         assignment = self._assignment
         budget = assignment.memory.window_bytes
         is_private = self._layout.kind == "private"
-        return UncountedRound(ranges, assignment.lanes, budget, is_private, assignment.backlog.by_table)
+        return UncountedRound(ranges, assignment.lanes, budget, is_private)
 
     def _draws_before(self, number: int) -> int:
         """Over all lanes, before a round."""
