@@ -1,25 +1,51 @@
-"""What a pool arranges its items by: the checked results of users' functions, and the items' memory."""
+"""What a pool arranges its items by: the checked results of users' functions."""
 
-import array
-import io
 import math
-import sys
-from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Hashable
 from numbers import Real
-from types import MemberDescriptorType, ModuleType
 from typing import Any, cast
 
-from streammix.storage.ranged_file import HELD_WHILE_WAITING, RangedFile
+from streammix.stages.after_pool import StagesAfterPool
+from streammix.stages.items import SERVED, Item
+from streammix.stages.step import Step
 
-_OVERHEAD = 400  # bytes that an item takes beside its value
 _LONGEST_KEY = 1000  # characters, or entries
-_DEPTH = 4  # of nested containers that are looked into
-_DEPTH_OF_OBJECTS = 6
-_ENTRIES_WEIGHED = 8  # of a list
-_FIELDS_WEIGHED = 256  # a dict with more is a table, and is weighed like a list
-_SMALL = 32
+_DEPTH = 4  # of the tuples in a key
+
+
+class Measurer:
+    """Runs the function of the pool's own step.
+
+    Args:
+        longest: no item's length may be over it.
+    """
+
+    def __init__(self, step: Step, later_stages: StagesAfterPool, longest: float) -> None:
+        self._step = step
+        self._rule = step.stage.settings.rule
+        self._later_stages = later_stages
+        self._longest = longest
+
+    def measure(self, item: Item) -> Any:
+        """What the item is arranged by. If that fails and is skipped, the item takes its slot as served."""
+        if item.value is SERVED:
+            return SERVED
+        try:
+            measure = self._step.stage.function(item.value)
+            self._step.context.stores.shrink_files_of(item.value)
+            if self._rule == "sort_by":
+                measure = checked_length(measure, self._longest)
+                item.length = measure
+            elif self._rule == "group_by":
+                measure = checked_key(measure)
+                if isinstance(item.value, dict):
+                    item.value = item.value | {"__group__": measure}
+            return measure
+        except Exception as error:
+            item.value = self._step.failure(item, error)
+        self._later_stages.note_gap(item)
+        item.value = SERVED
+        return SERVED
 
 
 def checked_length(length: Any, longest: float) -> float:
@@ -54,83 +80,3 @@ def _plain(value: Any) -> Any:
     if getattr(value, "shape", None) == ():
         return value.item()
     return value
-
-
-def memory_of(value: Any, opens_objects: bool = True) -> int:
-    """An estimate in bytes. It must be the same in every process, since the pool's size follows from it.
-
-    Args:
-        opens_objects: False is for the pools of earlier releases' states, which took any other object to be small.
-    """
-    depth = _DEPTH_OF_OBJECTS if opens_objects else _DEPTH
-    return _OVERHEAD + _bytes(value, depth, opens_objects)
-
-
-def _bytes(value: Any, depth: int, opens_objects: bool) -> int:
-    kind = type(value)
-    if kind is dict and depth and len(value) <= _FIELDS_WEIGHED:
-        return _bytes_of_fields(value, depth, opens_objects)
-    if isinstance(value, bytes | bytearray | str):
-        return 50 + len(value)
-    if kind is int or kind is float or kind is bool or value is None:
-        return _SMALL
-    if isinstance(value, RangedFile):
-        return min(value.size, HELD_WHILE_WAITING)
-    array_bytes = getattr(value, "nbytes", None)
-    if isinstance(array_bytes, int):
-        return 150 + array_bytes
-    pillow = sys.modules.get("PIL.Image")  # if nobody has imported it, this is none of its images
-    if pillow and isinstance(value, pillow.Image):
-        return int(4 * value.width * value.height)
-    if not depth:
-        return _SMALL
-    if isinstance(value, Mapping):
-        if opens_objects and len(value) > _FIELDS_WEIGHED:
-            return _bytes_of_first(value.items(), len(value), depth)
-        return _bytes_of_fields(value, depth, opens_objects)
-    if isinstance(value, tuple | list) and value:
-        looked_at = value[:: math.ceil(len(value) / _ENTRIES_WEIGHED)]
-        seen = sum(8 + _bytes(entry, depth - 1, opens_objects) for entry in looked_at)
-        return 50 + seen * len(value) // len(looked_at)
-    if opens_objects:
-        return _bytes_of_object(value, depth)
-    return _SMALL
-
-
-def _bytes_of_fields(fields: Mapping[Any, Any], depth: int, opens_objects: bool) -> int:
-    """This runs for every item of a pool, so text and bytes make no call."""
-    total = 150
-    for field, value in fields.items():
-        if field == "__url__":  # it changes when the data is moved
-            continue
-        if type(value) is str or type(value) is bytes:
-            total += 90 + len(value)
-        else:
-            total += 40 + _bytes(value, depth - 1, opens_objects)
-    return total
-
-
-def _bytes_of_first(entries: Iterable[Any], count: int, depth: int) -> int:
-    """Of a container that cannot be indexed, by its first few entries."""
-    return _bytes(list(islice(entries, _ENTRIES_WEIGHED)), depth, True) * max(1, count // _ENTRIES_WEIGHED)
-
-
-def _bytes_of_object(value: Any, depth: int) -> int:
-    """By its attributes, as of a dataclass. Classes, functions, modules and open files belong to no one item."""
-    if isinstance(value, io.BytesIO):
-        return _SMALL if value.closed else 50 + len(value.getvalue())
-    if callable(value) or isinstance(value, ModuleType | io.IOBase):
-        return _SMALL
-    if isinstance(value, deque):
-        return _bytes_of_first(value, len(value), depth)
-    if isinstance(value, set | frozenset):  # their order differs between processes
-        return 200 + 100 * len(value)
-    if isinstance(value, array.array):
-        return 50 + len(value) * value.itemsize
-    attributes = dict(getattr(value, "__dict__", {}))
-    for kind in type(value).__mro__:
-        slots = [name for name, member in vars(kind).items() if isinstance(member, MemberDescriptorType)]
-        attributes |= {name: getattr(value, name, None) for name in slots}
-    if not attributes:
-        return _SMALL
-    return _bytes(attributes, depth, True)

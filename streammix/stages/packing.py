@@ -19,8 +19,8 @@ from streammix.errors import ConfigError, SampleError, about
 from streammix.fields import Fields, field_in
 from streammix.integers import Numbers
 from streammix.settings import whole_number
+from streammix.stages.item_memory import memory_of
 from streammix.stages.items import Context, Item
-from streammix.stages.measures import memory_of
 from streammix.storage.files import printable
 from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, targets_of_document
 

@@ -8,13 +8,13 @@ Items take *slots* in the order in which the stages make them, and leave in any 
 The cursor stands before slot 0, and its `pool`, which this module owns, holds those five bits. A resume makes the five
 items again and lets go of those that were served. `trim` would here drop slot 0 and move the cursor past its item.
 
-Which items come in and leave when is decided by a rule in `batching/`.
+Which items come in and leave when is decided by a rule in `batching/`. A *remainder* is what waited in another lane's
+pool when the number of lanes changed (`pool_remainders.py`).
 """
 
 import math
 from array import array
 from collections.abc import Sequence
-from itertools import compress
 from time import perf_counter
 from typing import Any
 
@@ -33,15 +33,14 @@ from streammix.stages.after_pool import StagesAfterPool
 from streammix.stages.ending import Ending
 from streammix.stages.items import SERVED, Item
 from streammix.stages.ledger import Tally
-from streammix.stages.measures import checked_key, checked_length, memory_of
+from streammix.stages.measures import Measurer
+from streammix.stages.pool_budget import PoolBudget, items_that_fit_by_sample
 from streammix.stages.pool_origins import note_other_items, origin_of, pack_origins, unpack_origins
 from streammix.stages.pool_remainders import RemainderReader
 from streammix.stages.runner import StageRunner
 from streammix.stages.source import Source
-from streammix.stages.stage import DEFAULT_POOL, Pooling
+from streammix.stages.stage import Pooling
 
-_ITEMS_WEIGHED = 16  # to tell how many fit in memory, under the state of an earlier release
-_MOST_READ_UNWEIGHED = 32  # items
 _REREAD_AT_ONCE = 64  # items; many of them were served already, and are let go before more are made
 
 
@@ -75,9 +74,8 @@ class Pool:
         self._start_origin = 0  # of the sample that the cursor stands on
         self.held = 0  # how many items wait
         has_default_size = self.pooling.rule in ("sort_by", "group_by") and not self.pooling.size
-        self._weighs_all = has_default_size and lane.state.assignment.memory.weighs_all
-        self._weights: list[int] = []  # by slot, if it weighs all: the item's memory
-        self._held_bytes = 0
+        memory = lane.state.assignment.memory
+        self._budget = PoolBudget(memory.pool_bytes, is_enforced=has_default_size and memory.weighs_all)
         self._ahead: list[Item] = []  # read, but without a slot yet
         self._source_ended = False
 
@@ -87,6 +85,7 @@ class Pool:
         place = self._source.pipeline.pool_place
         self.step = self._runner.steps[place]  # its function measures an item
         self._later_stages = StagesAfterPool(self._runner.steps[place + 1 :], lane, self.ledger)
+        self._measurer = Measurer(self.step, self._later_stages, self._longest)
 
     def start(self) -> None:
         if self._remainders.all_read:
@@ -114,7 +113,7 @@ class Pool:
     @property
     def budget(self) -> int:
         """The bytes that its items may take."""
-        return self._lane.state.assignment.memory.pool_bytes
+        return self._budget.most_bytes
 
     # Saving and restoring
 
@@ -155,7 +154,7 @@ class Pool:
                 for slot, item in enumerate(items, start=len(self._slots)):
                     if not waiting[slot]:
                         item.value = SERVED
-                self._add(items, self._weights_of(items))
+                self._add(items, self._budget.sizes_of(items))
             if saved.end is not None and not self._has_the_items_of(saved, saved.end):
                 note_other_items(self._source, self._lane)
                 self._go_on_from(saved.end)
@@ -176,7 +175,7 @@ class Pool:
         """Let go of all but the remainders' items."""
         self._forget(slice(self._remainders.slots, None))
         self.held = self._waiting.count(1)
-        self._held_bytes = sum(compress(self._weights, self._waiting))
+        self._budget.recount(self._waiting)
         self._source_ended = False
         self._start = replace(end, fills=end.fills[-1:])
         self._runner.close()
@@ -200,7 +199,7 @@ class Pool:
         del self.measures[slots]
         del self._origins[slots]
         self._packed_origins = b""
-        del self._weights[slots]
+        self._budget.forget(slots)
 
     # Taking items in
 
@@ -236,58 +235,32 @@ class Pool:
         lacking = most
         with placed(self._lane.name):
             while lacking:
-                items = self._ahead or self._read(self._to_read(lacking))
+                items = self._ahead or self._read(self._budget.items_to_read(lacking))
                 if not items:
                     break
                 of_this_pass = _leading_items_of_pass(items, pass_number)
                 count = min(of_this_pass, lacking)
-                weights = self._weights_of(items[:count], until_full=True)
-                if self._weighs_all:
-                    count = len(weights)
+                sizes = self._budget.sizes_of(items[:count], until_full=True)
+                if self._budget.is_enforced:
+                    count = len(sizes)
                 self._ahead = items[count:]
-                self._add(items[:count], weights)
+                self._add(items[:count], sizes)
                 lacking -= count
-                is_full = self._weighs_all and self._held_bytes >= self.budget
-                if is_full or count == of_this_pass < len(items):
+                reached_next_pass = count == of_this_pass and of_this_pass < len(items)
+                if self._budget.is_full or reached_next_pass:
                     break
         return [measure for measure in self.measures[first_slot:] if measure is not SERVED]
-
-    def _to_read(self, lacking: int) -> int:
-        """An item's size shows only once it is made, so few are made at a time."""
-        if not self._weights:
-            return lacking
-        like_the_last = (self.budget - self._held_bytes) // self._weights[-1]
-        return max(1, min(lacking, like_the_last, _MOST_READ_UNWEIGHED))
-
-    def _weights_of(self, items: list[Item], until_full: bool = False) -> list[int]:
-        """Empty unless it weighs all."""
-        weights: list[int] = []
-        if not self._weighs_all:
-            return weights
-        room = self.budget - self._held_bytes
-        for item in items:
-            weights.append(memory_of(item.value))
-            room -= weights[-1]
-            if until_full and room <= 0:
-                break
-        return weights
 
     def _own_size(self) -> int:
         if self.pooling.size:
             return self.pooling.size
         if self.pooling.rule == "shuffle":
             return 0  # its size is `least`
-        return self._items_that_fit_in_memory()
-
-    def _items_that_fit_in_memory(self) -> int:
         if not self.held:
             return 1
-        if self._weighs_all:
-            return min(DEFAULT_POOL, self.budget * self.held // self._held_bytes)
-        stride = math.ceil(self.held / _ITEMS_WEIGHED)
-        weighed = self.waiting()[::stride].tolist()
-        memory = sum(memory_of(self._slots[slot].value, opens_objects=False) for slot in weighed)
-        return min(DEFAULT_POOL, self.budget * len(weighed) // memory)
+        if self._budget.is_enforced:
+            return self._budget.items_that_fit(self.held)
+        return items_that_fit_by_sample(self.budget, self._slots, self.waiting())
 
     def _read(self, most: int) -> list[Item]:
         if not self._remainders.all_read:
@@ -298,40 +271,18 @@ class Pool:
         self._source_ended = not items
         return items
 
-    def _add(self, items: list[Item], weights: list[int]) -> None:
+    def _add(self, items: list[Item], sizes: list[int]) -> None:
         began = perf_counter()
-        measures = [self._measure(item) for item in items]
+        measures = [self._measurer.measure(item) for item in items]
         self._slots += items
         self._origins.extend(map(origin_of, items))
         self._packed_origins = b""
         self.measures += measures
         waiting = bytes([measure is not SERVED for measure in measures])
         self._waiting += waiting
-        self._weights += weights
-        self._held_bytes += sum(compress(weights, waiting))
+        self._budget.add(sizes, waiting)
         self.held = self._waiting.count(1)
         self.step.add_time_since(began)
-
-    def _measure(self, item: Item) -> Any:
-        """What the item is arranged by. If that fails and is skipped, the item takes its slot as served."""
-        if item.value is SERVED:
-            return SERVED
-        try:
-            measure = self.step.stage.function(item.value)
-            self.step.context.stores.shrink_files_of(item.value)
-            if self.pooling.rule == "sort_by":
-                measure = checked_length(measure, self._longest)
-                item.length = measure
-            elif self.pooling.rule == "group_by":
-                measure = checked_key(measure)
-                if isinstance(item.value, dict):
-                    item.value = item.value | {"__group__": measure}
-            return measure
-        except Exception as error:
-            item.value = self.step.failure(item, error)
-        self._later_stages.note_gap(item)
-        item.value = SERVED
-        return SERVED
 
     # What rules choose by
 
@@ -378,8 +329,7 @@ class Pool:
             held[slot].value = SERVED
             waiting[slot] = 0
         self.held -= len(slots)
-        if self._weighs_all:
-            self._held_bytes -= sum([self._weights[slot] for slot in slots])
+        self._budget.release(slots)
         return items
 
     def finish(self, items: list[Item]) -> list[Item]:

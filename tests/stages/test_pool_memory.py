@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from streammix import Loader, Mix, Stream
-from streammix.stages.measures import memory_of
+from streammix.stages.item_memory import memory_of
 from tests.support.runs import assert_resumes_at_every_step, take
 
 LARGE = 100_000

@@ -16,7 +16,8 @@ from streammix.mix import Mix
 from streammix.readers.stream import StreamData
 from streammix.runtime.ranks import Ranks
 from streammix.sources.streamed import Streamed
-from streammix.stages.measures import checked_length, memory_of
+from streammix.stages.item_memory import memory_of
+from streammix.stages.measures import checked_length
 from streammix.stages.packing import DocumentSize
 from streammix.stages.source import Source
 from streammix.stages.stage import Pipeline, Stage
