@@ -37,7 +37,8 @@ def serve(
         served = open_mix(read_mix(mix, options))
 
     from streammix.mix import lane_factory_of
-    from streammix.service.server import Caps, Server
+    from streammix.service.capacity import Caps
+    from streammix.service.server import Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     server = Server(lane_factory_of(served), Caps(max_lanes, max_streams, memory), token, workers, tag)

@@ -15,7 +15,8 @@ from http.client import HTTPConnection
 from streammix import Loader, Mix, RemoteMix, Shards
 from streammix.mix import lane_factory_of
 from streammix.service.access import user_token
-from streammix.service.server import Caps, Server
+from streammix.service.capacity import Caps
+from streammix.service.server import Server
 from tests.support.runs import take
 
 COUNTS = {"a": 5, "b": 3}
