@@ -5,8 +5,9 @@ import re
 from streammix.formats.expanding import Damage
 
 WHAT_IS_READ = (
-    "Shards reads tars, Parquet and JSON Lines, and Tokens reads flat token files. Open MDS, Arrow, CSV and the like "
-    "with their own reader, and pass that to Indexed. Loose files go through Indexed too, or become tars with "
+    "Shards reads tars, Parquet and JSON Lines, and Tokens reads flat token files. For a command, name those in a mix "
+    "file, with tokens = { length = N }. Open MDS, Arrow, CSV and the like with their own reader, and pass that to "
+    "Indexed. Loose files go through Indexed too, or become tars with "
     "`streammix shard FOLDER OUT --from files`"
 )
 _FOR_A_ZIP = "Read it with zipfile through Indexed, or unpack it and write shards with `streammix shard`"

@@ -1,5 +1,6 @@
 """Follow each page as a reader in a fresh clone would."""
 
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from streammix import Collate, Loader, Mix, Shards
 from tests.docs.pages import ROOT, RUNNABLE, blocks_of
 from tests.examples.trainers.launch import download_tokenizer, run
 
@@ -57,3 +59,15 @@ def test_a_pages_code_runs_and_prints_what_the_page_shows(page, tmp_path):
         assert found, f"{line} is not in:\n{printed[place:]}"
         place = found.end()
     assert "Warning" not in printed
+
+
+def test_the_map_for_llavas_rows_lets_those_with_and_without_an_image_share_a_batch(tmp_path):
+    rows = [{"conversations": [], "image": "docs/contact-sheet.png"}, {"conversations": [], "model": ""}]
+    (tmp_path / "llava.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    stage = re.search(r"LLaVA's text-only.*`(\.map.*)`", (ROOT / "docs/tasks/rows-with-files.md").read_text())[1]
+
+    source = eval(f"source{stage}", {"source": Shards(tmp_path / "llava.jsonl", shuffle=False)})
+    source = source.fetch("images", root=ROOT).decode_image("images", 8, to="images")
+    [batch] = Loader(Mix([source], [2], collate_fn=Collate(lists=["images"])))
+
+    assert list(map(len, batch["images"])) == [1, 0]
