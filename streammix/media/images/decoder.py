@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from streammix.errors import ConfigError
-from streammix.fields import Fields, field_in, lowercase_names
+from streammix.fields import field_in, lowercase_names
 from streammix.media.batch_allocator import empty_image
 from streammix.media.files import file_bytes
 from streammix.media.images.crops import Size, View
@@ -15,6 +15,7 @@ from streammix.media.images.framing import RATIO, SCALE, Framing, Sides
 from streammix.media.images.masks import mask_view, read_mask
 from streammix.media.images.pictures import open_picture
 from streammix.media.images.shapes import OwnShape
+from streammix.media.output_fields import OutputFields, is_one_field
 from streammix.settings import whole_number
 
 
@@ -63,7 +64,9 @@ class DecodeImage:
         flip: bool = False,
         most_pixels: int,
     ) -> None:
-        _check_names(field, to, box, mask, keep)
+        self._output = OutputFields.of("decode_image", field, to, box, keep, example="jpg;png")
+        if mask is not None:
+            _check_mask(mask, field, self._output)
         self._framing = Framing(
             "decode_image", size, crop=crop, scale=scale, ratio=ratio, flip=flip, most_pixels=most_pixels
         )
@@ -77,11 +80,8 @@ class DecodeImage:
             if views > 1 and crop != "random":
                 raise ConfigError('decode_image\'s views would all show the same part. Add a size and crop="random".')
         self._field = field
-        self._to = to
         self._views = views
-        self._keep = keep
         self._mask = mask
-        self._box = box
         self._most_pixels = most_pixels
         self.is_random = self._framing.is_random
 
@@ -101,37 +101,29 @@ class DecodeImage:
         It pauses between them, and holds no whole picture meanwhile.
         """
         field = field_in(sample, self._field)
-        self._check_room(sample, field)
+        self._output.check_are_free(sample, field)
         size = self._framing.size_for(sample)
         extension = field.rpartition(".")[2]
         is_list = isinstance(sample[field], list)
         planned = [self._plan(entry, extension, size, rng) for entry in _entries(sample, field, is_list)]
         yield
 
-        arrays = {self._to: [self._pixels(image, is_list) for image in planned]}
+        arrays = {self._output.to: [self._pixels(image, is_list) for image in planned]}
         if self._mask:
             mask_field = field_in(sample, self._mask)
             arrays[mask_field] = self._masks(_entries(sample, mask_field, is_list), planned)
-        if self._box:
-            arrays[self._box] = [self._boxes(image) for image in planned]
+        if self._output.box:
+            arrays[self._output.box] = [self._boxes(image) for image in planned]
         del planned
         yield
 
-        decoded = dict(sample)
-        if not self._keep:
-            del decoded[field]
+        decoded = self._output.carried_over(sample, field)
         for name, values in arrays.items():
             if is_list:
                 decoded[name] = [torch.from_numpy(value) for value in values]
             else:
                 decoded[name] = torch.from_numpy(values[0])
         return decoded
-
-    def _check_room(self, sample: Mapping[str, Any], field: str) -> None:
-        for name in self._to, self._box:
-            is_freed = name == field and not self._keep
-            if name in sample and not is_freed:
-                raise ValueError(f"it has a field {name!r} already; name another in decode_image's to= or box=")
 
     def _plan(self, entry: _Entry, extension: str, size: Size | None, rng: np.random.Generator | None) -> _Planned:
         data = file_bytes(*entry)
@@ -152,7 +144,7 @@ class DecodeImage:
         if is_in_list:  # lists are never stacked
             pixels = np.empty(shape, np.uint8)
         else:
-            pixels = empty_image(self._to, shape)
+            pixels = empty_image(self._output.to, shape)
         try:
             parts = image.decode()
         except ValueError as error:
@@ -190,28 +182,11 @@ def _entries(sample: Mapping[str, Any], field: str, images_are_a_list: bool) -> 
     return [_Entry(value, field)]
 
 
-def _check_names(field: Any, to: Any, box: Any, mask: Any, keep: Any) -> None:
-    if not _is_one_field(field):
-        raise ConfigError(f'decode_image takes one field, such as "jpg;png", but got {field!r}. Call it for each.')
-    box_is_valid = box is None or _is_name(box)
-    if not _is_name(to) or not box_is_valid or box == to:
-        raise ConfigError(f"decode_image's to and box must be two field names, but are {to!r} and {box!r}.")
-    if mask is not None and (not _is_one_field(mask) or mask in (to, box) or _overlap(mask, field)):
+def _check_mask(mask: Any, field: str, output: OutputFields) -> None:
+    if not is_one_field(mask, "decode_image") or mask in (output.to, output.box) or _overlap(mask, field):
         raise ConfigError(f'decode_image\'s mask must be a field of its own, such as "seg.png", but is {mask!r}.')
-    if not isinstance(keep, bool):
-        raise ConfigError(f"decode_image's keep must be True or False, but is {keep!r:.80}.")
-    if keep and field in (to, box):
-        raise ConfigError(f"With keep=True the file stays in {field!r}. Name another field in decode_image's to=.")
-
-
-def _is_one_field(value: object) -> bool:
-    return isinstance(value, str) and len(Fields.of(value, "decode_image").choices) == 1
 
 
 def _overlap(one: str, other: str) -> bool:
     """With "jpg;png" and the mask "png", a sample that lacks its JPEG would have its mask for an image."""
     return not lowercase_names(one).isdisjoint(lowercase_names(other))
-
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str) and value != ""

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from streammix.errors import ConfigError
-from streammix.fields import Fields, field_in
+from streammix.fields import field_in
 from streammix.media.batch_allocator import empty_image
 from streammix.media.containers import has_pyav
 from streammix.media.files import open_file
 from streammix.media.images.crops import Size, View
 from streammix.media.images.framing import Framing, Sides
+from streammix.media.output_fields import OutputFields
 from streammix.media.video.frames import frames_at
 from streammix.media.video.reading import VideoFile
 from streammix.media.video.scaling import Scaler, display_of
@@ -41,37 +42,21 @@ class DecodeVideo:
     ) -> None:
         if size is None:
             raise ConfigError("decode_video's size must be a side or (height, width) in pixels, but is None.")
-        if not isinstance(field, str) or len(Fields.of(field, "decode_video").choices) > 1:
-            raise ConfigError(f'decode_video takes one field, such as "mp4;webm", but got {field!r}. Call it for each.')
-        names = [to] if box is None else [to, box]
-        if box == to or not all(isinstance(name, str) and name for name in names):
-            raise ConfigError(f"decode_video's to and box must be two field names, but are {to!r} and {box!r}.")
-        if not isinstance(keep, bool):
-            raise ConfigError(f"decode_video's keep must be True or False, but is {keep!r:.80}.")
-        if keep and field in names:
-            raise ConfigError(f"decode_video cannot both keep {field!r} and write there. Name another in to= or box=.")
+        self._output = OutputFields.of("decode_video", field, to, box, keep, example="mp4;webm")
         if not has_pyav():
             raise ConfigError('decode_video needs PyAV. Install streammix with the extra "video".')
         self._field = field
         self._timing = timing
         self._framing = Framing("decode_video", size, most_pixels=limits.image_pixels, **cropping)
-        self._to = to
-        self._box = box
-        self._keep = keep
         self._limits = limits
         self.is_random = timing.is_random or self._framing.is_random
         if not callable(size):
-            self._shape_for({})
+            self._shape_for({})  # it refuses clips that are too large now, and not at the first sample
 
     def __call__(self, sample: Mapping[str, Any], rng: np.random.Generator | None = None) -> dict[str, Any]:
         field = field_in(sample, self._field)
-        decoded = dict(sample)
-        if not self._keep:
-            del decoded[field]
-        for name in (self._to, self._box):
-            if name in decoded:
-                raise ValueError(f"it has a field {name!r} already; name another in decode_video's to= or box=")
-        clip = empty_image(self._to, self._shape_for(sample))
+        self._output.check_are_free(sample, field)
+        clip = empty_image(self._output.to, self._shape_for(sample))
         size = clip.shape[2], clip.shape[3]
 
         with open_file(sample[field], field) as opened:
@@ -80,12 +65,15 @@ class DecodeVideo:
             if still is None:
                 original, view = self._fill_with_video(clip, file, sample, rng)
             else:
-                original, view = still.size, self._framing.view(still.size, size, rng)
-                [clip[...]] = still.parts([view], size)()
+                original = still.size
+                view = self._framing.view(original, size, rng)
+                decode = still.parts([view], size)
+                clip[...] = decode()[0]  # into every frame
 
-        decoded[self._to] = torch.from_numpy(clip)
-        if self._box:
-            decoded[self._box] = torch.tensor([*original, *view.box, view.flipped])
+        decoded = self._output.carried_over(sample, field)
+        decoded[self._output.to] = torch.from_numpy(clip)
+        if self._output.box:
+            decoded[self._output.box] = torch.tensor([*original, *view.box, view.flipped])
         return decoded
 
     def _shape_for(self, sample: Any) -> tuple[int, ...]:
