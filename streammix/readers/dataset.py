@@ -14,7 +14,7 @@ from streammix.integers import Numbers
 from streammix.order.permutations import permuted
 from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window, WorkRange
-from streammix.readers.reader import SIFTED_OUT, Chunk, Data, LaneContext, Reader
+from streammix.readers.reader import PREFILTERED_OUT, Chunk, Data, LaneContext, Reader
 
 _ITEMS_MARKED = 64
 
@@ -116,7 +116,7 @@ class DatasetReader(Reader):
         indices = self._indices[:most].tolist()
         self._indices = self._indices[most:]
         try:
-            items = self._sifted_items_at(indices)
+            items = self._prefiltered_items_at(indices)
         except (StreamMixError, MemoryError):
             raise
         except Exception as error:
@@ -129,18 +129,18 @@ class DatasetReader(Reader):
         return permuted(places, self._context.state.layout.units, seed)
 
     def _rejected_in(self, window: Window) -> set[int]:
-        sieve = self._context.sieve
-        if sieve is None:
+        prefilter = self._context.prefilter
+        if prefilter is None:
             return set()
         heads: list[dict[str, Any]] = [{"__key__": index, "__url__": None} for index in self._indices.tolist()]
-        return {heads[place]["__key__"] for place in sieve.rejected(heads, window)}
+        return {heads[place]["__key__"] for place in prefilter.rejected(heads, window)}
 
-    def _sifted_items_at(self, indices: list[int]) -> list[Any]:
+    def _prefiltered_items_at(self, indices: list[int]) -> list[Any]:
         """The dataset is not asked for those that are rejected."""
         if not self._rejected:
             return self._items_at(indices)
         kept = iter(self._items_at([index for index in indices if index not in self._rejected]))
-        return [{SIFTED_OUT: True} if index in self._rejected else next(kept) for index in indices]
+        return [{PREFILTERED_OUT: True} if index in self._rejected else next(kept) for index in indices]
 
     def _items_at(self, indices: list[int]) -> list[Any]:
         if not indices:

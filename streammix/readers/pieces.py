@@ -80,11 +80,11 @@ def _packed(earlier: Iterable[Run], runs: list[Run]) -> bytes:
 def _unpacked(record: FillRecord) -> tuple[list[Run], list[Run]]:
     """What each piece gave to the window's earlier fills, and the runs of this one."""
     columns = unpack(record.contents, list[list[Count]], 6, _LARGEST_RECORD)
-    earlier, runs = (
-        [((shard, number), size) for shard, number, size in zip(*part, strict=False)]
-        for part in (columns[:3], columns[3:])
-    )
-    return earlier, runs
+    return _runs_in(*columns[:3]), _runs_in(*columns[3:])
+
+
+def _runs_in(shards: list[Count], numbers: list[Count], sizes: list[Count]) -> list[Run]:
+    return [((shard, number), size) for shard, number, size in zip(shards, numbers, sizes, strict=False)]
 
 
 class WindowFills:
@@ -155,7 +155,8 @@ class WindowFills:
 
     def _differs_from(self, expected: FillRecord, runs: list[Run]) -> StateError:
         """The pieces that gave fewer samples than they did are the likely ones. Others only fill up for them."""
-        then = _totals([*_unpacked(expected)[0], *_unpacked(expected)[1]])
+        earlier, expected_runs = _unpacked(expected)
+        then = _totals([*earlier, *expected_runs])
         now = self._given + _totals(runs)
         return self._changed(list(then - now) or list(now - then) or list(now))
 

@@ -18,10 +18,11 @@ from streammix.order.work import Window, WorkRange
 from streammix.readers.lane_stores import LaneStores
 from streammix.readers.thread_pools import ThreadPools
 
-SIFTED_OUT = "__sifted_out__"  # the field that marks a stub, which a reader gives in place of a rejected sample
+# The field that marks a stub, which a reader gives in place of a rejected sample.
+PREFILTERED_OUT = "__prefiltered_out__"
 
 
-class Sieve(ABC):
+class Prefilter(ABC):
     """Tells from what is known of samples before they are read, which of them the stages will reject."""
 
     @abstractmethod
@@ -38,7 +39,7 @@ class LaneContext(NamedTuple):
     state: SourceState
     thread_pools: ThreadPools
     stores: LaneStores
-    sieve: Sieve | None = None  # a reader may use it, to read less
+    prefilter: Prefilter | None = None  # a reader may use it, to read less
     tables: str = ""  # of its shards, packed
     on_change: str = "raise"
 

@@ -17,8 +17,8 @@ from streammix.order.source_info import SourceInfo
 from streammix.order.work import Window, WorkRange
 from streammix.readers.counted import CountedReader
 from streammix.readers.joined import SidecarMatcher, slot
-from streammix.readers.reader import Chunk, Data, LaneContext, Reader, Sieve
-from streammix.readers.sifted import SiftedReader, SiftedSlices, is_worth_sifting, sifted
+from streammix.readers.prefiltered import PrefilteredReader, PrefilteredSlices, is_worth_prefiltering, prefiltered
+from streammix.readers.reader import Chunk, Data, LaneContext, Prefilter, Reader
 from streammix.readers.sliced import CountedSlices, UncountedSlices
 from streammix.readers.thread_pools import ThreadPools
 from streammix.readers.uncounted import UncountedReader
@@ -90,9 +90,9 @@ class ShardData(Data):
             own_stores.append(store)
 
         reader_class = _window_reader_class(layout)
-        sieve = self._usable_sieve(context)
-        if sieve:
-            reader_class = SiftedSlices if layout.slicing else SiftedReader
+        prefilter = self._usable_prefilter(context)
+        if prefilter:
+            reader_class = PrefilteredSlices if layout.slicing else PrefilteredReader
         window_reader = reader_class(self.shards, store, pools, context.seed, layout, self.shuffle, context.known_fills)
         matchers = [
             SidecarMatcher(self._listed, store, sidecars, slot(number), pools, layout.group or 1)
@@ -100,14 +100,14 @@ class ShardData(Data):
         ]
         own_stores += [matcher.store for matcher in matchers]
         fills = _fills(window_reader, matchers, windows)
-        if sieve:
-            fills = sifted(fills, sieve, pools.windows)
+        if prefilter:
+            fills = prefiltered(fills, prefilter, pools.windows)
         return _ShardReader(self.shards, own_stores, pools, window_reader, bool(matchers), fills)
 
-    def _usable_sieve(self, context: LaneContext) -> Sieve | None:
+    def _usable_prefilter(self, context: LaneContext) -> Prefilter | None:
         joins_need_no_row = all(sidecars.own_key == "__key__" for sidecars in self.sidecars)
-        if joins_need_no_row and is_worth_sifting(context.state.layout, self.shards):
-            return context.sieve
+        if joins_need_no_row and is_worth_prefiltering(context.state.layout, self.shards):
+            return context.prefilter
         return None
 
 

@@ -150,8 +150,7 @@ class _WindowLoader:
         order = self._serving_order(work)
         file_numbers = files.firsts.searchsorted(numbers, "right") - 1
         in_file = numbers - files.firsts[file_numbers] + files.skipped[file_numbers]
-        rows_in_a_read = max(1, LARGEST_BLOCK // files.row_bytes)
-        apart = changes(numbers, 1) | changes(file_numbers)
+        apart = changes(numbers, 1) | changes(file_numbers)  # whether a row and the next do not adjoin
         holes = None
         if files.holes:
             is_hole = np.isin(file_numbers[order], files.holes)
@@ -171,12 +170,7 @@ class _WindowLoader:
             tokens = self._array(int(starts[-1]) + files.length + 1, at_least=work.budget)
 
         rows = _Rows(file_numbers, in_file, starts)
-        reads = []
-        for low, high in runs(apart):
-            wanted = low + is_wanted[low:high].nonzero()[0]
-            if len(wanted):
-                stop = int(wanted[-1]) + 1
-                reads += [(at, min(stop, at + rows_in_a_read)) for at in range(wanted[0], stop, rows_in_a_read)]
+        reads = _reads(apart, is_wanted, most_rows=max(1, LARGEST_BLOCK // files.row_bytes))
         self._fetch(rows, reads, tokens, work)
         return _LoadedWindow(self._data, window, tokens, rows.at(order), holes)
 
@@ -221,6 +215,17 @@ class _WindowLoader:
         target = tokens[rows.starts[low] :][:count].view(np.uint8).data
         start = files.layout.offset + first_token * tokens.itemsize
         self._store.read_into(files.files[number], start, target)
+
+
+def _reads(apart: NDArray[np.bool_], is_wanted: NDArray[np.bool_], most_rows: int) -> list[tuple[int, int]]:
+    """The starts and stops of reads that cover each run of adjoining rows, from its first wanted one to its last."""
+    reads = []
+    for low, high in runs(apart):
+        wanted = low + is_wanted[low:high].nonzero()[0]
+        if len(wanted):
+            stop = int(wanted[-1]) + 1
+            reads += [(at, min(stop, at + most_rows)) for at in range(wanted[0], stop, most_rows)]
+    return reads
 
 
 class _TokenReader(Reader):

@@ -63,7 +63,8 @@ class UncountedReader(WindowReader):
             in_holes = [shard in self._shards.holes for (shard, _), _ in fill.runs]
             is_hole = np.repeat(in_holes, [size for _, size in fill.runs])
             holes = Holes(is_hole[order])
-            order = (np.cumsum(~is_hole) - 1)[order[~is_hole[order]]]
+            places_without_holes = np.cumsum(~is_hole) - 1
+            order = places_without_holes[order[~is_hole[order]]]
         samples = sample_buffer_of(_take_all(fill.samples), order, context.buffer)
         is_served = record.end <= work.first
         return Fill(samples, fill.problems, holes, None if is_served else record)

@@ -13,6 +13,7 @@ from streammix.runtime.ranks import Ranks
 from streammix.settings import Limits, whole_number
 from streammix.sources.splittable import Splittable
 from streammix.sources.staged import first_stages
+from streammix.sources.streamed import check_shuffle
 from streammix.stages.source import Source
 from streammix.stages.stage import Stage
 from streammix.storage.store import Access
@@ -46,18 +47,12 @@ class Indexed(Splittable):
         world_size: int | None = None,
     ) -> None:
         _check_is_map_style(dataset)
-        if not isinstance(shuffle, bool):
-            raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}.")
+        check_shuffle(shuffle)
         ranks = Ranks(rank, world_size)
         seed = whole_number("seed", seed, 0)
         pipeline = first_stages(None, on_error, Access.of(None, limits=limits).limits)
         pipeline = replace(pipeline, stages=(Stage("read=", checked_item),))
-        only_alone: tuple[str, ...] = ()
-        if ranks.given:
-            only_alone += ("rank=", "world_size=")
-        if seed:
-            only_alone += ("seed=",)
-        super().__init__(Source(IndexedData(dataset, shuffle), pipeline, only_alone), ranks, seed, counted=True)
+        super().__init__(Source(IndexedData(dataset, shuffle), pipeline), ranks, seed, counted=True)
 
 
 def _check_is_map_style(dataset: Any) -> None:

@@ -20,7 +20,7 @@ from streammix.spec.counting import (
     needs_length,
 )
 from streammix.spec.planning import SourceTraits
-from streammix.stages.sieve import sieved_stages
+from streammix.stages.prefilter import prefilter_stages
 from streammix.stages.source import Source
 from streammix.storage.store import concurrently
 
@@ -71,7 +71,7 @@ def reads_less_by_index(source: Source) -> bool:
     if not isinstance(source.data, ShardData):
         return False
     shards = source.data.shards
-    reads_parts = bool(shards.format.lazy or sieved_stages(source))
+    reads_parts = bool(shards.format.lazy or prefilter_stages(source))
     return reads_parts and shards.index_option is None and shards.format.has_table and has_index_beside(shards)
 
 

@@ -17,6 +17,7 @@ from streammix.runtime.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
 from streammix.sources.splittable import Splittable
 from streammix.sources.staged import first_stages, refusing_flaws, source_of, stage_method
+from streammix.sources.streamed import check_shuffle
 from streammix.stages.join import SidecarStages, join_stage
 from streammix.stages.source import Source
 from streammix.storage.listing import Urls
@@ -67,8 +68,7 @@ class Shards(Splittable):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not isinstance(shuffle, bool):
-            raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}. Mix(buffer=...) sets how well.")
+        check_shuffle(shuffle)
         ranks = Ranks(rank, world_size)
         seed = whole_number("seed", seed, 0)
         access = Access.of(storage_options, cache, limits)
@@ -80,12 +80,7 @@ class Shards(Splittable):
         if index:
             shards.index()  # now, or every worker would wait for it
         counted = shards.bulk <= COUNTED_FREELY if index is None else bool(index)
-        only_alone: tuple[str, ...] = ()  # the options that a mix refuses, since it has its own
-        if ranks.given:
-            only_alone += ("rank=", "world_size=")
-        if seed:
-            only_alone += ("seed=",)
-        super().__init__(Source(ShardData(shards, shuffle), pipeline, only_alone), ranks, seed, counted)
+        super().__init__(Source(ShardData(shards, shuffle), pipeline), ranks, seed, counted)
 
     def count(self) -> int:
         """The number of stored samples, whatever the stages make of them.
@@ -124,11 +119,10 @@ class Shards(Splittable):
             warnings.warn("shuffle= has no effect on the source that is joined.", stacklevel=2)
         stages = SidecarStages.of(pipeline)
         sidecars = Sidecars(data.shards, theirs.shards, on, pipeline.skips, stages.for_key)
-        joined = self._then(join_stage(slot(len(data.sidecars)), missing, stages, sidecars.not_added))
+        stage = join_stage(slot(len(data.sidecars)), missing, stages, sidecars.not_added)
         data = copy.copy(data)
         data.sidecars += (sidecars,)
-        vars(joined).update(_source=source_of(joined)._replace(data=data))
-        return joined
+        return self._with_data(data, stage)
 
     def _check_joinable(self, other: "Shards") -> None:
         if _data_of(other).shards.format.lazy:

@@ -16,6 +16,7 @@ from streammix.media.images.decoder import DecodeImage
 from streammix.media.images.framing import RATIO, SCALE, Sides
 from streammix.media.video.decoder import DecodeVideo
 from streammix.media.video.timing import Timing
+from streammix.readers.reader import Data
 from streammix.runtime.epochs import EpochCounter
 from streammix.settings import Cache, Limits
 from streammix.stages.fetch import Fetch
@@ -118,6 +119,12 @@ class Staged:
         pipeline = replace(pipeline, **changes)
         staged = copy.copy(self)
         vars(staged).update(_source=self._source._replace(pipeline=pipeline), _epochs=EpochCounter(self._epochs.chosen))
+        return staged
+
+    def _with_data(self, data: Data, *stages: Stage) -> Self:
+        """A copy of this source with other data, and with more stages."""
+        staged = self._then(*stages)
+        vars(staged).update(_source=source_of(staged)._replace(data=data))
         return staged
 
     @stage_method

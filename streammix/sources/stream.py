@@ -49,8 +49,7 @@ class Stream(Streamed):
         if not isinstance(split, bool):
             raise ConfigError(f"split must be True or False, but is {split!r}.")
         ranks = Ranks(rank, world_size)
-        only_alone = ("rank=", "world_size=") if ranks.given else ()
-        super().__init__(Source(StreamData(source, split), Pipeline(), only_alone), ranks)
+        super().__init__(Source(StreamData(source, split), Pipeline()), ranks)
 
 
 def _runs_once(iterator: Iterator[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""What `Shards` and `Stream` share: the stages that change the number of samples, and a pass outside a mix."""
+"""What the iterable sources share: the stages that change the number of samples, and a pass outside a mix."""
 
 import dataclasses
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from streammix.checkpoint.start import first_state_alone
+from streammix.errors import ConfigError
 from streammix.plan import Topology
 from streammix.readers.lane_stores import files_as_bytes
 from streammix.runtime.local_lane import LocalLaneFactory
@@ -28,9 +29,19 @@ from streammix.stages.subsets import reading_only
 _TAKEN_AT_ONCE = 32
 
 
+def check_shuffle(shuffle: object) -> None:
+    if not isinstance(shuffle, bool):
+        raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}. Mix(buffer=...) sets how well.")
+
+
 class Streamed(Staged, IterableDataset[Any]):
     def __init__(self, source: Source, ranks: Ranks, seed: int = 0, counted: bool = False) -> None:
-        super().__init__(source)
+        only_alone: tuple[str, ...] = ()  # the options that a mix refuses, since it has its own
+        if ranks.given:
+            only_alone += ("rank=", "world_size=")
+        if seed:
+            only_alone += ("seed=",)
+        super().__init__(source._replace(only_alone=only_alone))
         self._ranks = ranks
         self._seed = seed
         self._counted = counted

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from streammix.catalog.token_files import TokenFiles
-from streammix.errors import ConfigError
 from streammix.readers.row_block import RowFields
 from streammix.readers.tokens import TokenData
 from streammix.runtime.ranks import Ranks
 from streammix.settings import Cache, Limits, whole_number
 from streammix.sources.staged import stage_method
-from streammix.sources.streamed import Streamed
+from streammix.sources.streamed import Streamed, check_shuffle
 from streammix.stages.source import Source
 from streammix.stages.stage import Pipeline, StageCall
 from streammix.storage.listing import Urls
@@ -60,20 +59,14 @@ class Tokens(Streamed):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not isinstance(shuffle, bool):
-            raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}. Mix(buffer=...) sets how well.")
+        check_shuffle(shuffle)
         ranks = Ranks(rank, world_size)
         seed = whole_number("seed", seed, 0)
         fields = RowFields.of(length, field, separator, targets)
         access = Access.of(storage_options, cache, limits)
         data = TokenData(TokenFiles(urls, access, length, dtype), fields, shuffle)
         call = StageCall("Tokens", {"field": field, "separator": fields.separator, "targets": targets})
-        only_alone: tuple[str, ...] = ()
-        if ranks.given:
-            only_alone += ("rank=", "world_size=")
-        if seed:
-            only_alone += ("seed=",)
-        source = Source(data, Pipeline(limits=access.limits, calls=(call,)), only_alone)
+        source = Source(data, Pipeline(limits=access.limits, calls=(call,)))
         super().__init__(source, ranks, seed, counted=True)
 
     def count(self) -> int:
@@ -85,9 +78,7 @@ class Tokens(Streamed):
         """That contiguous part of each file's rows: `split(0, 0.999)` to train on, `split(0.999, 1)` to hold out."""
         data = copy.copy(self._data)
         data.files = data.files.split(start, stop)
-        part = self._then()
-        vars(part).update(_source=self._source._replace(data=data))
-        return part
+        return self._with_data(data)
 
     @property
     def _data(self) -> TokenData:

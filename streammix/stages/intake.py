@@ -12,7 +12,7 @@ from typing import Any
 from streammix.catalog.shardset import refusal
 from streammix.order.cursor import Cursor, FillRecord, Place
 from streammix.order.work import Window, WorkRange
-from streammix.readers.reader import OUTPUT_SHARE, SIFTED_OUT, Chunk, LaneContext, Reader
+from streammix.readers.reader import OUTPUT_SHARE, PREFILTERED_OUT, Chunk, LaneContext, Reader
 from streammix.readers.row_block import RowBlock
 from streammix.stages.items import REJECTED, WINDOW_START, Context, Gap, Item
 
@@ -37,7 +37,7 @@ class Intake:
         self._source_name = lane.name
         self._first_pass = lane.state.assignment.passes.left_out
         self._lanes_share_samples = bool(lane.state.layout.slicing)
-        self._may_get_stubs = lane.sieve is not None
+        self._may_get_stubs = lane.prefilter is not None
         self._window: Window | None = None
         self._samples_read = 0  # of that window
         self._items_window = Window(Place(), WorkRange(0, 0, 0), 0)  # the same, as its present items have it
@@ -63,7 +63,7 @@ class Intake:
                 item.part = item.value.pop(OUTPUT_SHARE, None)
         if self._may_get_stubs:
             for item in items:
-                if type(item.value) is dict and SIFTED_OUT in item.value:
+                if type(item.value) is dict and PREFILTERED_OUT in item.value:
                     item.value = REJECTED
         if chunk.window.work.pass_number >= self._first_seeded_pass:
             for item in items:

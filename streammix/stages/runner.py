@@ -24,7 +24,7 @@ from streammix.stages.flat_map import outputs_after
 from streammix.stages.intake import Intake
 from streammix.stages.items import WINDOW_START, Context, Gap, Item
 from streammix.stages.ledger import Ledger, Tally
-from streammix.stages.sieve import sieve_for
+from streammix.stages.prefilter import prefilter_for
 from streammix.stages.source import Source
 from streammix.storage.files import resolved
 
@@ -59,7 +59,7 @@ class StageRunner:
         self._window: Window | None = None  # of the last item
 
         self._context = _context_for(source, lane, ending)
-        lane = lane._replace(sieve=sieve_for(source, self._context))
+        lane = lane._replace(prefilter=prefilter_for(source, self._context))
         self._reader = open_reader(source.data, lane, windows or _own_windows(lane, self.saved_cursor))
         first_seeded_pass = seeding.first_pass_seeded_by_item(pipeline, ending, lane)
         self._intake = Intake(self._reader, self._context, lane, ending == "marked", first_seeded_pass)

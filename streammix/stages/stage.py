@@ -58,7 +58,7 @@ class Stage:
     settings: Any = None  # for its kind's operator
     phases: Callable[..., Generator[None, None, Any]] | None = None  # `function` as a generator; see ApplyInPhases
     opens: Callable[[Any], Callable[..., Any]] | None = None  # makes `function` for one lane, from its `Context`
-    reads: tuple[str, ...] | None = None  # all the fields that it looks at, where that is known; see sieve.py
+    reads: tuple[str, ...] | None = None  # all the fields that it looks at, where that is known; see prefilter.py
     takes_stored_key: bool = False  # its function is given the raw sample's key or index, in place of the sample
     beside_other_lanes: bool = False  # they run it on other threads, so it must not hold the global generators
 

@@ -1,8 +1,8 @@
 """Read a counted source without the samples that its first filters reject.
 
-A fill is made in three steps. A thread finds its samples' places and keys in the index, and their rows in the sidecars.
-The lane's own thread then asks the `Sieve`, since that runs users' functions. Last, a thread fetches what was kept.
-While fill 1 is served, fill 2 is fetched and fill 3 is looked up.
+A fill is made in three steps. A thread finds its samples' places in the index, and their *heads*: a sample's key and
+URL, with its rows in the sidecars. The lane's own thread then asks the `Prefilter`, since that runs users' functions.
+Last, a thread fetches what was kept. While fill 1 is served, fill 2 is fetched and fill 3 is looked up.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from streammix.integers import Numbers
 from streammix.order.layout import Layout
 from streammix.order.work import Window, WorkRange
 from streammix.readers.counted import CountedReader
-from streammix.readers.reader import SIFTED_OUT, Sieve
+from streammix.readers.reader import PREFILTERED_OUT, Prefilter
 from streammix.readers.sample_buffer import SampleBuffer
 from streammix.readers.sliced import CountedSlices
 from streammix.readers.windows import Fill
@@ -31,7 +31,7 @@ _SMALLEST_SAMPLE = 4 << 10  # bytes. The gaps between smaller ones are fetched a
 _KEY_BYTES = 16  # as a rule
 
 
-def is_worth_sifting(layout: Layout, shards: ShardSet) -> bool:
+def is_worth_prefiltering(layout: Layout, shards: ShardSet) -> bool:
     """Whether single samples can be left out, and reading their keys costs much less than that saves."""
     if layout.data_kind != "counted" or layout.typical < _SMALLEST_SAMPLE:
         return False
@@ -66,11 +66,11 @@ class Unfetched:
     def heads(self) -> list[Sample]:
         return self._heads
 
-    def sift_with(self, sieve: Sieve, window: Window, threads: Executor) -> None:
-        self._begin = partial(_sift_and_fetch, self._heads, self._fetch, sieve, window, threads)
+    def filter_with(self, prefilter: Prefilter, window: Window, threads: Executor) -> None:
+        self._begin = partial(_filter_and_fetch, self._heads, self._fetch, prefilter, window, threads)
 
     def fetching(self) -> Future[SampleBuffer]:
-        """The first call asks the sieve, and has a thread fetch what it keeps."""
+        """The first call asks the prefilter, and has a thread fetch what it keeps."""
         if self._fetching is None:
             assert self._begin is not None
             self._fetching = self._begin()
@@ -86,7 +86,7 @@ class Unfetched:
 
         heads = self._heads[self._taken : self._taken + most]
         self._taken += len(heads)
-        places = [place for place, head in enumerate(heads) if SIFTED_OUT not in head]
+        places = [place for place, head in enumerate(heads) if PREFILTERED_OUT not in head]
         if places:
             for place, sample in zip(places, self._fetched.take(len(places)), strict=True):
                 sample.update(heads[place])
@@ -94,18 +94,22 @@ class Unfetched:
         return heads
 
 
-def _sift_and_fetch(
-    heads: list[Sample], fetch: Callable[[Numbers], SampleBuffer], sieve: Sieve, window: Window, threads: Executor
+def _filter_and_fetch(
+    heads: list[Sample],
+    fetch: Callable[[Numbers], SampleBuffer],
+    prefilter: Prefilter,
+    window: Window,
+    threads: Executor,
 ) -> Future[SampleBuffer]:
     is_kept = np.ones(len(heads), bool)
-    for place in sieve.rejected(heads, window):
-        heads[place][SIFTED_OUT] = True
+    for place in prefilter.rejected(heads, window):
+        heads[place][PREFILTERED_OUT] = True
         is_kept[place] = False
     return threads.submit(fetch, np.flatnonzero(is_kept))
 
 
-class SiftedReader(CountedReader):
-    """Its fills are `Unfetched`, and must go through `sifted`."""
+class PrefilteredReader(CountedReader):
+    """Its fills are `Unfetched`, and must go through `prefiltered`."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -136,18 +140,20 @@ class SiftedReader(CountedReader):
         return heads
 
 
-class SiftedSlices(CountedSlices, SiftedReader):
+class PrefilteredSlices(CountedSlices, PrefilteredReader):
     """The marks of samples that lanes share go into the heads, and from there into what is fetched."""
 
 
-def sifted(fills: Iterator[tuple[Window, Fill]], sieve: Sieve, threads: Executor) -> Iterator[tuple[Window, Fill]]:
+def prefiltered(
+    fills: Iterator[tuple[Window, Fill]], prefilter: Prefilter, threads: Executor
+) -> Iterator[tuple[Window, Fill]]:
     """The same fills. Each is given only once the next is looked up, whose fetching it then starts."""
     waiting: list[tuple[Window, Fill]] = []
     last: Unfetched | None = None
     try:
         for window, fill in fills:
             assert isinstance(fill.samples, Unfetched)
-            fill.samples.sift_with(sieve, window, threads)
+            fill.samples.filter_with(prefilter, window, threads)
             if last is not None:
                 last.following = fill.samples
             last = fill.samples

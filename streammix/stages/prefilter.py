@@ -3,7 +3,7 @@
 In `.split(0, 0.5).join(scores).select(f, reads=["score"]).decode()`, the first three stages need only a key and a row
 of a sidecar. They are tried on just those. A sample that they reject reaches `Intake` as a stub, and becomes the same
 gap as it would have become later. Any other sample is fetched and goes through all the stages, these three included.
-So the sieve only ever saves reading: it changes no batch, and it raises no error of its own.
+So the prefilter only ever saves reading: it changes no batch, and it raises no error of its own.
 """
 
 import logging
@@ -15,7 +15,7 @@ from streammix import randomness
 from streammix.errors import StreamMixError
 from streammix.formats.protocol import Sample
 from streammix.order.work import Window
-from streammix.readers.reader import Sieve
+from streammix.readers.reader import Prefilter
 from streammix.stages.chain import Given, chain, steps_of
 from streammix.stages.items import REJECTED, Context, Gap, Item
 from streammix.stages.source import Source
@@ -28,14 +28,14 @@ _LARGEST_SPLIT_WORTH_IT = 0.75  # of shards: a larger one saves less than the fu
 log = logging.getLogger("streammix")
 
 
-def sieve_for(source: Source, context: Context) -> Sieve | None:
-    stages = sieved_stages(source)
+def prefilter_for(source: Source, context: Context) -> Prefilter | None:
+    stages = prefilter_stages(source)
     if not stages:
         return None
     return _EarlyFilters(Pipeline(tuple(stages)), context)
 
 
-def sieved_stages(source: Source) -> list[Stage]:
+def prefilter_stages(source: Source) -> list[Stage]:
     """Empty unless the source begins with such filters."""
     stages = _early_stages(source)
     while stages and stages[-1].kind != "filter":
@@ -64,14 +64,14 @@ def _early_stages(source: Source) -> list[Stage]:
     return early
 
 
-class _EarlyFilters(Sieve):
+class _EarlyFilters(Prefilter):
     def __init__(self, pipeline: Pipeline, context: Context) -> None:
         self._pipeline = pipeline
         self._context = context
         self._has_drawn = False
 
     def rejected(self, heads: list[Sample], window: Window) -> set[int]:
-        """A function that draws from the global generators would decide otherwise in its turn, so it ends the sieve."""
+        """A function that draws from the global generators may decide otherwise later, so it ends prefiltering."""
         if self._has_drawn:
             return set()
         if all(stage.name == "split" for stage in self._pipeline.stages):
