@@ -58,7 +58,7 @@ def unevenness_of(shards: ShardSet, info: SourceInfo, recut: bool) -> Unevenness
         if not shards.format.has_table:
             return unevenness.of_sample_sizes(shards.places)
         with Store(shards.access) as store:
-            return unevenness.of_sample_sizes(unevenness.look_into_index(store, shards.index()))
+            return unevenness.of_sample_sizes(unevenness.survey_index(store, shards.index()))
     if shards.index_option is False and shards.bulk <= lengths.COUNTED_FREELY:
         return None
     if recut and not info.lazy:

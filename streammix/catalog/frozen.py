@@ -38,12 +38,13 @@ def listing_of(shards: ShardSet, layout: Layout) -> Listing:
 
 def files_of(table: FrozenTable, listed: list[File], folder: str) -> list[File]:
     """A hole is a file of its old size, which is never read."""
-    return [
-        File(f"{folder}/{place.name}", place.size, ranges=listed[0].ranges)
-        if isinstance(place, Shard)
-        else listed[place]
-        for place in table.places()
-    ]
+    files = []
+    for place in table.places():
+        if isinstance(place, Shard):
+            files.append(File(f"{folder}/{place.name}", place.size, ranges=listed[0].ranges))
+        else:
+            files.append(listed[place])
+    return files
 
 
 class FrozenShards(ShardSet):
@@ -75,8 +76,8 @@ class FrozenShards(ShardSet):
             published = normal_url(self.location)
         with Store(self.access) as store:
             removed, held = removed_entries(store, self.format, table.holes, [cached_index(), IndexFolder(published)])
-        places = [removed.get(number, place) for number, place in enumerate(table.places())]
-        return listed.rearranged(self.files, places, held)  # type: ignore[arg-type]  # each hole is among the removed
+        places = [place if isinstance(place, int) else removed[number] for number, place in enumerate(table.places())]
+        return listed.rearranged(self.files, places, held)
 
 
 def frozen_shards(listed: ShardSet, table: FrozenTable, counted: bool) -> ShardSet:

@@ -16,7 +16,7 @@ from streammix.catalog.finding import find_shards
 from streammix.catalog.index import Index
 from streammix.catalog.index_builder import IndexBuilder, unindexed
 from streammix.catalog.lazy import MOST_SHARDS_COUNTED, Lazy, lazy_format
-from streammix.catalog.unevenness import Place, look_into
+from streammix.catalog.unevenness import Place, survey
 from streammix.errors import ConfigError, ShardError
 from streammix.formats.protocol import Probe, ShardFormat
 from streammix.formats.tar.lazy import not_plain
@@ -267,8 +267,8 @@ class ShardSet:
 
     @cached_property
     def places(self) -> list[Place]:
-        """What a look into some dozens of them tells of the samples' sizes."""
-        return look_into(self.access, self.format, self.files, self.wholes)
+        """What a survey of some dozens of them tells of the samples' sizes."""
+        return survey(self.access, self.format, self.files, self.wholes)
 
     @cached_property
     def unindexed(self) -> list[File]:

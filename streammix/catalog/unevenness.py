@@ -1,4 +1,4 @@
-"""Look into some dozens of places at once, to tell how unevenly a source's samples are spread over its bytes.
+"""Sample some dozens of places at once, to tell how unevenly a source's samples are spread over its bytes.
 
 A third of the places are spread over the bytes, and a third over the shards, since small ones may hold most samples.
 The rest are spread over the *kinds* of shard, as a glance at each tells them, so that a single odd one is not missed.
@@ -51,7 +51,7 @@ class _Pick(NamedTuple):
     shards: float  # that it stands for
 
 
-class _KeepsHeads(Store):
+class _HeadCachingStore(Store):
     """Fetches each shard's first few kilobytes only once."""
 
     def __init__(self, access: Access) -> None:
@@ -66,7 +66,7 @@ class _KeepsHeads(Store):
         return self._heads[file][start:stop]
 
 
-def look_into(access: Access, format: ShardFormat, files: Sequence[File], wholes: dict[int, bool]) -> list[Place]:
+def survey(access: Access, format: ShardFormat, files: Sequence[File], wholes: dict[int, bool]) -> list[Place]:
     """`wholes` is told which shards can only be read from their start, which spares every reader a request for each."""
 
     def places_in(pick: _Pick) -> list[Place]:
@@ -77,7 +77,7 @@ def look_into(access: Access, format: ShardFormat, files: Sequence[File], wholes
             return []
         return [Place(density, file.size, pick.shards / len(densities)) for density in densities]
 
-    with _KeepsHeads(access) as store:
+    with _HeadCachingStore(access) as store:
         picks = _picks(files, _kinds(store, format, files, wholes))
         return list(chain.from_iterable(concurrently(places_in, picks, _PLACES)))
 
@@ -103,7 +103,7 @@ def _size_class(sample_bytes: float) -> int:
     return int(sample_bytes).bit_length() // 2
 
 
-def look_into_index(store: Store, index: Index) -> list[Place]:
+def survey_index(store: Store, index: Index) -> list[Place]:
     """The same from an index, for which a place is a run of a shard's samples."""
 
     def places_in(pick: _Pick) -> list[Place]:

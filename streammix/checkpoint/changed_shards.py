@@ -25,7 +25,7 @@ from streammix.order.work import OpenPasses, RemainingWork, WorkRange, round_siz
 from streammix.plan import MixPlan
 
 
-class Doubt(NamedTuple):
+class WindowAtRisk(NamedTuple):
     """A window that cannot go on exactly if one of the new holes lies in it. Only a reader can tell that."""
 
     work: WorkRange
@@ -36,7 +36,7 @@ class Changed(NamedTuple):
     source: SourceState
     tables: Tables
     new_holes: dict[int, dict[int, Shard]]  # by table, and by their number in that
-    doubts: list[Doubt]
+    at_risk: list[WindowAtRisk]
 
 
 def with_changed_shards(
@@ -61,7 +61,7 @@ def with_changed_shards(
         if new_holes[number]:
             table = replace(table, fills=_fills_to_rebuild(table, number, fills or (), left))
         frozen[number] = table
-    doubts = list(_doubts(source.layout, fills, left, new_holes, pools_rows))
+    at_risk = list(_windows_at_risk(source.layout, fills, left, new_holes, pools_rows))
 
     layout = replace(source.layout, units=units_of(source.layout, info), typical=info.typical)
     passes = source.assignment.passes
@@ -84,7 +84,7 @@ def with_changed_shards(
     source = replace(source, fingerprint=info.fingerprint, layout=layout, assignment=assignment, fills=fills)
     if any(table.holes for table in frozen.values()):
         source = replace(source, tracking=Tracking.BY_CURSOR)  # a lane that passes a hole is further than its step
-    return Changed(source, Tables(listing, frozen, newest_pass, removed), new_holes, doubts)
+    return Changed(source, Tables(listing, frozen, newest_pass, removed), new_holes, at_risk)
 
 
 def _in_table(left: RemainingWork, number: int) -> RemainingWork:
@@ -121,19 +121,19 @@ def _fills_to_rebuild(
     return (*kept, *(record for window, records in newer.items() if window.table == number for record in records))
 
 
-def _doubts(
+def _windows_at_risk(
     layout: Layout,
     fills: tuple[FillRecord, ...] | None,
     left: RemainingWork,
     new_holes: dict[int, dict[int, Shard]],
     pools_rows: bool,
-) -> Iterator[Doubt]:
+) -> Iterator[WindowAtRisk]:
     for remainder in left.pool_remainders:
         for work in remainder.ranges:
             if pools_rows:
-                yield Doubt(work, "rows that were packed from them wait in its pool")
+                yield WindowAtRisk(work, "rows that were packed from them wait in its pool")
             elif not remainder.origins:
-                yield Doubt(work, "the state does not tell which of its pool's items came from them")
+                yield WindowAtRisk(work, "the state does not tell which of its pool's items came from them")
 
     records = unbroken_records(fills or (), left)
     for work in left.ranges():
@@ -141,9 +141,11 @@ def _doubts(
         if not (holes and work.is_window):
             continue
         if layout.slicing and any(shard.sections for shard in holes.values()):
-            yield Doubt(work, "lanes had shared their rows out by the sizes of those, which no index keeps")
+            yield WindowAtRisk(work, "lanes had shared their rows out by the sizes of those, which no index keeps")
         if fills is None or records.get(work.key, ()) is None:
-            yield Doubt(work, "the state does not tell which of the samples that were shuffled with theirs are served")
+            yield WindowAtRisk(
+                work, "the state does not tell which of the samples that were shuffled with theirs are served"
+            )
 
 
 def _added_table(

@@ -160,16 +160,16 @@ def _refuse_compressed_among_plain(plan: MixPlan, saved: State, name: str) -> No
 
 def _refuse_inexact(data: Data, changed: Changed, seed: int) -> None:
     for number, holes in changed.new_holes.items():
-        doubts = [doubt for doubt in changed.doubts if doubt.work.table == number]
-        if not (holes and doubts):
+        at_risk = [window for window in changed.at_risk if window.work.table == number]
+        if not (holes and at_risk):
             continue
         table = changed.tables.frozen[number]
-        shards_by_doubt = data.frozen(table).shards_in([doubt.work for doubt in doubts], table.layout, seed)
-        for doubt, shards in zip(doubts, shards_by_doubt, strict=True):
+        shards_by_window = data.frozen(table).shards_in([window.work for window in at_risk], table.layout, seed)
+        for window, shards in zip(at_risk, shards_by_window, strict=True):
             met = [holes[shard] for shard in sorted(holes.keys() & shards)]
             if met:
                 raise StateError(
-                    f"it cannot go on exactly without the shard(s) {named(met)} as they were, since {doubt.why}. "
+                    f"it cannot go on exactly without the shard(s) {named(met)} as they were, since {window.why}. "
                     f"Restore them and make the change at another checkpoint, or {_AFRESH}."
                 )
 

@@ -19,16 +19,16 @@ class Iterations:
         self._position = position
         self._receiver = receiver
         self._keeps_workers = keeps_workers
-        self._is_under_way = False  # an iteration is
+        self._is_iterating = False
         self._skipped = 0  # batches, in all. Those of an iteration that is under way count towards its end.
-        self._looked_at = 0  # batches that were served and then taken back, since the loader was placed
-        self._was_to_finish_epoch = False  # the last iteration
+        self._peeked = 0  # batches that will be served again, since the last state, seek or reset
+        self._was_to_finish_epoch = False  # `finishes_epoch` as the last iteration found it
         self._has_failed = False  # the last iteration ended with an error, so the next is a retry
 
     def note_placed(self, finishes_epoch: bool) -> None:
-        """By a state, `seek` or `reset`."""
+        """Call it when a loaded state, `seek` or `reset` has moved the loader."""
         self.finishes_epoch = finishes_epoch
-        self._looked_at = 0
+        self._peeked = 0
         self._has_failed = False
 
     def batches(self, checks: RankChecks) -> Iterator[Any]:
@@ -39,7 +39,7 @@ class Iterations:
             done = self._position.run.state().epoch_step
         self._was_to_finish_epoch = self.finishes_epoch
         self.finishes_epoch = False
-        self._is_under_way = True
+        self._is_iterating = True
         try:
             if self._is_one_pass:
                 yield from self._one_pass(done, checks)
@@ -49,10 +49,10 @@ class Iterations:
             self._has_failed = True
             raise
         finally:
-            self._is_under_way = False
+            self._is_iterating = False
 
     def skip(self, batches: int) -> None:
-        if not self._is_under_way:
+        if not self._is_iterating:
             self._go_to_start_of_step()
         if self._is_one_pass:
             self._skip_in_pass(batches)
@@ -77,13 +77,13 @@ class Iterations:
         begun = state.clock.begun(state.batch) // state.world_size
         if not begun or not run.steps:  # a state may have been saved within a step
             return
-        if run.steps > begun or self._looked_at + run.steps >= state.accumulation_steps:
+        if run.steps > begun or self._peeked + run.steps >= state.accumulation_steps:
             raise ConfigError(
                 f"A loop over the loader must begin with an optimizer step, but the last one was left after {begun} "
                 f"of a step's {state.accumulation_steps} batches. Leave loops only between steps, or keep one "
                 "iterator. After a look at some batches, call loader.reset() or load the state again."
             )
-        self._looked_at += run.steps
+        self._peeked += run.steps
         self._receiver.close()
         self._position.start_over()
         self.finishes_epoch = self._was_to_finish_epoch
@@ -91,9 +91,9 @@ class Iterations:
     def _skip_in_pass(self, batches: int) -> None:
         """They are those that the iteration under way, or else the next one, would have served."""
         state = self._position.run.state()
-        if state.epoch_step and (self._is_under_way or self.finishes_epoch):
+        if state.epoch_step and (self._is_iterating or self.finishes_epoch):
             has_skipped = self._skip(min(batches, _batches_left(state)))
-            if has_skipped or self._is_under_way or not state.is_of_another_epoch(self._position.named_epoch):
+            if has_skipped or self._is_iterating or not state.is_of_another_epoch(self._position.named_epoch):
                 return
         self._skip(min(batches, _batches_left(self._begin_pass())))
 

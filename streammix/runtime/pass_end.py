@@ -39,8 +39,10 @@ class _Answers:
 
 
 class PassEnd:
-    """Args:
-    counterparts: None on one rank.
+    """Tells for each of this rank's batches whether to serve it, drop it, or end the pass.
+
+    Args:
+        counterparts: None on one rank.
     """
 
     def __init__(self, run: Run, counterparts: Counterparts | None, wait_seconds: float) -> None:
@@ -94,12 +96,12 @@ class PassEnd:
     def _ask(self, counterparts: Counterparts) -> _Answers:
         store = counterparts.store
         answers = _Answers(waiting_for=counterparts.other_ranks())
-        look = partial(self._look, counterparts, answers)
+        read_notes = partial(self._read_notes, counterparts, answers)
         waited = self._wait_seconds
-        is_answered = store.wait_until(look, waited)
-        if not is_answered and store.attempt(partial(self._has_company, counterparts), waited):
+        is_answered = store.wait_until(read_notes, waited)
+        if not is_answered and store.attempt(partial(self._another_rank_has_begun, counterparts), waited):
             # A rank may be writing a checkpoint, so it gets as long as it would get at an all-reduce.
-            is_answered = store.wait_until(look, max(0, store.timeout_seconds - waited))
+            is_answered = store.wait_until(read_notes, max(0, store.timeout_seconds - waited))
             waited = max(waited, store.timeout_seconds)
         # A store is lost when its host has left the job, and then no rank can wait for this one's next step.
         if is_answered or store.own.has_lost_store:
@@ -111,12 +113,11 @@ class PassEnd:
             "slow, raise Loader(wait_seconds=)."
         )
 
-    def _has_company(self, counterparts: Counterparts) -> bool:
-        """Whether any other rank has begun this pass."""
+    def _another_rank_has_begun(self, counterparts: Counterparts) -> bool:
         folders = counterparts.folders_on(counterparts.other_ranks())
         return bool(counterparts.store.get_present([self._begun_key(folder) for folder in folders.values()]))
 
-    def _look(self, counterparts: Counterparts, answers: _Answers) -> bool:
+    def _read_notes(self, counterparts: Counterparts, answers: _Answers) -> bool:
         """Add the notes that are there by now. Returns whether they are enough."""
         folders = counterparts.folders_on(answers.waiting_for)
         # In this order, since a rank that is past this step has left its note of padding before, if it had any.

@@ -100,8 +100,9 @@ def _path_in_file_url(rest: str, has_host: bool) -> str:
 
 
 def _names_in(urls: Urls, limit: int) -> list[str]:
-    is_single = isinstance(urls, str | os.PathLike) or not isinstance(urls, Iterable)
-    patterns: Iterable[object] = [urls] if is_single else urls  # type: ignore[assignment]
+    patterns: Iterable[object] = [urls]
+    if isinstance(urls, Iterable) and not isinstance(urls, str | os.PathLike):
+        patterns = urls
     names: list[str] = []
     for pattern in patterns:
         if not isinstance(pattern, str | os.PathLike) or not os.fspath(pattern):

@@ -67,8 +67,9 @@ class LazyTar(Tar):
         """The shard's first entries, up to a sample with a lazy field."""
         head = Parsed([], [], [])
         for parsed in self.read(store, file, 0):
-            for column, more in zip(head, parsed, strict=True):
-                column.extend(more)  # type: ignore[attr-defined]
+            head.entries.extend(parsed.entries)
+            head.starts.extend(parsed.starts)
+            head.ends.extend(parsed.ends)
             has_lazy_field = any(field in sample for sample in parsed.samples() for field in self.lazy)
             if has_lazy_field or len(head.entries) >= _PROBED_SAMPLES:
                 break

@@ -123,7 +123,8 @@ class SampleParser:
     def take(self, last: bool = False) -> Parsed:
         """Remove the finished entries and return them. `last` says that no other call follows."""
         count = self.finished
-        taken = Parsed(*(column[:count] for column in self.parsed))  # type: ignore[arg-type]
+        entries, starts, ends = self.parsed
+        taken = Parsed(entries[:count], starts[:count], ends[:count])
         for column in self.parsed:
             del column[:count]
         for place, text in self._flaws.items():
