@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 
 from streammix.batching.pool_rules import BatchRequest, PoolRule, Taken
-from streammix.stages.packing import FEWEST_POOLED_ROWS, Packing
+from streammix.stages.packing import Packing
 from streammix.stages.pool import Pool
-from streammix.stages.stage import POOLED_ROWS
+from streammix.stages.stage import FEWEST_POOLED_ROWS, POOLED_ROWS
 
 _REFILLED_AT = 8  # rows' worth of tokens
 

@@ -24,7 +24,6 @@ from streammix.stages.items import Context, Item
 from streammix.storage.files import printable
 from streammix.token_rows import ID_FIELDS, NO_TARGET, PADDING, targets_of_document
 
-FEWEST_POOLED_ROWS = 4  # that whole documents are chosen from, however large the fields of `keep` are
 _ORIGIN_FIELDS = ("__key__", "__url__", "__source__")
 _NEARLY_THE_SAME = 0.9  # as "image" and "images" are, by difflib's ratio
 

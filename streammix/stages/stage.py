@@ -26,6 +26,7 @@ Randomness = Literal["none", "global", "rng"]
 _MOST_THREADS = 256
 DEFAULT_POOL = 4096  # items, if they fit the buffer
 POOLED_ROWS = 32  # rows' worth of tokens that whole documents are chosen from
+FEWEST_POOLED_ROWS = 4  # that whole documents are chosen from, however large the fields of `keep` are
 _LARGEST_POOL = 1_000_000
 
 

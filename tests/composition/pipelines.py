@@ -195,14 +195,15 @@ def fails_on_some(sample):
 
 def cropping(source):
     """Only a digest of the pixels goes on, so that samples can be compared."""
-    source = source.map(lambda one: one | {"jpg": JPEG, "mask": LABELS, "more": [JPEG] * (one["n"] % 2)})
-    source = source.decode_image("jpg", 4, crop="random", flip=True, views=2, mask="mask")
-    return source.decode_image("more", to="more", max_pixels=16, flip=True).map(with_pixels_summed)
+    mask = f"mask{repr(source).count('decode_image')}"  # the stage may come twice, and a mask takes one crop
+    source = source.map(lambda one: one | {"jpg": JPEG, mask: LABELS, "more": [JPEG] * (one["n"] % 2)})
+    source = source.decode_image("jpg", 4, crop="random", flip=True, views=2, mask=mask)
+    return source.decode_image("more", to="more", max_pixels=16, flip=True).map(partial(with_pixels_summed, mask))
 
 
-def with_pixels_summed(sample):
+def with_pixels_summed(mask, sample):
     sample = dict(sample)
-    pixels = [sample.pop("image"), sample.pop("mask"), *sample.pop("more")]
+    pixels = [sample.pop("image"), sample.pop(mask), *sample.pop("more")]
     return sample | {"sum": sum(int(part[..., 0].sum()) for part in pixels)}
 
 

@@ -99,7 +99,7 @@ def test_counting_reads_only_footers_and_many_files_start_without_it(tmp_path):
         assert bucket.bytes_sent < 10 * 5000
         source = Shards([f"{bucket.url}/{number:03}.parquet" for number in range(1100)])
         bucket.reset()
-        with Loader(Mix([source], [8], steps_per_epoch=9, buffer="2MB")) as loader:
+        with Loader(Mix([source], [8], steps_per_epoch=9, buffer="2MB", lanes=1)) as loader:
             next(iter(loader))
         assert len({request.path for request in bucket.log}) < 60
 

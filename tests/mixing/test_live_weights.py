@@ -44,8 +44,8 @@ def test_10_000_changes_keep_the_totals_and_the_state_small():
             assert all(abs(count - share) < 1.001 for count, share in zip(counts, shares, strict=True))
             assert max(map(abs, owed)) < 16
             if step + 1 in (100, 10_000):
-                sizes[step + 1] = len("".join(c for c in json.dumps(loader.state_dict()) if c not in "-0123456789"))
-    assert sizes[10_000] <= sizes[100] + 20  # digests have more or fewer digits
+                sizes[step + 1] = len(json.dumps(loader.state_dict()))
+    assert sizes[10_000] <= 1.1 * sizes[100]  # its numbers have more digits
 
 
 def steered(loader, steps, pause=0):

@@ -27,7 +27,8 @@ def unit_size(layout, unit):
 def serve(source, lane):
     start = source.cursors[lane]
     schedule = WindowSchedule(source.layout, source.assignment, lane_backlog=source.lane_backlogs.get(lane))
-    for place, work, _ in schedule.windows_from(lane, Cursor(start.place)):
+    for window in schedule.windows_from(lane, Cursor(start.place)):
+        place, work = window.place, window.work
         units = range(work.start, work.stop)
         samples = [(work.pass_number, unit, n) for unit in units for n in range(unit_size(source.layout, unit))]
         for served, sample in enumerate(samples[work.first : work.last : work.step], 1):

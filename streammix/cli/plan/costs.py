@@ -8,8 +8,7 @@ from streammix.cli.plan.serving import StageYield
 from streammix.cli.plan.survey import Survey, Traffic
 from streammix.order.layout import BLOCK_STEP
 from streammix.order.sizing import chunk_for
-from streammix.stages.packing import FEWEST_POOLED_ROWS
-from streammix.stages.stage import POOLED_ROWS, Pipeline
+from streammix.stages.stage import FEWEST_POOLED_ROWS, POOLED_ROWS, Pipeline
 
 _GZIP_READS = 512 << 10  # the least that its decompressor asks for
 
