@@ -28,6 +28,7 @@ class Job:
     kind: str
     workers: int = 0
     base: str | None = None  # the bucket's URL
+    buffer: str = "256MB"  # streammix's default
 
     @property
     def urls(self) -> dict[str, list[str]]:
@@ -38,7 +39,8 @@ def streammix(job: Job) -> Iterable[list]:
     from streammix import Loader, Mix, Shards
 
     sources = {name: Shards(shards) for name, shards in job.urls.items()}
-    return Loader(Mix(sources, COUNTS, steps_per_epoch=10**9, collate_fn=list), num_workers=job.workers)
+    mix = Mix(sources, COUNTS, steps_per_epoch=10**9, collate_fn=list, buffer=job.buffer)
+    return Loader(mix, num_workers=job.workers)
 
 
 def webdataset_source(shards: list[str]):

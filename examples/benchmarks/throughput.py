@@ -3,11 +3,12 @@
 The bucket adds 40 ms to a request and caps a connection at 50 MB/s. LitData and Energon cannot read plain HTTP, so they
 run on local cases only, LitData on its converted copy. The waits are those of a trainer that asks for batches at half
 of streammix's top rate. Energon and Hugging Face take long to start, so they run only once unless
---repeat-all is given.
+--repeat-all is given. --against adds another checkout's streammix, and --buffer this one with another buffer.
 """
 
 import mmap
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,9 @@ RUN_ONCE = ("Energon", "Hugging Face")
 LOCAL_COPIES = {"litdata": loaders.litdata_copy, "energon": loaders.energon_copy}
 
 
-def rate(loader: str, data: str, seconds: float, waits: bool, **job) -> dict:
+def rate(loader: str, data: str, seconds: float, waits: bool, checkout: str | None = None, **job) -> dict:
+    if checkout:
+        sys.path.insert(0, checkout)
     job = loaders.Job(Path(data), **job)
     lanes = max(1, job.workers)
     warm_up, least = 4 * lanes, 8 * lanes  # batches: past every worker's first, and those that it had queued
@@ -131,23 +134,31 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="the least time that a run is measured for")
     parser.add_argument("--no-waits", dest="waits", action="store_false")
     parser.add_argument("--repeat-all", action="store_true")
+    parser.add_argument("--against", type=lambda path: Path(path).resolve(), help="another checkout of streammix")
+    parser.add_argument("--buffer", help="such as 32MB")
     args = parser.parse_args()
     versions = {found.name.lower().replace("_", "-"): found.version for found in distributions()}
     peers = [peer for peer in PEERS if peer in args.peers and PEERS[peer][1] in versions]
     if missing := [PEERS[peer][0] for peer in PEERS if peer in args.peers and peer not in peers]:
         print(f"Not installed, so left out: {', '.join(missing)}.")
 
-    def run(loader: str, case: Case, folder: Path) -> dict:
+    def run(loader: str, case: Case, folder: Path, **variant) -> dict:
         with Bucket(folder, **SLOW_BUCKET) as bucket:
             job = {"kind": case.kind, "workers": case.workers, "base": bucket.url if case.place == "bucket" else None}
             measure = partial(isolated, warm=folder, data=args.data, seconds=args.seconds, **job)
-            return measure(bare_reads) if loader == "bare" else measure(rate, loader=loader, waits=args.waits)
+            if loader == "bare":
+                return measure(bare_reads)
+            return measure(rate, loader=loader, waits=args.waits and not variant, **variant)
 
     runs = {}
     for name in args.cases:
         case = CASES[name]
         folder = corpus(args.data, case.kind)
         runs[name, "streammix"] = partial(run, "streammix", case, folder)
+        if args.against:
+            runs[name, "the other checkout"] = partial(run, "streammix", case, folder, checkout=args.against)
+        if args.buffer:
+            runs[name, f"buffer={args.buffer}"] = partial(run, "streammix", case, folder, buffer=args.buffer)
         for peer in peers:
             if peer not in LOCAL_COPIES:
                 runs[name, PEERS[peer][0]] = partial(run, peer, case, folder)
