@@ -204,7 +204,7 @@ def test_the_first_batch_of_a_large_source_needs_no_scan(tmp_path):
     with Bucket(tmp_path) as bucket:
         with Loader(Mix([Shards(bucket.url + "/{000..149}.tar")], [84], steps_per_epoch=5, buffer="4MB")) as loader:
             assert len(next(iter(loader))["__key__"]) == 84
-        assert bucket.bytes_sent < 6_000_000
+        assert bucket.bytes_sent < 0.04 * 150 * (tmp_path / "000.tar").stat().st_size
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ def error_for_user(url: str, error: BaseException, retry_seconds: float) -> Stor
     if isinstance(error, PageError):
         return MissingError(f"{shown} gives a web page, not a file. Check the address, and whether it needs a login.")
     if faults.is_transient(error):
-        return OutageError(
+        kind = StorageError if status == 500 else OutageError  # some hosts answer every missing path with 500
+        return kind(
             f"{shown} stayed unreachable for {retry_seconds:g} s ({cause}). Check the address and the service, "
             "or raise Limits(retry_seconds=..., stall_seconds=...)."
         )

@@ -130,6 +130,7 @@ def test_a_stalled_read_does_not_hold_up_another_mix(folder, monkeypatch):
     stalled, go_on, real = threading.Event(), threading.Event(), backends.read_local
     slow = loader_of(Shards(folder).map(lambda one: random.random()))
     expected = take(loader_of(Shards(folder).map(lambda one: random.random())), 1)
+    slow.state_dict()  # it reads the index now, so that the read which stalls is a batch's
     monkeypatch.setattr(backends, "read_local", lambda *given: stalled.set() or (go_on.wait() and real(*given)))
     aside = randomness.aside
     monkeypatch.setattr(randomness, "aside", lambda: waiting.set() or aside())
